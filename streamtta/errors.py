@@ -1,0 +1,43 @@
+"""The errors that a user can cause, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+KeyPath = tuple[str | int, ...]
+
+
+class InputError(Exception):
+    """A mistake in a scenario, its data or an argument. The message says what to change."""
+
+    def __init__(self, message: str, at: KeyPath = ()) -> None:
+        super().__init__(message)
+        self.at = at  # the scenario key to blame, until it is turned into a file and line
+
+
+class RunsFailedError(Exception):
+    """Some runs failed. The others finished, and their results are written."""
+
+
+@contextmanager
+def under(*keys: str | int) -> Iterator[None]:
+    """Place the input errors raised inside under these scenario keys."""
+    try:
+        yield
+    except InputError as error:
+        error.at = (*keys, *error.at)
+        raise
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+    """Say that `name` does not exist, and what was probably meant."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(name.lower(), names, n=1):
+        return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
+    return f"unknown {kind} {name!r}; choose from {some(names, 20)}"
+
+
+def some(names: Sequence[object], limit: int = 5) -> str:
+    """The first few of a list that may be long."""
+    shown = ", ".join(map(str, names[:limit]))
+    return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown

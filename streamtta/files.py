@@ -1,0 +1,56 @@
+"""Reading users' text files, and writing files that appear whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from streamtta.errors import InputError
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Open `path` for writing; readers see the old content until the new is complete."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Readers of a Parquet folder skip names that start with a dot.
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear away what a killed writer left. The caller must be the folder's only writer."""
+    for path in folder.rglob(".*.partial"):
+        path.unlink()
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, with their numbers."""
+    lines = (line.strip() for line in read_text(path).split("\n"))
+    return [(number, line) for number, line in enumerate(lines, 1) if line]
+
+
+def check_format(what: object, found: object, supported: int) -> None:
+    """Refuse something stored in a format that this release does not know."""
+    if found != supported:
+        raise InputError(
+            f"{what} has format version {found}, and this streamtta reads version {supported}; "
+            "upgrade streamtta"
+        )

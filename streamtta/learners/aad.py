@@ -1,0 +1,38 @@
+"""AaD (Yang et al., NeurIPS 2022). The online form, on a bounded queue, is our extension."""
+
+import torch
+from torch import Tensor
+
+from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Target
+from streamtta.learners.parts.neighbourhood import Neighbourhood, NeighbourhoodOptions
+from streamtta.learners.parts.optimizer import descend, make_optimizer
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Classifier, Prediction
+from streamtta.vision.views import Views
+
+
+@register_learner("aad")
+class Aad(Learner):
+    """Agree with the nearest samples, and disagree with the rest of the batch."""
+
+    Options = NeighbourhoodOptions
+
+    def __init__(self, model: Classifier, options: NeighbourhoodOptions) -> None:
+        super().__init__(model, options)
+        self.optimizer = make_optimizer(model, model.parameters(), options)
+        self.views = Views(model.size, options.flip)
+        self.neighbourhood = Neighbourhood(model, options)
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Prediction:
+        return self.model(images)
+
+    def survey(self, batches: Target) -> None:
+        if batches.epoch == 0:
+            self.neighbourhood.start_offline(batches, self.model)
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        seen = self.model(self.views.weak(batch.images), "train")
+        loss = self.neighbourhood.loss(batch.ids, seen, self.optimizer)
+        descend(self.optimizer, loss)
+        return {"loss": loss}

@@ -1,0 +1,70 @@
+"""AdaContrast (Chen et al., CVPR 2022)."""
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Target
+from streamtta.learners.parts.contrast import instance_contrast
+from streamtta.learners.parts.keys import KeyQueue
+from streamtta.learners.parts.losses import diversity
+from streamtta.learners.parts.memory import Memory
+from streamtta.learners.parts.optimizer import descend, make_optimizer
+from streamtta.learners.parts.options import VotingOptions
+from streamtta.learners.parts.teacher import follow, frozen_copy
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Classifier, Prediction
+from streamtta.vision.views import Views
+
+
+class AdaContrastOptions(VotingOptions):
+    head_lr_factor: NonNegativeFloat = 10
+
+
+@register_learner("adacontrast")
+class AdaContrast(Learner):
+    """Soft-voted pseudo-labels, with contrast against keys of other pseudo-labels."""
+
+    Options = AdaContrastOptions
+    options: AdaContrastOptions
+
+    def __init__(self, model: Classifier, options: AdaContrastOptions) -> None:
+        super().__init__(model, options)
+        self.teacher = frozen_copy(model)
+        self.optimizer = make_optimizer(model, model.parameters(), options)
+        self.views = Views(model.size, options.flip)
+        self.votes = Memory(model, options.queue_size)
+        self.keys = KeyQueue(options.queue_size, model.width, model.classes, 1, model.device)
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Prediction:
+        return self.model(images, self.options.prediction_mode)
+
+    def survey(self, batches: Target) -> None:
+        if batches.epoch == 0:
+            self.votes.fill(batches, self.predict)
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        options = self.options
+        voting = self.votes.per_sample or self.votes.size >= options.warmup
+        weak = self.views.weak(batch.images)
+        first, second = (self.views.strong(batch.images, options.light) for _ in range(2))
+        with torch.no_grad():
+            own = self.model(weak, "train")
+        labels = (
+            self.votes.vote(own.features, options.neighbours) if voting else own.logits.argmax(1)
+        )
+        keys = F.normalize(self.teacher(second, "train").features)
+
+        seen = self.model(first, "train")
+        contrast = instance_contrast(
+            seen.features, keys, self.keys.keys, self.keys.excluded(labels), options.temperature
+        )
+        loss = F.cross_entropy(seen.logits, labels) + contrast + diversity(seen.logits)
+        descend(self.optimizer, loss)
+
+        follow(self.teacher, self.model, options.teacher_momentum)
+        self.votes.store(batch.ids, self.teacher(weak, "train"))
+        self.keys.push(keys, labels)
+        return {"loss": loss, "voting": voting}

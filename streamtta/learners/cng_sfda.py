@@ -1,0 +1,170 @@
+"""CNG-SFDA (Cho et al., ACCV 2024). docs/method.md says where this departs from paper and code."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Target
+from streamtta.learners.parts import contrast, losses
+from streamtta.learners.parts.cleanliness import MixtureCleanliness, paper_cleanliness
+from streamtta.learners.parts.keys import KeyQueue
+from streamtta.learners.parts.memory import Memory
+from streamtta.learners.parts.optimizer import backward, descend, make_optimizer
+from streamtta.learners.parts.options import VotingOptions
+from streamtta.learners.parts.teacher import follow, frozen_copy
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Classifier, Prediction
+from streamtta.settings import Share
+from streamtta.vision.views import Views
+
+LOSSES = ("clean", "compactness", "diversity", "prototype", "instance")
+
+
+class CngOptions(VotingOptions):
+    """The defaults are the paper's, and where it is silent, those of its authors' code."""
+
+    clean_probability: Literal["mixture", "paper", "none"] = "mixture"
+    """`paper` is Eq. 5 to 7 taken literally; with `none`, every sample is clean."""
+    clean_threshold: Share = 0.5
+    clean_temperature: PositiveFloat = 0.25
+    """Of the prototype scores that the mixture is fitted to."""
+    key_neighbours: PositiveInt = 10
+    """A key is no negative if one of this many nearest keys has the sample's pseudo-label."""
+    mixup_alpha: PositiveFloat = 1
+    mixup_weighting: Literal["exponential", "linear", "none"] = "exponential"
+    clean_weight: NonNegativeFloat = 1
+    """This and the next four weigh the losses; 0 switches one off."""
+    compactness_weight: NonNegativeFloat = 1
+    diversity_weight: NonNegativeFloat = 1
+    prototype_weight: NonNegativeFloat = 1
+    instance_weight: NonNegativeFloat = 1
+
+
+class Guess(NamedTuple):
+    """What the learner believes about a batch. There are no prototypes during warm-up."""
+
+    labels: Tensor
+    cleanliness: Tensor
+    prototypes: Tensor | None = None
+
+
+@register_learner("cng-sfda")
+class CngSfda(Learner):
+    """Soft-voted pseudo-labels, split into clean and noisy regions that are trained differently."""
+
+    Options = CngOptions
+    options: CngOptions
+
+    def __init__(self, model: Classifier, options: CngOptions) -> None:
+        super().__init__(model, options)
+        self.teacher = frozen_copy(model)
+        self.optimizer = make_optimizer(model, model.parameters(), options)
+        self.views = Views(model.size, options.flip)
+        self.votes = Memory(model, options.queue_size)
+        self.keys = KeyQueue(
+            options.queue_size, model.width, model.classes, options.key_neighbours, model.device
+        )
+        self.mixture = MixtureCleanliness(options.clean_temperature)
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Prediction:
+        return self.model(images, self.options.prediction_mode)
+
+    def survey(self, batches: Target) -> None:
+        if batches.epoch == 0:
+            self.votes.fill(batches, self.predict)
+        self.mixture.refit(self.votes)
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        options = self.options
+        voting = self.votes.per_sample or self.votes.size >= options.warmup
+        weak = self.views.weak(batch.images)
+        strong = self.views.strong(batch.images, options.light)
+        guess = self._guess(weak, voting)
+        clean = guess.cleanliness >= options.clean_threshold
+        keys = self._keys_of(batch.images) if options.instance_weight else None
+
+        # Each pass is followed by its backward, so only one graph is in memory at a time.
+        terms = self._strong_losses(self.model(strong, "train"), guess, clean, keys)
+        self._gather_gradients(terms)
+        if options.compactness_weight:
+            for view in (weak, strong) if voting else (weak,):
+                loss = self._compactness(view, guess, weighted=voting)
+                self._gather_gradients({"compactness": loss})
+                terms["compactness"] = terms.get("compactness", 0) + loss.detach()
+        descend(self.optimizer)
+
+        follow(self.teacher, self.model, options.teacher_momentum)
+        self.votes.store(batch.ids, self.teacher(weak, "train"))
+        if keys is not None:
+            self.keys.push(keys, guess.labels)
+        return {
+            **{f"loss_{name}": terms.get(name, 0.0) for name in LOSSES},
+            "voting": voting,
+            "clean_share": clean.float().mean(),
+            "pseudo_labels": guess.labels,
+            "clean": clean,
+        }
+
+    @torch.no_grad()
+    def _guess(self, weak: Tensor, voting: bool) -> Guess:
+        seen = self.model(weak, "train")
+        cleanliness = torch.ones_like(seen.logits[:, 0])
+        if not voting:
+            return Guess(seen.logits.argmax(1), cleanliness)
+        labels = self.votes.vote(seen.features, self.options.neighbours)
+        prototypes = self.votes.prototypes()
+        if self.options.clean_probability == "mixture":
+            cleanliness = self.mixture(self.votes, prototypes, seen.features, labels)
+        elif self.options.clean_probability == "paper":
+            cleanliness = paper_cleanliness(self.votes, prototypes, seen.features, labels)
+        return Guess(labels, cleanliness, prototypes)
+
+    def _keys_of(self, images: Tensor) -> Tensor:
+        second_view = self.views.strong(images, self.options.light)
+        return F.normalize(self.teacher(second_view, "train").features)
+
+    def _strong_losses(
+        self, seen: Prediction, guess: Guess, clean: Tensor, keys: Tensor | None
+    ) -> dict[str, Tensor]:
+        options, terms = self.options, {}
+        if options.clean_weight:
+            terms["clean"] = losses.clean_region(
+                seen.logits, guess.labels, guess.cleanliness, clean
+            )
+        if options.diversity_weight:
+            terms["diversity"] = losses.diversity(seen.logits)
+        if options.prototype_weight and guess.prototypes is not None:
+            terms["prototype"] = contrast.prototype_contrast(
+                seen.features, guess.prototypes, guess.labels, options.temperature
+            )
+        if keys is not None:
+            excluded = self.keys.excluded(guess.labels)
+            terms["instance"] = contrast.instance_contrast(
+                seen.features, keys, self.keys.keys, excluded, options.temperature
+            )
+        return terms
+
+    def _compactness(self, view: Tensor, guess: Guess, weighted: bool) -> Tensor:
+        """Mix-up (Eq. 10 to 12): images, labels and cleanliness share one ratio and pairing."""
+        alpha = self.options.mixup_alpha
+        ratio = float(torch.distributions.Beta(alpha, alpha).sample())
+        partners = torch.randperm(len(view)).to(view.device, non_blocking=True)
+        one_hot = torch.zeros(len(view), self.model.classes, device=view.device)
+        one_hot.scatter_(1, guess.labels[:, None], 1.0)
+        images, labels, weights = (
+            values[partners].lerp_(values, ratio) for values in (view, one_hot, guess.cleanliness)
+        )
+        if not weighted or self.options.mixup_weighting == "none":
+            weights = torch.ones_like(weights)
+        elif self.options.mixup_weighting == "exponential":
+            weights = weights.exp()
+        return losses.compactness(self.model(images, "train").logits, labels, weights)
+
+    def _gather_gradients(self, terms: dict[str, Tensor]) -> None:
+        weighed = [getattr(self.options, f"{name}_weight") * loss for name, loss in terms.items()]
+        if weighed:
+            backward(torch.stack(weighed).sum())

@@ -1,0 +1,74 @@
+"""CoTTA (Wang et al., CVPR 2022)."""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from streamtta.learners.base import Batch, Current, Diagnostics, Learner
+from streamtta.learners.parts.losses import soft_cross_entropy, symmetric_cross_entropy
+from streamtta.learners.parts.optimizer import (
+    OptimizerOptions,
+    descend,
+    make_optimizer,
+    weights_and_biases,
+)
+from streamtta.learners.parts.options import FlipOptions
+from streamtta.learners.parts.teacher import follow, frozen_copy
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Classifier, Prediction
+from streamtta.settings import Share
+from streamtta.vision.views import Views
+
+
+class CottaOptions(FlipOptions, OptimizerOptions):
+    lr: NonNegativeFloat = 0.01
+    teacher_momentum: Share = 0.999
+    restore_share: Share = 0.001
+    """Each step, every weight returns to its source value with this probability."""
+    confidence_threshold: Share = 0.1
+    """While the source model is less confident than this, the teacher averages over views."""
+    augmentations: PositiveInt = 32
+    symmetric_loss: bool = True
+    """The CIFAR settings use plain cross-entropy."""
+
+
+@register_learner("cotta")
+class Cotta(Learner):
+    """A mean teacher, with random weights restored to the source at every step."""
+
+    Options = CottaOptions
+    options: CottaOptions
+
+    def __init__(self, model: Classifier, options: CottaOptions) -> None:
+        super().__init__(model, options)
+        self.teacher, self.source = frozen_copy(model), frozen_copy(model)
+        self.optimizer = make_optimizer(model, weights_and_biases(model), options)
+        self.views = Views(model.size, options.flip)
+
+    def predict(self, images: Tensor) -> Prediction:
+        if not self._source_is_unsure(images):
+            return self.teacher(images, "batch")
+        views = (self.views.warped_noisy(images) for _ in range(self.options.augmentations))
+        passes = [self.teacher(view, "batch") for view in views]
+        return Prediction(torch.stack([seen.logits for seen in passes]).mean(0), passes[0].features)
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        compare = symmetric_cross_entropy if self.options.symmetric_loss else soft_cross_entropy
+        target = current().logits
+        loss = compare(self.model(batch.images, "batch").logits, target).mean()
+        descend(self.optimizer, loss)
+        follow(self.teacher, self.model, self.options.teacher_momentum)
+        self._restore_at_random()
+        return {"loss": loss}
+
+    def _source_is_unsure(self, images: Tensor) -> bool:
+        threshold = self.options.confidence_threshold
+        if threshold <= 1 / self.model.classes:  # no prediction is that unsure: save the pass
+            return False
+        return bool(self.source(images, "batch").logits.softmax(1).amax(1).mean() < threshold)
+
+    @torch.no_grad()
+    def _restore_at_random(self) -> None:
+        pairs = zip(weights_and_biases(self.model), weights_and_biases(self.source), strict=True)
+        for now, source in pairs:
+            now.copy_(torch.where(torch.rand_like(now) < self.options.restore_share, source, now))

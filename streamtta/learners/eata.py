@@ -1,0 +1,77 @@
+"""EATA (Niu et al., ICML 2022). Without source images it has no Fisher term, and is ETA."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.base import Batch, Current, Diagnostics, Learner
+from streamtta.learners.parts.losses import entropy
+from streamtta.learners.parts.optimizer import (
+    OptimizerOptions,
+    descend,
+    make_optimizer,
+    norm_parameters,
+)
+from streamtta.learners.parts.teacher import snapshot
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Classifier, Prediction
+
+
+class EataOptions(OptimizerOptions):
+    entropy_margin: PositiveFloat = 0.4
+    """A sample is reliable below this share of the highest possible entropy."""
+    similarity_margin: PositiveFloat = 0.1
+    """A sample is redundant from this cosine with the mean of those learnt from."""
+    fisher_weight: NonNegativeFloat = 2000
+    """Takes effect only with `source_data`."""
+
+
+@register_learner("eata")
+class Eata(Learner):
+    """Tent on reliable, non-redundant samples, held near the source by a Fisher term."""
+
+    Options = EataOptions
+    options: EataOptions
+
+    def __init__(self, model: Classifier, options: EataOptions) -> None:
+        super().__init__(model, options)
+        self._trained = list(norm_parameters(model).values())
+        self._source = snapshot(self._trained)
+        self.optimizer = make_optimizer(model, self._trained, options)
+        self.mean_probabilities: Tensor | None = None
+        self.fisher: list[Tensor] = []
+
+    def predict(self, images: Tensor) -> Prediction:
+        return self.model(images, "batch")
+
+    def study_source(self, batches: Iterable[Batch]) -> None:
+        self.fisher = [torch.zeros_like(parameter) for parameter in self._source]
+        for count, batch in enumerate(batches, 1):
+            logits = self.predict(batch.images).logits
+            loss = F.cross_entropy(logits, logits.argmax(1))
+            gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
+            for mean, gradient in zip(self.fisher, gradients, strict=True):
+                mean.lerp_(gradient**2, 1 / count)
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        logits = current().logits
+        entropies, probabilities = entropy(logits), logits.detach().softmax(1)
+        margin = self.options.entropy_margin * math.log(self.model.classes)
+        chosen = entropies < margin
+        if self.mean_probabilities is not None:
+            similarity = F.cosine_similarity(self.mean_probabilities[None], probabilities)
+            chosen &= similarity < self.options.similarity_margin
+        if not chosen.any():
+            return {"chosen_share": 0.0}
+
+        mean, earlier = probabilities[chosen].mean(0), self.mean_probabilities
+        self.mean_probabilities = mean if earlier is None else earlier.lerp(mean, 0.1)
+        loss = (entropies * (margin - entropies.detach()).exp())[chosen].mean()
+        for fisher, now, source in zip(self.fisher, self._trained, self._source, strict=False):
+            loss = loss + self.options.fisher_weight * (fisher * (now - source) ** 2).sum()
+        descend(self.optimizer, loss)
+        return {"chosen_share": chosen.float().mean(), "loss": loss}

@@ -1,0 +1,36 @@
+"""LAME (Boudiaf et al., CVPR 2022)."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.base import Learner, LearnerOptions
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Prediction
+
+
+class LameOptions(LearnerOptions):
+    neighbours: PositiveInt = 5
+    """The kernel's width is the mean distance to this neighbour, counting the sample itself."""
+    rounds: PositiveInt = 100
+
+
+@register_learner("lame")
+class Lame(Learner):
+    """Leaves the weights alone, and makes a batch's similar samples agree."""
+
+    Options = LameOptions
+    options: LameOptions
+
+    def predict(self, images: Tensor) -> Prediction:
+        seen = self.model(images)
+        units = F.normalize(seen.features)
+        distances = torch.cdist(units, units, compute_mode="donot_use_mm_for_euclid_dist")
+        width = distances.kthvalue(min(self.options.neighbours, len(units))).values.mean()
+        affinity = torch.exp(-0.5 * (distances / width.clamp(min=1e-12)) ** 2)
+
+        evidence = logits = (seen.logits.softmax(1) + 1e-10).log()
+        for _ in range(self.options.rounds):
+            logits = evidence + affinity @ logits.softmax(1)
+        return Prediction(logits, seen.features)

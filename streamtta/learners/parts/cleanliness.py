@@ -1,0 +1,59 @@
+"""CNG-SFDA's clean probability: how far a pseudo-label can be trusted."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.parts.memory import Memory
+from streamtta.learners.parts.mixture import fit_mixture, high_posterior
+from streamtta.learners.parts.state import Stateful
+
+
+class MixtureCleanliness(Stateful):
+    """As in the authors' code: samples near their label's prototype form the high component."""
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        self._temperature = temperature
+        self.mixture = torch.empty(0)
+        self.lowest = torch.empty(0)
+        self.span = torch.empty(0)
+
+    def forward(
+        self, memory: Memory, prototypes: Tensor, features: Tensor, labels: Tensor
+    ) -> Tensor:
+        scores = self._scores(features @ prototypes.T, labels)
+        if not memory.per_sample:
+            self._fit(torch.cat([self._memory_scores(memory, prototypes), scores]))
+        return high_posterior(self.mixture, ((scores - self.lowest) / self.span).clamp(0, 1))
+
+    def refit(self, memory: Memory) -> None:
+        """Fit once for a whole offline epoch."""
+        self._fit(self._memory_scores(memory, memory.prototypes()))
+
+    def _fit(self, scores: Tensor) -> None:
+        self.lowest, highest = scores.aminmax()
+        self.span = (highest - self.lowest).clamp(min=1e-12)
+        self.mixture = fit_mixture((scores - self.lowest) / self.span)
+
+    def _memory_scores(self, memory: Memory, prototypes: Tensor) -> Tensor:
+        affinity = memory.directions @ prototypes.T * memory.lengths
+        return self._scores(affinity, memory.probabilities.argmax(1))
+
+    def _scores(self, affinity: Tensor, labels: Tensor) -> Tensor:
+        return _at((affinity / self._temperature).softmax(1), labels)
+
+
+def paper_cleanliness(
+    memory: Memory, prototypes: Tensor, features: Tensor, labels: Tensor
+) -> Tensor:
+    """Eq. 5 to 7 taken literally, on unit features."""
+    squared_distances = 2 - 2 * memory.directions @ prototypes.T
+    weights = memory.probabilities
+    spreads = (weights * squared_distances).sum(0) / weights.sum(0).clamp(min=1e-12)
+    affinity = F.normalize(features) @ prototypes.T
+    return _at((affinity / spreads.clamp(min=1e-6)).softmax(1), labels)
+
+
+def _at(table: Tensor, labels: Tensor) -> Tensor:
+    return table.gather(1, labels[:, None])[:, 0]

@@ -1,0 +1,56 @@
+"""Attraction to neighbours and dispersion from the batch: all of AaD, and the core of UCon-SFDA."""
+
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+from torch.optim import Optimizer
+
+from streamtta.learners.base import Target
+from streamtta.learners.parts.losses import attraction, dispersion
+from streamtta.learners.parts.memory import Memory
+from streamtta.learners.parts.optimizer import OptimizerOptions, decay_rate
+from streamtta.learners.parts.options import FlipOptions
+from streamtta.learners.parts.state import Stateful
+from streamtta.models.classifier import Classifier, Prediction
+
+
+class NeighbourhoodOptions(FlipOptions, OptimizerOptions):
+    """The defaults are UCon-SFDA's for DomainNet-126."""
+
+    lr: NonNegativeFloat = 1e-4
+    head_lr_factor: NonNegativeFloat = 10
+    weight_decay: NonNegativeFloat = 1e-3
+    lr_decay: NonNegativeFloat = 0.3
+    """The rate falls as (1 + 10 progress) to minus this power."""
+    neighbours: PositiveInt = 2
+    """κ."""
+    dispersion_decay: NonNegativeFloat = 0.75
+    """β: the dispersion falls as (1 + 10 progress) to minus this power."""
+    queue_size: PositiveInt = 16384
+    """Online, this many recent samples stand in for the bank."""
+    horizon: PositiveInt = 1000
+    """Online, progress reaches 1 after this many steps, and stays there."""
+
+
+class Neighbourhood(Stateful):
+    def __init__(self, model: Classifier, options: NeighbourhoodOptions) -> None:
+        super().__init__()
+        self.options = options
+        self.memory = Memory(model, options.queue_size)
+        self.step, self.steps = 0, options.horizon
+
+    def start_offline(self, target: Target, model: Classifier) -> None:
+        self.memory.fill(target, model)
+        self.step, self.steps = 0, target.steps
+
+    def loss(self, ids: Tensor, seen: Prediction, optimizer: Optimizer) -> Tensor:
+        """Remember the batch, move the schedules on by a step, and return both terms."""
+        progress = min(self.step / self.steps, 1)
+        self.step += 1
+        decay_rate(optimizer, progress, self.options.lr_decay)
+
+        slots = self.memory.store(ids, seen)
+        kept = slice(-len(slots), None)  # all of the batch, unless the queue is shorter
+        neighbours = self.memory.nearest(seen.features[kept], self.options.neighbours, slots)
+        probabilities = seen.logits.softmax(1)
+        weight: float = (1 + 10 * progress) ** -self.options.dispersion_decay
+        return attraction(probabilities[kept], neighbours) + weight * dispersion(probabilities)

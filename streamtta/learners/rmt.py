@@ -1,0 +1,69 @@
+"""RMT (Döbler et al., CVPR 2023), source-free: no replay and no warm-up on source images.
+
+The source classifier's weights stand in for the prototypes of source features.
+"""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.errors import InputError
+from streamtta.learners.base import Batch, Current, Diagnostics, Learner
+from streamtta.learners.parts.contrast import view_contrast
+from streamtta.learners.parts.losses import symmetric_cross_entropy
+from streamtta.learners.parts.optimizer import (
+    OptimizerOptions,
+    descend,
+    make_optimizer,
+    weights_and_biases,
+)
+from streamtta.learners.parts.options import FlipOptions
+from streamtta.learners.parts.teacher import follow, frozen_copy
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Classifier, Prediction
+from streamtta.settings import Share
+from streamtta.vision.views import Views
+
+
+class RmtOptions(FlipOptions, OptimizerOptions):
+    lr: NonNegativeFloat = 0.01
+    teacher_momentum: Share = 0.999
+    temperature: PositiveFloat = 0.1
+    contrast_weight: NonNegativeFloat = 1
+
+
+@register_learner("rmt")
+class Rmt(Learner):
+    """A mean teacher with symmetric cross-entropy, and contrast towards source prototypes."""
+
+    Options = RmtOptions
+    options: RmtOptions
+
+    def __init__(self, model: Classifier, options: RmtOptions) -> None:
+        super().__init__(model, options)
+        if (weights := model.class_weights()) is None:
+            raise InputError("it takes prototypes from a linear last layer, and the model has none")
+        self._prototypes = F.normalize(weights.detach())
+        self.teacher = frozen_copy(model)
+        self.optimizer = make_optimizer(model, weights_and_biases(model), options)
+        self.views = Views(model.size, options.flip)
+
+    def predict(self, images: Tensor) -> Prediction:
+        student, teacher = self.model(images, "batch"), self.teacher(images, "batch")
+        return Prediction(student.logits + teacher.logits, student.features, (student, teacher))
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        plain, teacher = current().passes
+        warped = self.model(self.views.warped_noisy(batch.images), "batch")
+        nearest = self._prototypes[(plain.features @ self._prototypes.T).argmax(1)]
+        contrast = view_contrast(
+            torch.stack([nearest, plain.features, warped.features]), self.options.temperature
+        )
+        consistency = symmetric_cross_entropy(
+            torch.cat([plain.logits, warped.logits]), teacher.logits.repeat(2, 1)
+        )
+        loss = consistency.mean() + self.options.contrast_weight * contrast
+        descend(self.optimizer, loss)
+        follow(self.teacher, self.model, self.options.teacher_momentum)
+        return {"loss": loss}

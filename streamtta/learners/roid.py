@@ -1,0 +1,82 @@
+"""ROID (Marsden et al., WACV 2024)."""
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.base import Batch, Current, Diagnostics, Learner
+from streamtta.learners.parts.losses import entropy, soft_likelihood_ratio, symmetric_cross_entropy
+from streamtta.learners.parts.optimizer import (
+    OptimizerOptions,
+    descend,
+    make_optimizer,
+    norm_parameters,
+)
+from streamtta.learners.parts.options import FlipOptions
+from streamtta.learners.parts.teacher import pull, snapshot
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Classifier, Prediction
+from streamtta.settings import Share
+from streamtta.vision.views import Views
+
+
+class RoidOptions(FlipOptions, OptimizerOptions):
+    source_momentum: Share = 0.99
+    """The share of the adapted weights that each step keeps; the rest is the source's."""
+    class_momentum: Share = 0.9
+    """Of the running mean prediction, which diversity is measured against."""
+    temperature: PositiveFloat = 1 / 3
+    consistency: bool = True
+    prior_correction: bool = True
+
+
+@register_learner("roid")
+class Roid(Learner):
+    """Self-training weighted by certainty and diversity, always pulled back to the source."""
+
+    Options = RoidOptions
+    options: RoidOptions
+
+    def __init__(self, model: Classifier, options: RoidOptions) -> None:
+        super().__init__(model, options)
+        self._trained = list(norm_parameters(model).values())
+        self._source = snapshot(self._trained)
+        self.optimizer = make_optimizer(model, self._trained, options)
+        self.views = Views(model.size, options.flip)
+        self.mean_probabilities = torch.ones(model.classes, device=model.device) / model.classes
+
+    def predict(self, images: Tensor) -> Prediction:
+        seen = self.model(images, "batch")
+        logits = seen.logits.detach()
+        if self.options.prior_correction:
+            prior = logits.softmax(1).mean(0)
+            smoothing = 1 / min(logits.shape) / prior.max()
+            # The authors scale the logits, not the probabilities.
+            logits = logits * (prior + smoothing) / (1 + smoothing * len(prior))
+        return Prediction(logits, seen.features, (seen,))
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        logits = current().passes[0].logits
+        weights, chosen = self._weigh(logits.detach())
+        losses = soft_likelihood_ratio(logits[chosen])
+        if self.options.consistency and len(losses):
+            warped = self.model(self.views.warped(batch.images[chosen]), "batch")
+            losses = losses + symmetric_cross_entropy(warped.logits, logits[chosen])
+        loss = (weights[chosen] * losses).sum() / len(logits)
+        descend(self.optimizer, loss)
+        pull(self._trained, self._source, self.options.source_momentum)
+        return {"loss": loss, "chosen_share": chosen.float().mean()}
+
+    def _weigh(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities = logits.softmax(1)
+        diversity = _stretched(-F.cosine_similarity(self.mean_probabilities[None], probabilities))
+        certainty = _stretched(-entropy(logits))
+        self.mean_probabilities.lerp_(probabilities.mean(0), 1 - self.options.class_momentum)
+        weights = (diversity * certainty / self.options.temperature).exp()
+        return weights, diversity >= diversity.mean()
+
+
+def _stretched(values: Tensor) -> Tensor:
+    """Onto 0 to 1."""
+    return (values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)

@@ -1,0 +1,87 @@
+"""SHOT (Liang et al., ICML 2020). Online, which the paper is not, it clusters each batch alone."""
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Target
+from streamtta.learners.parts.losses import diversity, entropy
+from streamtta.learners.parts.memory import Memory
+from streamtta.learners.parts.optimizer import (
+    OptimizerOptions,
+    decay_rate,
+    descend,
+    make_optimizer,
+)
+from streamtta.learners.parts.options import FlipOptions
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Classifier, Prediction
+from streamtta.models.heads import last_linear
+from streamtta.vision.views import Views
+
+
+class ShotOptions(FlipOptions, OptimizerOptions):
+    """The defaults are those that the paper gives for Office."""
+
+    lr: NonNegativeFloat = 1e-3
+    head_lr_factor: NonNegativeFloat = 10
+    weight_decay: NonNegativeFloat = 1e-3
+    lr_decay: NonNegativeFloat = 0.75
+    """Offline, the rate falls as (1 + 10 progress) to minus this power."""
+    pseudo_label_weight: NonNegativeFloat = 0.3
+
+
+@register_learner("shot")
+class Shot(Learner):
+    """Information maximisation and clustered pseudo-labels, under a frozen classifier."""
+
+    Options = ShotOptions
+    options: ShotOptions
+
+    def __init__(self, model: Classifier, options: ShotOptions) -> None:
+        super().__init__(model, options)
+        classifier = last_linear(model.network)
+        frozen = set(classifier.parameters() if classifier else ())
+        trained = [parameter for parameter in model.parameters() if parameter not in frozen]
+        self.optimizer = make_optimizer(model, trained, options)
+        self.views = Views(model.size, options.flip)
+        self.labels: Tensor | None = None
+        self.step, self.steps = 0, 0
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Prediction:
+        return self.model(images)
+
+    def survey(self, batches: Target) -> None:
+        if batches.epoch == 0:
+            self.step, self.steps = 0, batches.steps
+        bank = Memory(self.model, batches.size)
+        bank.fill(batches, self.predict)
+        self.labels = cluster(bank.directions, bank.probabilities)
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        seen = self.model(self.views.weak(batch.images), "train")
+        if self.labels is None:
+            labels = cluster(F.normalize(seen.features), seen.logits.softmax(1))
+        else:
+            labels = self.labels[batch.ids]
+            decay_rate(self.optimizer, self.step / self.steps, self.options.lr_decay)
+            self.step += 1
+        loss = entropy(seen.logits).mean() + diversity(seen.logits)
+        loss = loss + self.options.pseudo_label_weight * F.cross_entropy(seen.logits, labels)
+        descend(self.optimizer, loss)
+        return {"loss": loss}
+
+
+@torch.no_grad()
+def cluster(directions: Tensor, probabilities: Tensor) -> Tensor:
+    """Label by the nearest soft centroid, then once more by the nearest hard one."""
+    classes = torch.arange(probabilities.shape[1], device=directions.device)
+    labels, membership = probabilities.argmax(1), probabilities
+    for _ in range(2):
+        empty = (labels[:, None] != classes).all(0)
+        similarity = directions @ F.normalize(membership.T @ directions).T
+        labels = similarity.masked_fill(empty, -torch.inf).argmax(1)
+        membership = (labels[:, None] == classes).float()
+    return labels

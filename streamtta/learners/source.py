@@ -1,0 +1,15 @@
+"""No adaptation: what every other learner is compared with."""
+
+from torch import Tensor
+
+from streamtta.learners.base import Learner
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Prediction
+
+
+@register_learner("source")
+class Source(Learner):
+    """The frozen source model."""
+
+    def predict(self, images: Tensor) -> Prediction:
+        return self.model(images)

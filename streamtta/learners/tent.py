@@ -1,0 +1,33 @@
+"""Tent (Wang et al., ICLR 2021)."""
+
+from torch import Tensor
+
+from streamtta.learners.base import Batch, Current, Diagnostics, Learner
+from streamtta.learners.parts.losses import entropy
+from streamtta.learners.parts.optimizer import (
+    OptimizerOptions,
+    descend,
+    make_optimizer,
+    norm_parameters,
+)
+from streamtta.learners.registry import register_learner
+from streamtta.models.classifier import Classifier, Prediction
+
+
+@register_learner("tent")
+class Tent(Learner):
+    """Entropy minimisation on the normalisation layers."""
+
+    Options = OptimizerOptions
+
+    def __init__(self, model: Classifier, options: OptimizerOptions) -> None:
+        super().__init__(model, options)
+        self.optimizer = make_optimizer(model, norm_parameters(model).values(), options)
+
+    def predict(self, images: Tensor) -> Prediction:
+        return self.model(images, "batch")
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        loss = entropy(current().logits).mean()
+        descend(self.optimizer, loss)
+        return {"loss": loss}

@@ -1,0 +1,1 @@
+"""Networks, their checkpoints, and the one wrapper through which learners call them."""

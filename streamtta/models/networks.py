@@ -1,0 +1,50 @@
+"""The two networks that neither timm nor torchvision has."""
+
+from collections import OrderedDict
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def small_cnn(classes: int) -> nn.Module:
+    """Four convolutions, for images of about 32 px."""
+    layers: list[nn.Module] = []
+    for inputs, outputs, stride in (3, 32, 1), (32, 64, 2), (64, 64, 2), (64, 128, 1):
+        convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, classes))
+
+
+def wide_resnet_28_10(classes: int) -> nn.Module:
+    """WRN-28-10 (Zagoruyko and Komodakis, 2016), with the names of RobustBench's checkpoints."""
+    parts = OrderedDict[str, nn.Module](conv1=nn.Conv2d(3, 16, 3, padding=1, bias=False))
+    stages = (16, 160, 1), (160, 320, 2), (320, 640, 2)
+    for number, (inputs, width, stride) in enumerate(stages, 1):
+        blocks = [_WideBlock(inputs, width, stride), *(_WideBlock(width, width) for _ in range(3))]
+        parts[f"block{number}"] = nn.Sequential(OrderedDict(layer=nn.Sequential(*blocks)))
+    parts.update(
+        bn1=nn.BatchNorm2d(640),
+        relu=nn.ReLU(inplace=True),
+        pool=nn.AdaptiveAvgPool2d(1),
+        flatten=nn.Flatten(),
+        fc=nn.Linear(640, classes),
+    )
+    return nn.Sequential(parts)
+
+
+class _WideBlock(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int = 1) -> None:
+        super().__init__()
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.conv1 = nn.Conv2d(inputs, width, 3, stride, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.convShortcut = (
+            None if inputs == width else nn.Conv2d(inputs, width, 1, stride, bias=False)
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        activated = F.relu(self.bn1(maps))
+        residual: Tensor = self.conv2(F.relu(self.bn2(self.conv1(activated))))
+        shortcut: Tensor = self.convShortcut(activated) if self.convShortcut else maps
+        return shortcut + residual

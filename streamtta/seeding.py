@@ -1,0 +1,15 @@
+"""Randomness as a function of where it is used, so that nothing needs a generator's state."""
+
+import hashlib
+
+import numpy as np
+
+
+def derive_seed(*purpose: int | str) -> int:
+    """A 63-bit seed that is the same for the same purpose on every machine."""
+    digest = hashlib.blake2b(repr(purpose).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def rng_for(*purpose: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(*purpose))

@@ -1,0 +1,1 @@
+"""Pixels: decoding, corruptions, and the augmented views that learners make."""
