@@ -18,6 +18,10 @@ class InputError(Exception):
 class RunsFailedError(Exception):
     """Some runs failed. The others finished, and their results are written."""
 
+    def __init__(self, message: str, bad_input: bool = False) -> None:
+        super().__init__(message)
+        self.bad_input = bad_input  # whether the data alone were to blame
+
 
 @contextmanager
 def under(*keys: str | int) -> Iterator[None]:

@@ -1,13 +1,17 @@
-"""Reading users' text files, and writing files that appear whole or not at all."""
+"""Reading users' text files, and writing files safely: whole, and where they belong."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import quote
 
 from streamtta.errors import InputError
+
+PathLike = str | os.PathLike[str]
 
 
 @contextmanager
@@ -30,6 +34,16 @@ def remove_partial_files(folder: Path) -> None:
     """Clear away what a killed writer left. The caller must be the folder's only writer."""
     for path in folder.rglob(".*.partial"):
         path.unlink()
+
+
+def folder_name(name: str) -> str:
+    """A user's name as one folder that is not hidden, nor taken for one of our files."""
+    return re.sub(r"^\.|\.(?=(parquet|png|yaml)$)", "%2E", quote(name, safe=" (),+@"))
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a path lies in what systems and editors leave behind, such as `._*` files."""
+    return any(part.startswith((".", "__MACOSX")) for part in name.split("/") if part != ".")
 
 
 def read_text(path: Path) -> str:

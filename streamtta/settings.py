@@ -1,13 +1,13 @@
 """The base of every group of settings: frozen, typed, and closed to unknown keys."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
 from streamtta.errors import unknown
 
-Share = Annotated[float, Field(ge=0, le=1)]
+T = TypeVar("T")
 
 
 class Settings(BaseModel):
@@ -28,3 +28,26 @@ class Settings(BaseModel):
 def mistake(message: str, *keys: str | int) -> PydanticCustomError:
     """An error for a validator to raise, blaming `keys` below the value that it validates."""
     return PydanticCustomError("mistake", "{message}", {"message": message, "keys": keys})
+
+
+def _printable(name: str) -> str:
+    if not name.isprintable() or not 0 < len(name.strip()) <= 100:
+        raise mistake(f"{name!r} is no name: use 1 to 100 printable characters")
+    return name
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class _OrOneItem:
+    @staticmethod
+    def __get_pydantic_json_schema__(core: Any, handler: Any) -> dict[str, Any]:
+        listed = handler(core)
+        return {"anyOf": [listed, listed["items"]]}
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, AfterValidator(_printable)]
+OneOrMore = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(_listed), _OrOneItem]
+"""A list, whose brackets may be left out around a single item."""

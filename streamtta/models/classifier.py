@@ -122,7 +122,7 @@ class Classifier(nn.Module):
         """Find the fastest memory layout that works, and the numbers of classes and features."""
         for layout in (torch.channels_last, torch.contiguous_format):  # `view` needs the second
             self._layout = layout
-            self.network.to(memory_format=layout)  # type: ignore[call-overload]
+            self.network.to(memory_format=layout)
             try:
                 trial = self(torch.zeros(2, 3, *self.size))
             except (RuntimeError, AssertionError, ValueError) as error:

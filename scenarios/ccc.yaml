@@ -1,0 +1,11 @@
+# CCC: continuously changing corruptions, from its own shards.
+stream: ../streams/ccc.yaml
+model:
+  arch: torchvision/resnet50.imagenet1k_v1
+  resize: null  # the images are 224 px already
+learners:
+  - source
+  - tent
+  - {method: eata, name: rdumb, similarity_margin: 0.05, reset_every: 1000}
+  - roid
+  - {method: cng-sfda, strong_view: light}

@@ -1,0 +1,6 @@
+# Every learner on Fashion-MNIST with classes in runs, over three seeds. Needs no download.
+stream: ../streams/fashion-correlated.yaml
+model:
+  checkpoint: bundled:fashion-mnist/model.pt
+learners: learners/fashion.yaml
+seeds: [0, 1, 2]

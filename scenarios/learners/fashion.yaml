@@ -1,0 +1,16 @@
+# Every default is kept, except for the light strong view that corruption benchmarks use.
+- source
+- bn
+- tent
+- eata
+- sar
+- lame
+- roid
+- cotta
+- rotta
+- rmt
+- shot
+- aad
+- {method: adacontrast, strong_view: light}
+- {method: ucon-sfda, strong_view: light}
+- {method: cng-sfda, strong_view: light}

@@ -1,0 +1,12 @@
+# The continual benchmark's settings for ImageNet-C.
+- source
+- bn
+- tent
+- {method: eata, similarity_margin: 0.05}
+- {method: eata, name: rdumb, similarity_margin: 0.05, reset_every: 1000}
+- sar
+- roid
+- cotta
+- rotta
+- rmt
+- {method: cng-sfda, strong_view: light}

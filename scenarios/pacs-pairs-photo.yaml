@@ -1,0 +1,7 @@
+# The CNG-SFDA paper's Table 4, from photo: for each target, one pass and then a frozen one.
+stream: ../streams/pacs-photo.yaml
+model:
+  checkpoint: models/photo.pt  # from `streamtta train`
+learners: [source, tent, shot, cng-sfda]
+reset: segment
+score: frozen

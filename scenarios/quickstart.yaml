@@ -1,0 +1,8 @@
+# CNG-SFDA and two baselines on five corrupted domains of Fashion-MNIST. Needs no download.
+stream: ../streams/fashion-continual.yaml
+model:
+  checkpoint: bundled:fashion-mnist/model.pt
+learners:
+  - source
+  - bn
+  - {method: cng-sfda, strong_view: light}

@@ -1,0 +1,13 @@
+# Five corrupted domains of Fashion-MNIST, which come back for 20 rounds.
+root: bundled:fashion-mnist
+domains:
+  noise: {shards: shard-000000.tar, corrupt: gaussian_noise}
+  contrast: {shards: shard-000001.tar, corrupt: contrast}
+  blur: {shards: shard-000002.tar, corrupt: motion_blur}
+  impulse: {shards: shard-000003.tar, corrupt: impulse_noise}
+  fog: {shards: shard-000004.tar, corrupt: fog}
+  clean: {shards: .}
+sequence:
+  - repeat: 20
+    sequence:
+      - {each: {name: [noise, contrast, blur, impulse, fog]}, domain: $name, samples: 512}

@@ -1,0 +1,26 @@
+"""The command line: each command is a thin layer over a public function."""
+
+import click
+
+from streamtta.cli import data, results, scenarios
+from streamtta.cli.common import Commands
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="streamtta")
+def main() -> None:
+    """Simulate continual test-time adaptation. Start with `streamtta run quickstart`."""
+
+
+for command in (
+    scenarios.run,
+    scenarios.check,
+    data.pack,
+    data.train,
+    results.plot,
+    results.report,
+    scenarios.init,
+    scenarios.list_,
+    scenarios.schema,
+):
+    main.add_command(command)

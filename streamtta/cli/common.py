@@ -1,0 +1,76 @@
+"""What the commands share: options, messages and exit statuses."""
+
+import logging
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from streamtta.errors import InputError, RunsFailedError
+
+POSITIVE = click.IntRange(min=1)
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        log = logging.getLogger("streamtta")
+        log.handlers, log.propagate = [_Messages()], False
+        log.setLevel(logging.INFO)
+        usual = signal.signal(signal.SIGTERM, lambda *_: _stop("Stopped.", 143))
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            _stop(f"error: {error}", 2)
+        except RunsFailedError as error:
+            _stop(f"error: {error}", 2 if error.bad_input else 1)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except OSError as error:
+            _stop(f"error: {error}", 2 if error.filename else 1)
+        except KeyboardInterrupt:
+            _stop("Stopped.", 130)
+        finally:
+            signal.signal(signal.SIGTERM, usual)
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Through sys.stderr as it is now, which a progress bar redirects to above itself.
+        print("warning: " * (record.levelno > logging.INFO) + record.getMessage(), file=sys.stderr)
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    pairs = [setting.partition("=") for setting in given]
+    for key, equals, _ in pairs:
+        if not (key and equals):
+            raise click.BadParameter(f"{key!r} is not of the form KEY=VALUE")
+    return {key.strip(): value for key, _, value in pairs}
+
+
+overrides_option = click.option(
+    "--set",
+    "overrides",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_pairs,
+    help="Replace a setting, as in learners.tent.lr=1e-3 or seeds=[0,1].",
+)
+plugins_option = click.option(
+    "--plugin",
+    "plugins",
+    metavar="FILE.py",
+    multiple=True,
+    help="A file that registers learners or architectures.",
+)
+device_option = click.option(
+    "--device", metavar="cpu|cuda|mps", help="By default cuda, if there is a GPU."
+)

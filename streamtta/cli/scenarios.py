@@ -1,0 +1,116 @@
+"""The commands that take or make a scenario."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import click
+
+import streamtta
+from streamtta.cli.common import POSITIVE, device_option, overrides_option, plugins_option
+
+_SLURM_OPTIONS = ("partition", "gpus", "cpus", "minutes", "memory_gb", "account")
+
+
+@click.command()
+@click.argument("scenario")
+@click.option("--out", metavar="DIR", help="By default runs/<the scenario's name>.")
+@overrides_option
+@device_option
+@plugins_option
+@click.option("--overwrite", is_flag=True, help="Redo the runs in DIR that were made otherwise.")
+@click.option("--jobs", type=POSITIVE, metavar="N", help="Runs at once.")
+@click.option("--cluster", type=click.Choice(["slurm"]), help="Submit a job array, and wait.")
+@click.option("--partition", metavar="NAME", help="Slurm: the partition.")
+@click.option("--gpus", type=click.IntRange(0, 1), metavar="0|1", help="Slurm: GPUs per run (0).")
+@click.option("--cpus", type=POSITIVE, metavar="N", help="Slurm: cores per run (1).")
+@click.option("--time", "minutes", type=POSITIVE, metavar="MINUTES", help="Slurm: limit (240).")
+@click.option("--memory", "memory_gb", type=POSITIVE, metavar="GB", help="Slurm: memory per run.")
+@click.option("--account", metavar="NAME", help="Slurm: the account to charge.")
+def run(scenario: str, out: str | None, cluster: str | None, **options: Any) -> None:
+    """Run a scenario, or carry on with one.
+
+    SCENARIO is a YAML file, or the name of a bundled scenario.
+    """
+    asked = {name: value for name in _SLURM_OPTIONS if (value := options.pop(name)) is not None}
+    if asked and not cluster:
+        raise click.UsageError("the options for Slurm need --cluster slurm")
+    slurm = streamtta.Slurm(**asked) if cluster else None
+    _print_errors(streamtta.run(scenario, out, cluster=slurm, **options).folder)
+
+
+def _print_errors(folder: Path) -> None:
+    from rich.console import Console
+
+    from streamtta.results.reporting import print_errors
+
+    print_errors(Console(), folder)
+    click.echo(
+        f"\nTables and error.png are in {folder}. For verdicts, give it to `streamtta report`."
+    )
+
+
+@click.command()
+@click.argument("scenario")
+@overrides_option
+@plugins_option
+@click.option("--draw", metavar="FILE", help="Draw the stream, as PNG, PDF or SVG.")
+def check(scenario: str, **options: Any) -> None:
+    """Validate a scenario and show its stream."""
+    streamtta.check(scenario, **options)
+
+
+@click.command()
+@click.argument("name", default="quickstart")
+@click.option("--out", metavar="DIR", default=".", help="By default the current folder.")
+def init(name: str, out: str) -> None:
+    """Copy a bundled scenario, with its stream, to edit."""
+    for path in streamtta.init(name, out):
+        click.echo(f"Wrote {path}")
+
+
+@click.command("list")
+@plugins_option
+def list_(plugins: tuple[str, ...]) -> None:
+    """Show learners, corruptions and bundled scenarios."""
+    catalog = streamtta.catalog(plugins)
+
+    def entry(name: str, text: str, width: int) -> None:
+        start = f"  {name:<{width}} "
+        click.echo(
+            textwrap.fill(
+                text,
+                100,
+                initial_indent=start,
+                subsequent_indent=" " * len(start),
+                break_on_hyphens=False,
+            )
+        )
+
+    click.secho("Learners", bold=True)
+    for name, learner in catalog["learners"].items():
+        entry(name, learner["summary"], 12)
+        defaults = {
+            key: json.dumps(value, default=str) for key, value in learner["options"].items()
+        }
+        if defaults:
+            entry(
+                "",
+                " ".join(f"{key}={value}" for key, value in defaults.items()).replace('"', ""),
+                14,
+            )
+    click.secho("\nCorruptions", bold=True)
+    entry("", ", ".join(catalog["corruptions"]), 0)
+    click.secho("\nScenarios", bold=True)
+    for name, description in catalog["scenarios"].items():
+        entry(name, description, 22)
+
+
+@click.command()
+@plugins_option
+def schema(plugins: tuple[str, ...]) -> None:
+    """Print a JSON Schema of scenarios, for editors."""
+    from streamtta.listing import json_schema
+
+    click.echo(json_schema(plugins))

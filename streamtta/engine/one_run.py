@@ -1,0 +1,170 @@
+"""One run, wired together. Plain runs, `--jobs` and Slurm all come through `execute`."""
+
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from filelock import FileLock, Timeout
+
+from streamtta.engine import devices, resume
+from streamtta.engine.feed import Feed
+from streamtta.engine.job import Job
+from streamtta.engine.loop import outcomes
+from streamtta.engine.recorder import Recorder
+from streamtta.engine.schedule import Schedule
+from streamtta.engine.signals import deferred_stops
+from streamtta.engine.supervisor import Supervisor
+from streamtta.engine.workbench import Store, Workbench
+from streamtta.errors import InputError, some
+from streamtta.files import remove_partial_files
+from streamtta.models.checkpoints import Checkpoint, write_checkpoint
+from streamtta.plugins import load_plugins
+from streamtta.results.differences import differences
+from streamtta.results.runs import Record, Status, read_run
+from streamtta.scenario.schema import Rules
+from streamtta.seeding import derive_seed
+
+LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Update:
+    run: str
+    done: int
+    total: int | None
+    error_rate: float | None
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    bad_input: bool = False
+
+
+Listener = Callable[[Update], None]
+
+
+def execute(
+    job: Job, listener: Listener | None = None, store: Store | None = None
+) -> Failure | None:
+    """Do a run, or the rest of it. Without a `store`, this is a process of its own."""
+    try:
+        if store is None:
+            load_plugins(job.plugins)
+        job.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(job.folder / LOCK, timeout=0), deferred_stops() as stops:
+            bench = (store or Store(job.network)).workbench(job.scenario)
+            if not (record := _claim(job, bench)):
+                return None
+            try:
+                with devices.borrowed_torch(torch.device(record.device), record.threads):
+                    status = _go(job, bench, torch.device(record.device), listener, stops)
+            except Exception as error:
+                with suppress(
+                    OSError
+                ):  # on a full disk it stays `running`, which is unfinished too
+                    _mark(job, record, "failed", _failure(error).message)
+                raise
+            _mark(job, record, status)
+            if status == "finished":
+                (job.folder / resume.NAME).unlink(missing_ok=True)
+    except Timeout:
+        return Failure("another process is writing this run")
+    except Exception as error:  # one failed run must not stop the others
+        return _failure(error)
+    return None
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, InputError | OSError):
+        return Failure(str(error), bad_input=isinstance(error, InputError))
+    return Failure("".join(traceback.format_exception(error)).rstrip())
+
+
+def _claim(job: Job, bench: Workbench) -> Record | None:
+    """Write the run's record, unless it has finished."""
+    record, earlier = job.record(bench), read_run(job.folder)
+    if earlier and (changes := differences(earlier.record, record)):
+        raise InputError(f"{job.folder} holds another run: {some(changes)}")
+    if earlier and earlier.finished:
+        return None
+    if not earlier:
+        (job.folder / resume.NAME).unlink(missing_ok=True)
+    remove_partial_files(job.folder)
+    # A resumed run keeps its number of threads, on which the last bits depend.
+    threads = job.scenario.threads or (earlier and earlier.record.threads) or job.threads
+    where = {
+        "device": str(devices.choose_device(job.device)),
+        "threads": threads or torch.get_num_threads(),
+    }
+    record = record.model_copy(update=where)
+    record.write(job.folder)
+    return record
+
+
+def _mark(job: Job, record: Record, status: Status, error: str | None = None) -> None:
+    record.model_copy(update={"status": status, "error": error}).write(job.folder)
+
+
+def _go(
+    job: Job, bench: Workbench, device: torch.device, listener: Listener | None, stops: list[int]
+) -> Status:
+    scenario, rules = job.scenario, job.rules
+    workers = devices.default_workers(device) if scenario.workers is None else scenario.workers
+    feed = Feed(bench.loader, device, rules.batch_size, workers)
+    supervisor = _prepare(job, bench, feed)
+    tally = resume.load_state(job.folder, supervisor)
+    tables = ["predictions", "steps", *["probes"] * bool(scenario.probes or rules.epochs)]
+    recorder = Recorder(job.folder, tables, tally)
+    schedule = Schedule(bench.data, job.seed, rules, scenario.probes, bench.probe_data)
+    total = bench.data.size and bench.data.size * schedule.passes
+
+    def tell() -> None:
+        if listener:
+            rate = tally.errors / tally.graded if tally.graded else None
+            listener(Update(str(job), tally.stepped, total, rate))
+
+    tell()
+    saved_at = time.monotonic()
+    with closing(outcomes(supervisor, islice(schedule, tally.tasks, None), feed, job.seed)) as loop:
+        try:
+            for outcome in loop:
+                recorder.add(outcome)
+                stopping = bool(stops)
+                if stopping or time.monotonic() - saved_at >= scenario.checkpoint_seconds:
+                    recorder.flush()
+                    resume.save_state(job.folder, supervisor, tally)
+                    saved_at = time.monotonic()
+                if stopping:
+                    return "stopped"
+                tell()
+        except Exception:
+            with suppress(Exception):  # keep the results so far, and the first error
+                recorder.flush()
+            raise
+    recorder.flush()
+    tell()
+    if not tally.graded:
+        raise InputError("no image of the stream is readable")
+    if scenario.save_model:
+        model, weights = bench.model, supervisor.learner.model.network.state_dict()
+        adapted = Checkpoint(weights, model.arch, model.preprocessing, model.class_names)
+        write_checkpoint(job.folder / "model.pt", adapted)
+    return "finished"
+
+
+def _prepare(job: Job, bench: Workbench, feed: Feed) -> Supervisor:
+    devices.seed_torch(feed.device, derive_seed(job.seed, "start"))
+    learner = job.build_learner(bench, feed.device)
+    if job.learner.source_data and bench.source_data:
+        seed = derive_seed(job.seed, "source data")
+        tasks = Schedule(bench.source_data, seed, Rules(batch_size=feed.batch_size))
+        learner.study_source(feed.batches(tasks))
+    supervisor = Supervisor(learner, job.rules)
+    if job.scenario.compile:
+        devices.compile_networks(learner)
+    return supervisor

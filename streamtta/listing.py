@@ -1,0 +1,54 @@
+"""`list`: what a scenario can name."""
+
+import inspect
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from streamtta import bundled
+from streamtta.files import PathLike
+from streamtta.learners.registry import methods
+from streamtta.plugins import load_plugins
+from streamtta.scenario.schema import LearnerEntry, Scenario
+from streamtta.vision.corruptions import KINDS
+
+
+def catalog(plugins: Iterable[PathLike] = ()) -> dict[str, Any]:
+    """The `learners` with their options' defaults, the `corruptions` and the `scenarios`."""
+    load_plugins(plugins)
+    learners = {
+        name: {
+            "summary": (inspect.getdoc(method) or "").partition("\n")[0],
+            "options": {key: field.default for key, field in method.Options.model_fields.items()},
+        }
+        for name, method in methods().items()
+    }
+    scenarios = {name: bundled.description(path) for name, path in bundled.scenarios().items()}
+    return {"learners": learners, "corruptions": list(KINDS), "scenarios": scenarios}
+
+
+def json_schema(plugins: Iterable[PathLike] = ()) -> str:
+    """For editors. It describes the settings, with the short forms that YAML may use for them."""
+    load_plugins(plugins)
+    schema = Scenario.model_json_schema()
+    parts, entry = schema["$defs"], LearnerEntry.model_json_schema()
+    per_method = []
+    for name, method in methods().items():
+        options = method.Options.model_json_schema()
+        parts |= options.get("$defs", {})
+        known = dict.fromkeys(entry["properties"], True) | options["properties"]
+        per_method.append(
+            {
+                "if": {"properties": {"method": {"const": name}}},
+                "then": {"properties": known, "additionalProperties": False},
+            }
+        )
+    name_or_file = {"anyOf": [{"enum": list(methods())}, {"type": "string"}]}
+    parts["LearnerEntry"]["properties"]["method"] = name_or_file
+    parts["LearnerEntry"] = {"anyOf": [name_or_file, parts["LearnerEntry"] | {"allOf": per_method}]}
+    for part in "Domain", "Entry":  # under `each`, any value may be a variable
+        parts[part] = {"anyOf": [parts[part], {"type": "object", "required": ["each"]}]}
+    for part in "Entry", "Stream":
+        parts[part] = {"anyOf": [parts[part], {"type": "string"}]}
+    schema["properties"]["sweep"] = {"type": "object", "description": "Settings and their values."}
+    return json.dumps(schema, indent=1, ensure_ascii=False)

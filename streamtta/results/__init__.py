@@ -1,0 +1,1 @@
+"""Run folders, and all that is computed from them. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""From YAML to validated, frozen settings. Dicts stop here."""

@@ -1,0 +1,33 @@
+"""`init`: a bundled scenario as files of one's own."""
+
+import re
+import textwrap
+from pathlib import Path
+
+from streamtta import bundled
+from streamtta.errors import InputError, some, unknown
+from streamtta.files import PathLike
+
+
+def init(name: str = "quickstart", out: PathLike = ".") -> list[Path]:
+    """Copy a bundled scenario and its stream into the folder `out`, and return the new files."""
+    if (source := bundled.scenarios().get(name)) is None:
+        raise InputError(unknown("scenario", name, bundled.scenarios()))
+    scenario, stream = Path(out, f"{name}.yaml"), Path(out, f"{name}-stream.yaml")
+    texts = {scenario: ""}
+
+    def localised(line: re.Match[str]) -> str:
+        included = (source.parent / line[2]).read_text(encoding="utf-8")
+        if line[1] == "learners":
+            return "learners:\n" + textwrap.indent(included.rstrip(), "  ")
+        texts[stream] = included
+        return f"stream: {stream.name}"
+
+    original = source.read_text(encoding="utf-8")
+    texts[scenario] = re.sub(r"^(stream|learners): (\S+\.yaml)$", localised, original, flags=re.M)
+    if taken := [path for path in texts if path.exists()]:
+        raise InputError(f"{some(taken)} would be overwritten; choose another folder with --out")
+    Path(out).mkdir(parents=True, exist_ok=True)
+    for path, text in texts.items():
+        path.write_text(text, encoding="utf-8")
+    return list(texts)

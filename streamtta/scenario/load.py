@@ -1,0 +1,94 @@
+"""A scenario's points: one, or one for each combination of a sweep."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from streamtta.scenario.document import Document, ScenarioLike, read_document
+from streamtta.scenario.messages import located
+from streamtta.scenario.overrides import split_key
+from streamtta.scenario.schema import LearnerEntry, Rules, Scenario
+from streamtta.scenario.tree import Node
+
+MAX_POINTS = 10_000
+
+
+@dataclass(frozen=True)
+class Point:
+    scenario: Scenario
+    swept: dict[str, str]
+    """The sweep's settings here, as they were written."""
+    tree: Node
+    """For telling later errors with their file and line."""
+
+    def swept_for(self, learner: LearnerEntry) -> dict[str, str]:
+        """Without the settings that cannot reach this learner."""
+        labels = [entry.label for entry in self.scenario.learners]
+        own = (learner.label, str(labels.index(learner.label)))
+        overridden = learner.model_fields_set & set(Rules.model_fields)
+
+        def reaches(key: str) -> bool:
+            head, _, rest = key.partition(".")
+            return (
+                split_key(rest, labels)[0] in own if head == "learners" else head not in overridden
+            )
+
+        return {key: value for key, value in self.swept.items() if reaches(key)}
+
+    def label_for(self, learner: LearnerEntry) -> str:
+        swept = self.swept_for(learner)
+        short = [key.rpartition(".")[2] for key in swept]
+        names = short if len(set(short)) == len(short) else swept
+        parts = ", ".join(map("{} {}".format, names, swept.values()))
+        return f"{learner.label} ({parts})" if swept else learner.label
+
+
+def load_points(scenario: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> list[Point]:
+    tree = read_document(scenario, overrides or {}).tree
+    assert isinstance(tree.value, dict)
+    fixed = Document(replace(tree, value={k: v for k, v in tree.value.items() if k != "sweep"}))
+    axes = _axes(tree.child("sweep"))
+    for key in overrides or {}:  # asking for one value means just that one
+        axes.pop(key, None)
+
+    points = []
+    for values in product(*axes.values()):
+        document = fixed
+        for key, value in zip(axes, values, strict=True):
+            document = document.with_value(key, value)
+        resolved = document.resolved()
+        with located(resolved):
+            settings = Scenario.model_validate(resolved.plain())
+        swept = {key: _as_text(value) for key, value in zip(axes, values, strict=True)}
+        points.append(Point(settings, swept, resolved))
+    return points
+
+
+def _axes(sweep: Node | None, prefix: str = "") -> dict[str, list[Node]]:
+    """Keys may be dotted, nested or both."""
+    if sweep is None or sweep.value is None:
+        return {}
+    if isinstance(sweep.value, list) and sweep.value and prefix:
+        if prefix in ("seeds.", "learners."):
+            raise sweep.error(f"every point runs all `{prefix[:-1]}`, so they need no sweep")
+        return {prefix[:-1]: sweep.value}
+    if not isinstance(sweep.value, dict):
+        raise sweep.error("a sweep gives settings their values, as in {batch_size: [16, 64]}")
+    axes = {
+        key: values
+        for name, child in sweep.value.items()
+        for key, values in _axes(child, f"{prefix}{name}.").items()
+    }
+    if math.prod(map(len, axes.values())) > MAX_POINTS:
+        raise sweep.error(f"a sweep has at most {MAX_POINTS:,} points")
+    return axes
+
+
+def _as_text(node: Node) -> str:
+    if isinstance(node.value, dict):
+        return " ".join(f"{key} {_as_text(child)}" for key, child in node.value.items())
+    if isinstance(node.value, list):
+        return " ".join(map(_as_text, node.value))
+    return "null" if node.value is None else " ".join(node.value.split())

@@ -1,0 +1,159 @@
+"""A scenario's settings. docs/scenarios.md describes them."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from streamtta.errors import unknown
+from streamtta.settings import Name, OneOrMore, Settings, mistake
+from streamtta.stream.definition import Stream
+
+Side = Annotated[int, Field(gt=0, le=4096)]
+
+
+class Normalization(Settings):
+    mean: tuple[float, float, float]
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+
+class Model(Settings):
+    """What is left out comes from the checkpoint, or from the published weights."""
+
+    checkpoint: Path | None = None
+    arch: str | None = None
+    resize: Side | None = None
+    """To a square. `null` keeps each image's size, whatever the weights declare."""
+    crop: Side | None = None
+    normalize: Literal["imagenet", "none"] | Normalization | None = None
+    subset: Annotated[tuple[NonNegativeInt, ...], Field(min_length=2)] | Path | None = None
+    """The model's classes to score, in the order of the data's; or a file that lists them."""
+
+
+class Guard(Settings):
+    diversity: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    """An alarm sounds below this share of the unadapted learner's effective number of classes."""
+    window: PositiveInt = 1000
+    """About how many recent samples that is judged on."""
+
+
+class Rules(Settings):
+    """How the engine treats a learner. Set for the scenario, and overridden for a learner."""
+
+    batch_size: PositiveInt = 64
+    score: Literal["before", "after", "frozen"] = "before"
+    """`frozen` grades a second pass over each segment, after learning from all of it."""
+    epochs: NonNegativeInt = 0
+    """Offline passes over each segment, each with a frozen score. 0 is online."""
+    reset: Literal["never", "segment"] = "never"
+    reset_every: PositiveInt | None = None
+    """In steps."""
+    budget: Annotated[float, Field(ge=1)] | Literal["measured"] | None = None
+    """k: a step costs this many frozen passes, so the learner adapts on one batch in k."""
+    guard: Guard | bool = False
+
+
+class LearnerEntry(Rules):
+    """Any other key is one of the method's options."""
+
+    model_config = ConfigDict(extra="allow")
+
+    method: str
+    name: Name | None = None
+    source_data: bool = False
+    """Whether the learner may study the scenario's `source_data` before the stream."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.method
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+
+class Probes(Settings):
+    domains: OneOrMore[str]
+    every: Literal["segment", "end"] | PositiveInt = "segment"
+    """Or a number of steps. There is always a probe at the start and at the end."""
+    samples: PositiveInt | None = None
+    """Of each domain, the same ones every time."""
+
+
+class SourceData(Settings):
+    domain: str
+    samples: PositiveInt | None = None
+
+
+def _name_is_short_for_method(entry: Any) -> Any:
+    return {"method": entry} if isinstance(entry, str) else entry
+
+
+class Scenario(Rules):
+    stream: Stream
+    model: Model = Model()
+    learners: OneOrMore[Annotated[LearnerEntry, BeforeValidator(_name_is_short_for_method)]]
+    seeds: OneOrMore[Annotated[int, Field(ge=0, lt=2**63)]] = (0,)
+    probes: Probes | None = None
+    source_data: SourceData | None = None
+    save_model: bool = False
+    skip_unreadable: bool = False
+    checkpoint_seconds: NonNegativeFloat = 60
+    precision: Literal["fp32", "bf16"] = "fp32"
+    compile: bool = False
+    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    """Of torch, for each run. The last bits of a result depend on their number."""
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
+    """Threads that load images ahead of the learner. No result depends on their number."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for key, names in self.side_domains.items():
+            for name in names:
+                if name not in self.stream.domains:
+                    raise mistake(unknown("domain", name, self.stream.domains), key)
+        if len(set(self.seeds)) < len(self.seeds):
+            raise mistake("a seed is listed twice", "seeds")
+        uses = Counter[str]()
+        for number, learner in enumerate(self.learners):
+            uses[learner.label.casefold()] += 1  # some file systems ignore case
+            if uses[learner.label.casefold()] > 1:
+                problem = f"two learners are called {learner.label!r}; give each its own `name`"
+                raise mistake(problem, "learners", number)
+            rules = self.rules_for(learner)
+            if rules.epochs and (rules.reset_every or rules.budget or rules.guard):
+                problem = "offline `epochs` do not go with `reset_every`, `budget` or `guard`"
+                raise mistake(problem, "learners", number)
+            if learner.source_data and not self.source_data:
+                problem = "the scenario declares none; add `source_data: {domain: NAME}` to it"
+                raise mistake(problem, "learners", number, "source_data")
+        return self
+
+    @property
+    def side_domains(self) -> dict[str, tuple[str, ...]]:
+        """The domains that are read beside the stream, by the key that names them."""
+        return {
+            "probes": self.probes.domains if self.probes else (),
+            "source_data": (self.source_data.domain,) if self.source_data else (),
+        }
+
+    def rules_for(self, learner: LearnerEntry) -> Rules:
+        rules = {
+            key: getattr(learner if key in learner.model_fields_set else self, key)
+            for key in Rules.model_fields
+        }
+        if rules["epochs"]:
+            rules["score"] = "frozen"
+        if rules["guard"] is True:
+            rules["guard"] = Guard()
+        return Rules(**rules)

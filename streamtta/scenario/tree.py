@@ -1,0 +1,135 @@
+"""YAML as a tree whose nodes know where they were written.
+
+Scalars stay text until a setting gives them a type. So a domain can be called `no` or `007`, and
+`2e-4` is a number where one is expected.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel import yaml
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from streamtta.errors import InputError, KeyPath
+from streamtta.files import read_text
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 40
+MAX_NODES = 200_000
+"""After aliases and `each` are expanded."""
+
+_PLAIN_TAGS = "tag:yaml.org,2002:"
+_PLAIN_KINDS = {"str", "int", "float", "bool", "null", "timestamp", "seq", "map", "merge", "value"}
+
+
+@dataclass(frozen=True)
+class Node:
+    value: "str | list[Node] | dict[str, Node] | None"
+    where: str
+    folder: Path
+    """Where a relative path in it starts."""
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: child.plain() for key, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.plain() for child in self.value]
+        return self.value
+
+    def child(self, key: str | int) -> "Node | None":
+        if isinstance(self.value, dict):
+            return self.value.get(str(key))
+        if isinstance(self.value, list) and isinstance(key, int) and key < len(self.value):
+            return self.value[key]
+        return None
+
+    def follow(self, keys: KeyPath) -> tuple["Node", KeyPath]:
+        """The deepest node on a path, and the keys that led there. Other keys are passed over."""
+        node, found = self, []
+        for key in keys:
+            if child := node.child(key):
+                node = child
+                found.append(key)
+        return node, tuple(found)
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.where}: {message}")
+
+
+def read_tree(path: Path, folder: Path) -> Node:
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES:,} bytes, which is too large for a scenario")
+    return parse_tree(read_text(path), f"{path}:{{line}}", folder)
+
+
+def parse_tree(text: str, where: str, folder: Path) -> Node:
+    """`where` names the text's source, and ends in `{line}` if lines matter."""
+    builder = _Builder(where, folder)
+    try:
+        _refuse_deep_nesting(text, builder)
+        root = yaml.YAML(typ="safe", pure=True).compose(text)
+    except MarkedYAMLError as error:
+        tabs = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        opened = (
+            f"{error.context} from line {error.context_mark.line + 1}, "
+            if error.context_mark
+            else ""
+        )
+        place = builder.place(error.problem_mark)
+        raise InputError(f"{place}: this is not YAML: {opened}{error.problem}{tabs}") from None
+    except YAMLError as error:
+        raise InputError(f"{builder.place(None)}: this is not YAML: {error}") from None
+    return Node(None, builder.place(None), folder) if root is None else builder.build(root)
+
+
+def _refuse_deep_nesting(text: str, builder: "_Builder") -> None:
+    """Ahead of the composer, which would recurse. The scanner, too, is slow on open brackets."""
+    depth = 0
+    for event in yaml.YAML(typ="safe", pure=True).parse(text):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise InputError(f"{builder.place(event.start_mark)}: nested over {MAX_DEPTH} deep")
+
+
+class _Builder:
+    def __init__(self, where: str, folder: Path) -> None:
+        self._where, self._folder, self._nodes = where, folder, 0
+
+    def place(self, mark: Any) -> str:
+        start = self._where.removesuffix("{line}")
+        return start if start == self._where else f"{start}{mark.line + 1 if mark else 1}"
+
+    def build(self, raw: yaml.Node, depth: int = 0, key: yaml.Node | None = None) -> Node:
+        where = self.place((key or raw).start_mark)
+        self._nodes += 1
+        if self._nodes > MAX_NODES or depth > MAX_DEPTH:
+            raise InputError(
+                f"{where}: aliases expand to over {MAX_NODES:,} values or {MAX_DEPTH} levels"
+            )
+        if (kind := str(raw.tag).removeprefix(_PLAIN_TAGS)) not in _PLAIN_KINDS:
+            raise InputError(f"{where}: a scenario is plain data, and has no tags like {raw.tag}")
+        if isinstance(raw, yaml.MappingNode):
+            return Node(self._mapping(raw, depth), where, self._folder)
+        if isinstance(raw, yaml.SequenceNode):
+            return Node([self.build(item, depth + 1) for item in raw.value], where, self._folder)
+        return Node(None if kind == "null" else raw.value, where, self._folder)
+
+    def _mapping(self, raw: yaml.MappingNode, depth: int) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        for key, value in raw.value:
+            node = self.build(value, depth + 1, key)
+            if not isinstance(key, yaml.ScalarNode):
+                raise node.error("a key must be a name; put quotes around text that has braces")
+            if key.value in own:
+                raise node.error(
+                    f"{key.value!r} is given twice, here and at {own[key.value].where}"
+                )
+            own[key.value] = node
+        if merged := own.pop("<<", None):
+            for other in merged.value if isinstance(merged.value, list) else [merged]:
+                if not isinstance(other.value, dict):
+                    raise merged.error("`<<` merges only mappings")
+                own = other.value | own
+        return own

@@ -1,0 +1,1 @@
+"""WebDataset shards: finding, fetching, indexing and reading them."""

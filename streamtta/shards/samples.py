@@ -1,0 +1,139 @@
+"""A domain's shards as one numbered sequence of samples."""
+
+import hashlib
+import re
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamtta.errors import InputError, some
+from streamtta.files import read_lines
+from streamtta.shards import remote
+from streamtta.shards.cache import download_limit
+from streamtta.shards.locate import locate, manifest_in
+from streamtta.shards.members import Members, key_for
+from streamtta.shards.shard import Shard
+
+
+class Sample(NamedTuple):
+    key: str
+    label: int
+    image: bytes
+    shard: str
+
+
+class Samples:
+    """Local shards are indexed at once, and remote ones when they are first needed."""
+
+    def __init__(self, patterns: Iterable[str], root: str, members: Members | None = None) -> None:
+        places = [location.rpartition("/") for location in locate(patterns, root)]
+        manifests = {folder: manifest_in(folder) for folder in {place[0] for place in places}}
+        self.class_names = agreed_classes(
+            {folder: packed.classes if packed else None for folder, packed in sorted(manifests.items())}
+        )
+        sizes = {(folder, name): size for folder, packed in manifests.items() if packed for name, size in packed.shards.items()}
+        self._shards = [
+            Shard(f"{folder}/{name}", members or Members(), sizes.get((folder, name)))
+            for folder, _, name in places
+        ]
+        self.is_remote = any(shard.is_remote for shard in self._shards)
+        self._starts = [0]
+        self._chosen: NDArray[np.int64] | None = None
+        self._announced: set[int] = set()
+        self.digest = self._digest()
+
+    def __len__(self) -> int:
+        return self.reach(2**62)
+
+    @property
+    def size_is_known(self) -> bool:
+        return all(shard.size_is_known for shard in self._shards)
+
+    def reach(self, count: int) -> int:
+        """The lower of `count` and the size, fetching no more shards than it takes to tell."""
+        if self._chosen is not None:
+            return min(count, len(self._chosen))
+        while self._starts[-1] < count and len(self._starts) <= len(self._shards):
+            self._starts.append(self._starts[-1] + len(self._shards[len(self._starts) - 1]))
+        return min(count, self._starts[-1])
+
+    @cached_property
+    def labels(self) -> NDArray[np.int32]:
+        labels = np.concatenate([shard.index["label"] for shard in self._shards])
+        return labels if self._chosen is None else labels[self._chosen]
+
+    def read(self, number: int) -> Sample:
+        """`reach` must have passed `number`."""
+        if self._chosen is not None:
+            number = int(self._chosen[number])
+        place = bisect_right(self._starts, number) - 1
+        shard = self._shards[place]
+        sample = Sample(*shard.read(number - self._starts[place]), shard.location)
+        if self.is_remote and place not in self._announced:
+            self._announced.add(place)
+            for following in self._shards[place + 1 : place + 2]:
+                if following.is_remote:
+                    remote.fetch_ahead(following.location)
+        return sample
+
+    def keep_only(self, key_list: Path) -> None:
+        """Narrow to the keys or image paths in a file, one to a line, in its order."""
+        wanted = dict.fromkeys(line for _, line in read_lines(key_list))
+        keys = (key.decode() for shard in self._shards for key in shard.index["key"].tolist())
+        numbers: dict[str, list[int]] = {
+            key: [] for name in wanted for key in (name, key_for(name))
+        }
+        for number, key in zip(range(len(self)), keys, strict=True):
+            if key in numbers:
+                numbers[key].append(number)
+        found = {name: numbers[name] or numbers[key_for(name)] for name in wanted}
+        if missing := [name for name, matches in found.items() if not matches]:
+            raise InputError(f"{key_list} has keys that the shards lack: {some(missing)}")
+        if not found:
+            raise InputError(f"{key_list} lists no key")
+        self._chosen = np.array(list(dict.fromkeys(n for ns in found.values() for n in ns)))
+        self.digest = hashlib.sha256(self.digest.encode() + self._chosen.tobytes()).hexdigest()
+
+    def require_random_access(self) -> None:
+        """Jumping between more shards than the cache holds would fetch one for every image."""
+        needed = 0
+        for shard in self._shards:
+            needed += int(shard.index["offset"].max()) if shard.is_remote else 0
+            if needed > download_limit():
+                raise InputError(
+                    "these remote shards do not fit in the cache together; use `order: stored`, "
+                    "or raise STREAMTTA_CACHE_GB"
+                )
+
+    def _digest(self) -> str:
+        """Of keys, labels and images, however they are split. A URL stands for its content."""
+        digest = hashlib.sha256()
+        for shard in self._shards:
+            if shard.is_remote:
+                digest.update(re.sub(r"\?.*", "", shard.location).encode())
+            else:
+                digest.update(shard.index["sum"].astype("<i8") << 31 | shard.index["label"])
+        return digest.hexdigest()
+
+
+def agreed_classes(names_by_owner: dict[str, tuple[str, ...] | None]) -> tuple[str, ...] | None:
+    """The class names of all owners that have some, which must be the same."""
+    known = [(owner, names) for owner, names in names_by_owner.items() if names]
+    if not known:
+        return None
+    first, expected = known[0]
+    for owner, names in known[1:]:
+        for number, pair in enumerate(zip_longest(expected, names)):
+            if pair[0] != pair[1]:
+                ours, theirs = (repr(name) if name else "missing" for name in pair)
+                raise InputError(
+                    f"class {number} is {ours} in {first}, but {theirs} in {owner}; pack the "
+                    "domains together, or give `pack` one list with --classes"
+                )
+    return expected

@@ -1,0 +1,213 @@
+"""The stream language, as settings. docs/streams.md describes it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from streamtta.errors import KeyPath, unknown
+from streamtta.settings import Name, OneOrMore, Settings, mistake
+from streamtta.vision.corruptions import KINDS, Corruption
+
+MAX_SEGMENTS = 1_000_000
+MAX_SEGMENT_SAMPLES = 100_000_000
+
+Severity = Annotated[float, Field(ge=0, le=5)]
+_FORMS = ("domain", "mix", "ramp", "markov", "sequence")
+
+
+class Dirichlet(Settings):
+    dirichlet: PositiveFloat
+    """δ. The lower it is, the longer the runs of one class."""
+
+
+Order = Literal["shuffled", "stored", "by-class"] | Dirichlet
+
+
+class Imbalance(Settings):
+    ratio: Annotated[float, Field(ge=1)]
+    """Of the most frequent class to the rarest. Shares fall geometrically between them."""
+    shift: bool = False
+    """Whether each segment ranks the classes anew."""
+
+
+class Domain(Settings):
+    """Packed images, or another domain; either may be corrupted on the fly."""
+
+    shards: OneOrMore[str] | None = None
+    """Folders, files, globs, brace patterns or URLs."""
+    base: str | None = None
+    corrupt: OneOrMore[str] | None = None
+    severity: OneOrMore[Severity] = (5,)
+    """One for all the corruptions, or one for each."""
+    keys: Path | None = None
+    """A file that lists the samples to keep."""
+    image: str | None = None
+    """The extension of the image member, such as `input.jpg`."""
+    label: str | None = None
+    label_field: str | None = None
+    """Where a JSON member holds the label."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        given = self.model_fields_set
+        if (self.shards is None) == (self.base is None):
+            raise mistake("a domain needs either `shards` or `base`")
+        for key in "keys", "image", "label", "label_field":
+            if self.base is not None and key in given:
+                raise mistake(f"`{key}` belongs on the domain that has the `shards`", key)
+        for kind in self.corrupt or ():
+            if kind not in KINDS:
+                raise mistake(unknown("corruption", kind, KINDS), "corrupt")
+        if "severity" in given and not self.corrupt:
+            raise mistake("`severity` needs `corrupt`", "severity")
+        if len(self.severity) not in (1, len(self.corrupt or ())):
+            raise mistake("give one severity, or one for each corruption", "severity")
+        return self
+
+    @property
+    def corruptions(self) -> list[Corruption]:
+        kinds = self.corrupt or ()
+        return list(map(Corruption, kinds, self.severity * len(kinds)))
+
+
+def _name_is_short_for_domain(entry: Any) -> Any:
+    return {"domain": entry} if isinstance(entry, str) else entry
+
+
+Entries = OneOrMore[Annotated["Entry", BeforeValidator(_name_is_short_for_domain)]]
+
+
+class Entry(Settings):
+    """One segment, or a group of entries under `sequence`."""
+
+    domain: str | None = None
+    mix: OneOrMore[str] | None = None
+    ramp: tuple[str, str] | None = None
+    markov: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    sequence: Entries | None = None
+
+    samples: Annotated[int, Field(gt=0, le=MAX_SEGMENT_SAMPLES)] | None = None
+    weights: tuple[PositiveFloat, ...] | None = None
+    """Of a mix. Left out, a mix takes all of each domain, or equal parts of `samples`."""
+    stay: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The chance that a Markov walk stays in its domain."""
+    dwell: PositiveInt = 1
+    """The number of samples between a walk's chances to move."""
+    severity: Annotated[OneOrMore[Severity], Field(max_length=2)] | None = None
+    """Replaces that of each domain's last corruption. Two values make a ramp."""
+    order: Order | None = None
+    imbalance: Imbalance | None = None
+    repeat: PositiveInt = 1
+    shuffle: bool = False
+    """Whether a group's entries come in a seeded random order, new for every repeat."""
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        forms = [form for form in _FORMS if getattr(self, form) is not None]
+        if len(forms) != 1:
+            raise mistake(f"an entry needs exactly one of {', '.join(_FORMS)}")
+        allowed = {"sequence": {"shuffle"}, "mix": {"weights"}, "markov": {"stay", "dwell"}}
+        common = set() if self.sequence else {"samples", "severity", "order", "imbalance"}
+        for key in sorted(self.model_fields_set - {forms[0], "repeat"} - common):
+            if key not in allowed.get(forms[0], ()):
+                raise mistake(f"`{key}` does not go with `{forms[0]}`", key)
+        if (self.ramp or self.markov or self.weights) and self.samples is None:
+            raise mistake("this entry needs `samples`")
+        if self.markov and self.stay is None:
+            raise mistake("a Markov walk needs `stay`")
+        if self.weights and len(self.weights) != len(self.domains):
+            raise mistake("give one weight for each domain of the mix", "weights")
+        if len(set(self.domains)) < len(self.domains):
+            raise mistake("a domain is named twice", forms[0])
+        return self
+
+    @property
+    def domains(self) -> tuple[str, ...]:
+        if self.domain is not None:
+            return (self.domain,)
+        return self.mix or self.ramp or self.markov or ()
+
+    @property
+    def name(self) -> str:
+        """What plots call the segment."""
+        if len(self.domains) > 3:
+            return f"{'mix of' if self.mix else 'walk over'} {len(self.domains)}"
+        name = (" → " if self.ramp else " ↔ " if self.markov else " + ").join(self.domains)
+        return f"{name} {'→'.join(f'{s:g}' for s in self.severity)}" if self.severity else name
+
+
+class Stream(Settings):
+    root: str = "."
+    """The folder or URL that `shards` start from."""
+    domains: Annotated[dict[Name, Domain], Field(min_length=1)]
+    sequence: Entries
+    order: Order = "shuffled"
+    imbalance: Imbalance | None = None
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        for name, domain in self.domains.items():
+            if domain.base is not None and domain.base not in self.domains:
+                raise mistake(unknown("domain", domain.base, self.domains), "domains", name, "base")
+        for name in self.domains:
+            self.lineage(name)
+        for at, entry, _ in self.segments():
+            for name in entry.domains:
+                if name not in self.domains:
+                    raise mistake(unknown("domain", name, self.domains), *at)
+            if entry.severity and not any(map(self.corruptions, entry.domains)):
+                raise mistake("`severity` needs a domain that has `corrupt`", *at, "severity")
+        if sum(times for _, _, times in self.segments()) > MAX_SEGMENTS:
+            raise mistake(f"a stream has at most {MAX_SEGMENTS:,} segments", "sequence")
+        return self
+
+    def lineage(self, name: str) -> list[str]:
+        """The domain that has the shards, then each one made from it, up to `name`."""
+        names = [name]
+        while (base := self.domains[names[0]].base) is not None:
+            if base in names:
+                raise mistake(f"{base!r} is made from itself", "domains", base, "base")
+            names.insert(0, base)
+        return names
+
+    def corruptions(self, name: str) -> list[Corruption]:
+        return [step for made in self.lineage(name) for step in self.domains[made].corruptions]
+
+    def segments(self) -> Iterator[tuple[KeyPath, Entry, int]]:
+        """Each segment as written, with its place in the settings and how often it comes."""
+        return _leaves(self.sequence, (), 1)
+
+    def only(self, domain: str, samples: int | None) -> "Stream":
+        """One of the domains alone, in shuffled order."""
+        sequence = (Entry(domain=domain, samples=samples),)
+        return Stream(root=self.root, domains=self.domains, sequence=sequence)
+
+    @property
+    def used_domains(self) -> list[str]:
+        return list(
+            dict.fromkeys(name for _, entry, _ in self.segments() for name in entry.domains)
+        )
+
+    def portable(self) -> dict[str, Any]:
+        """The definition, less what is unused, at its default, or only says where data lie."""
+        needed = {made for name in self.used_domains for made in self.lineage(name)}
+        domains = {
+            name: domain.model_dump(mode="json", exclude={"shards", "keys"}, exclude_defaults=True)
+            for name, domain in self.domains.items()
+            if name in needed
+        }
+        rest = self.model_dump(mode="json", exclude={"root", "domains"}, exclude_defaults=True)
+        return {"domains": domains, **rest}
+
+
+def _leaves(
+    entries: tuple[Entry, ...], at: KeyPath, times: int
+) -> Iterator[tuple[KeyPath, Entry, int]]:
+    for number, entry in enumerate(entries):
+        here = (*at, "sequence", number)
+        if entry.sequence:
+            yield from _leaves(entry.sequence, here, times * entry.repeat)
+        else:
+            yield here, entry, times * entry.repeat

@@ -1,0 +1,60 @@
+"""The plan: a pure, lazy function of a stream's definition, its shards and a seed."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from numpy.random import Generator
+
+from streamtta.seeding import rng_for
+from streamtta.stream.data import StreamData
+from streamtta.stream.definition import Entry
+from streamtta.stream.segment import Cursor, Segment
+
+
+def segments(data: StreamData, seed: int) -> Iterator[Segment]:
+    """Each domain's pass goes on from segment to segment, while enough of it is left."""
+    cursors = dict.fromkeys(data.samples, Cursor())
+    start = 0
+    for number, entry in enumerate(_unrolled(data.stream.sequence, rng_for(seed, "shuffle"))):
+        starts = {name: _starting(data, entry, name, cursors[name]) for name in entry.domains}
+        segment = Segment(data, seed, number, start, entry, starts)
+        yield segment
+        start += segment.size
+        for (name, (lap, offset)), count in zip(starts.items(), segment.counts, strict=True):
+            if entry.imbalance or data.stream.imbalance:
+                cursors[name] = Cursor(lap + 1)
+            elif entry.markov:
+                laps, offset = divmod(offset + count, len(data.samples[name]))
+                cursors[name] = Cursor(lap + laps, offset)
+            else:
+                cursors[name] = Cursor(lap, offset + count)
+
+
+def steps(
+    data: StreamData, seed: int, batch_size: int, start: int = 0
+) -> Iterator[tuple[Segment, range]]:
+    """Each batch from step `start` on, as rows of a segment."""
+    every = ((part, rows) for part in segments(data, seed) for rows in part.spans(batch_size))
+    return islice(every, start, None)
+
+
+def _starting(data: StreamData, entry: Entry, name: str, cursor: Cursor) -> Cursor:
+    if cursor.offset == 0:
+        return cursor
+    if entry.imbalance or data.stream.imbalance:
+        return Cursor(cursor.lap + 1)
+    if entry.markov:
+        return cursor
+    end = cursor.offset + data.counts(entry)[entry.domains.index(name)]
+    return cursor if data.samples[name].reach(end) == end else Cursor(cursor.lap + 1)
+
+
+def _unrolled(entries: tuple[Entry, ...], rng: Generator) -> Iterator[Entry]:
+    for entry in entries:
+        for _ in range(entry.repeat):
+            if not (group := entry.sequence):
+                yield entry
+            elif entry.shuffle:
+                yield from _unrolled(tuple(group[n] for n in rng.permutation(len(group))), rng)
+            else:
+                yield from _unrolled(group, rng)

@@ -1,0 +1,154 @@
+"""One segment of a plan: which sample stands in each of its rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from streamtta.seeding import rng_for
+from streamtta.stream import arrangement
+from streamtta.stream.arrangement import Numbers
+from streamtta.stream.data import StreamData, too_few
+from streamtta.stream.definition import Dirichlet, Entry
+from streamtta.vision.corruptions import Corruption
+
+
+class Cursor(NamedTuple):
+    """Where a domain's next sample comes from: a pass through it, and a place in that pass."""
+
+    lap: int = 0
+    offset: int = 0
+
+
+class Pick(NamedTuple):
+    position: int
+    domain: str
+    number: int
+    """In the domain's stored order."""
+    corruptions: list[Corruption]
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """It computes nothing until asked, so skipping it is free."""
+
+    data: StreamData
+    seed: int
+    number: int
+    start: int
+    """The position of its first sample."""
+    entry: Entry
+    cursors: dict[str, Cursor]
+
+    @cached_property
+    def counts(self) -> list[int]:
+        if self.entry.markov:
+            return np.bincount(self._turns, minlength=len(self.entry.markov)).tolist()
+        return self.data.counts(self.entry)
+
+    @property
+    def size(self) -> int:
+        return self.entry.samples or sum(self.counts)
+
+    def spans(self, batch_size: int) -> Iterator[range]:
+        """The rows of each batch. A sequential segment's shards need not all be there yet."""
+        start = 0
+        while (stop := self._reach(start + batch_size)) > start:
+            yield range(start, stop)
+            start = stop
+
+    def picks(self, rows: range | Numbers) -> list[Pick]:
+        names, rows = self.entry.domains, np.asarray(rows)
+        if self.data.is_sequential(self.entry):
+            turns, numbers = np.zeros_like(rows), rows + self.cursors[names[0]].offset
+        else:
+            turns, numbers = (column[rows] for column in self._arranged)
+        return [
+            Pick(self.start + row, names[turn], number, self._corruptions(names[turn], row))
+            for row, turn, number in np.stack([rows, turns, numbers], axis=1).tolist()
+        ]
+
+    def _reach(self, rows: int) -> int:
+        if not self.data.is_sequential(self.entry):
+            return min(rows, self.size)
+        name, limit = self.entry.domains[0], self.entry.samples
+        offset, wanted = self.cursors[name].offset, min(rows, limit or rows)
+        reached = self.data.samples[name].reach(offset + wanted) - offset
+        if limit and reached < wanted:
+            raise too_few(name, limit, f"{offset + reached:,}")
+        return reached
+
+    def _corruptions(self, name: str, row: int) -> list[Corruption]:
+        corruptions = self.data.corruptions[name]
+        if not (corruptions and self.entry.severity):
+            return corruptions
+        first, last = self.entry.severity[0], self.entry.severity[-1]
+        severity = first + (last - first) * row / max(self.size - 1, 1)
+        return [*corruptions[:-1], corruptions[-1]._replace(severity=severity)]
+
+    @cached_property
+    def _turns(self) -> Numbers:
+        """For each row, which of the entry's domains it comes from."""
+        entry, rng = self.entry, rng_for(self.seed, "turns", self.number)
+        if entry.markov:
+            stay = entry.stay or 0
+            return arrangement.markov_walk(self.size, len(entry.markov), stay, entry.dwell, rng)
+        if entry.ramp:
+            return arrangement.ramp(self.size)
+        turns = np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
+        return rng.permutation(turns) if entry.mix else turns
+
+    @cached_property
+    def _arranged(self) -> tuple[Numbers, Numbers]:
+        """Each row's domain, and its number in that domain."""
+        turns, names = self._turns, self.entry.domains
+        rows_of = np.split(turns.argsort(kind="stable"), np.cumsum(self.counts)[:-1])
+        numbers = np.empty(len(turns), np.int64)
+        for name, rows in zip(names, rows_of, strict=True):
+            numbers[rows] = self._draw(name, len(rows))
+
+        order = self.entry.order or self.data.stream.order
+        if order in ("shuffled", "stored"):
+            return turns, numbers
+        keys: Numbers = np.empty_like(numbers)
+        for name, rows in zip(names, rows_of, strict=True):
+            keys[rows] = self.data.samples[name].labels[numbers[rows]]
+        if isinstance(order, Dirichlet):
+            rng = rng_for(self.seed, "dirichlet", self.number)
+            keys = arrangement.dirichlet_turns(keys, order.dirichlet, rng)
+        if self.entry.mix:
+            by_key = keys.argsort(kind="stable")
+            return turns[by_key], numbers[by_key]
+        for rows in rows_of:  # the domains of a ramp or a walk keep their rows
+            numbers[rows] = numbers[rows][keys[rows].argsort(kind="stable")]
+        return turns, numbers
+
+    def _draw(self, name: str, count: int) -> Numbers:
+        lap, offset = self.cursors[name]
+        if imbalance := self.entry.imbalance or self.data.stream.imbalance:
+            numbers = self._lap(name, lap)
+            classes, labels = np.unique(
+                self.data.samples[name].labels[numbers], return_inverse=True
+            )
+            ranking = rng_for(self.seed, "imbalance", self.number if imbalance.shift else 0)
+            shares = arrangement.class_shares(len(classes), imbalance.ratio)
+            quotas = ranking.permutation(arrangement.apportion(count, shares))
+            numbers = numbers[arrangement.rank_in_class(labels) < quotas[labels]]
+            # Rare classes fill their quotas first, and would all come at the start.
+            return (
+                numbers if self._is_stored else rng_for(self.seed, name, lap).permutation(numbers)
+            )
+        laps = range(lap, lap + max(-(-(offset + count) // len(self.data.samples[name])), 1))
+        return np.concatenate([self._lap(name, lap) for lap in laps])[offset : offset + count]
+
+    def _lap(self, name: str, lap: int) -> Numbers:
+        size = len(self.data.samples[name])
+        if self._is_stored:
+            return np.arange(size)
+        return rng_for(self.seed, "pass", name, lap).permutation(size)
+
+    @property
+    def _is_stored(self) -> bool:
+        return (self.entry.order or self.data.stream.order) == "stored"

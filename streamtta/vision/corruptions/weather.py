@@ -1,0 +1,88 @@
+"""Snow, frost, fog and daylight."""
+
+import math
+
+import numpy as np
+from numpy.random import Generator
+from PIL import Image, ImageDraw
+
+from streamtta.vision.corruptions.filters import clouds, magnify, streak
+from streamtta.vision.corruptions.strength import Kind, Pixels
+
+_ICE = np.array([0.85, 0.93, 1.0])
+_FROST_CANVAS = 192
+
+
+def snow(
+    image: Pixels, rng: Generator, cover: float, flake: float, fall: float, whiteness: float
+) -> Pixels:
+    field = magnify(rng.normal(cover, 0.3, image.shape[:2]), flake)
+    flakes = streak(np.where(field > 0.55, field, 0), 3 * fall, fall, rng.uniform(-135, -45))
+    whitened = np.maximum(image, image.mean(2, keepdims=True) * 1.5 + 0.5)
+    snowy: Pixels = (
+        image + whiteness * (whitened - image) + (flakes + flakes[::-1, ::-1])[..., None]
+    )
+    return snowy
+
+
+def frost(image: Pixels, rng: Generator, kept: float, ice: float) -> Pixels:
+    """Feathered needles on a haze. The published files use photographs of frost instead."""
+    canvas = Image.new("L", (_FROST_CANVAS, _FROST_CANVAS))
+    pen = ImageDraw.Draw(canvas)
+    for x, y, turn, size, glint in rng.random((60, 5)).tolist():
+        start, angle = complex(x, y) * _FROST_CANVAS, 2 * math.pi * turn
+        needle = complex(math.cos(angle), math.sin(angle)) * (15 + 45 * size)
+        lines = [(start, needle)] + [
+            (start + along * needle, 0.4 * (1 - along) * needle * complex(0.5, side))
+            for along in (0.15, 0.3, 0.45, 0.6, 0.75)
+            for side in (-0.87, 0.87)
+        ]
+        for root, line in lines:
+            tip = root + line
+            pen.line((root.real, root.imag, tip.real, tip.imag), fill=int(120 + 135 * glint))
+    needles = np.asarray(canvas.resize(image.shape[1::-1], Image.Resampling.BILINEAR)) / 255
+    layer = 0.25 + 0.45 * clouds(rng, image.shape, 1.2) + 0.6 * needles
+    frosted: Pixels = kept * image + ice * layer[..., None] * _ICE
+    return frosted
+
+
+def fog(image: Pixels, rng: Generator, thickness: float, roughness: float) -> Pixels:
+    peak, mist = float(image.max()), clouds(rng, image.shape, roughness)[..., None]
+    return (image + thickness * mist) * (peak / (peak + thickness))
+
+
+def brightness(image: Pixels, rng: Generator, gain: float) -> Pixels:
+    """Raise HSV's value, keeping hue and saturation."""
+    value = image.max(2, keepdims=True)
+    brighter: Pixels = np.minimum(value + gain, 1) * (image + 1e-6) / (value + 1e-6)
+    return brighter
+
+
+KINDS = (
+    Kind(
+        snow,
+        [
+            [0.05, 0.1, 0.12, 0.15, 0.2],
+            [1, 1, 1.3, 1.5, 1.5],
+            [1, 1.3, 2, 2.5, 3],
+            [0.05, 0.1, 0.1, 0.15, 0.2],
+        ],
+        [
+            [0.1, 0.2, 0.22, 0.25, 0.3],
+            [3, 2.5, 4, 4.5, 3],
+            [4, 4, 6, 7, 9],
+            [0.2, 0.3, 0.3, 0.35, 0.45],
+        ],
+    ),
+    Kind(
+        frost,
+        [[1, 1, 0.9, 0.85, 0.75], [0.2, 0.3, 0.4, 0.42, 0.45]],
+        [[1, 0.8, 0.7, 0.65, 0.6], [0.4, 0.6, 0.7, 0.72, 0.75]],
+    ),
+    Kind(
+        fog,
+        [[0.2, 0.5, 0.75, 1, 1.5], [2.6, 2.6, 2.3, 2, 1.8]],
+        [[1.5, 2, 2.5, 2.75, 3], [2.1, 2.1, 1.9, 1.7, 1.6]],
+    ),
+    Kind(brightness, [[0.05, 0.1, 0.15, 0.2, 0.3]], [[0.1, 0.2, 0.3, 0.4, 0.5]]),
+)
