@@ -9,10 +9,10 @@ from torch.nn import functional as F
 def small_cnn(classes: int) -> nn.Module:
     """Four convolutions, for images of about 32 px."""
     layers: list[nn.Module] = []
-    for inputs, outputs, stride in (3, 32, 1), (32, 64, 2), (64, 64, 2), (64, 128, 1):
+    for inputs, outputs, stride in (3, 16, 1), (16, 32, 2), (32, 64, 2), (64, 64, 1):
         convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
         layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, classes))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
 
 
 def wide_resnet_28_10(classes: int) -> nn.Module:

@@ -41,6 +41,8 @@ class Domain(Settings):
     corrupt: OneOrMore[str] | None = None
     severity: OneOrMore[Severity] = (5,)
     """One for all the corruptions, or one for each."""
+    scale: Annotated[int, Field(ge=32, le=224)] | None = None
+    """The image side whose strengths apply: 32 is CIFAR-C's, 224 ImageNet-C's. By default its own."""
     keys: Path | None = None
     """A file that lists the samples to keep."""
     image: str | None = None
@@ -60,8 +62,9 @@ class Domain(Settings):
         for kind in self.corrupt or ():
             if kind not in KINDS:
                 raise mistake(unknown("corruption", kind, KINDS), "corrupt")
-        if "severity" in given and not self.corrupt:
-            raise mistake("`severity` needs `corrupt`", "severity")
+        for key in "severity", "scale":
+            if key in given and not self.corrupt:
+                raise mistake(f"`{key}` needs `corrupt`", key)
         if len(self.severity) not in (1, len(self.corrupt or ())):
             raise mistake("give one severity, or one for each corruption", "severity")
         return self
@@ -69,7 +72,8 @@ class Domain(Settings):
     @property
     def corruptions(self) -> list[Corruption]:
         kinds = self.corrupt or ()
-        return list(map(Corruption, kinds, self.severity * len(kinds)))
+        pairs = zip(kinds, self.severity * len(kinds), strict=False)
+        return [Corruption(kind, severity, self.scale) for kind, severity in pairs]
 
 
 def _name_is_short_for_domain(entry: Any) -> Any:

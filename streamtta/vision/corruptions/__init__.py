@@ -18,6 +18,8 @@ KINDS: dict[str, Kind] = {
 class Corruption(NamedTuple):
     kind: str
     severity: float
+    scale: int | None = None
+    """The image side whose strengths apply, if not the image's own."""
 
 
 def corrupt(
@@ -25,6 +27,6 @@ def corrupt(
 ) -> NDArray[np.uint8]:
     """Apply corruptions, one after the other, to an image of shape (height, width, 3)."""
     image = pixels * np.float32(1 / 255)
-    for kind, severity in corruptions:
-        image = KINDS[kind].apply(image, severity, rng)
+    for kind, severity, scale in corruptions:
+        image = KINDS[kind].apply(image, severity, scale or min(image.shape[:2]), rng)
     return (image * 255 + 0.5).astype(np.uint8)

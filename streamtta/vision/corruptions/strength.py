@@ -26,8 +26,8 @@ class Kind:
     def name(self) -> str:
         return self.change.__name__
 
-    def apply(self, image: Pixels, severity: float, rng: np.random.Generator) -> Pixels:
-        parameters = _parameters(self, max(severity, 1), min(image.shape[:2]))
+    def apply(self, image: Pixels, severity: float, side: int, rng: np.random.Generator) -> Pixels:
+        parameters = _parameters(self, max(severity, 1), side)
         changed = self.change(image, rng, *parameters).clip(0, 1)
         # Below severity 1 the corruption fades out, so a ramp can start from the clean image.
         return changed if severity >= 1 else image + severity * (changed - image)
