@@ -46,8 +46,12 @@ def json_schema(plugins: Iterable[PathLike] = ()) -> str:
     name_or_file = {"anyOf": [{"enum": list(methods())}, {"type": "string"}]}
     parts["LearnerEntry"]["properties"]["method"] = name_or_file
     parts["LearnerEntry"] = {"anyOf": [name_or_file, parts["LearnerEntry"] | {"allOf": per_method}]}
-    for part in "Domain", "Entry":  # under `each`, any value may be a variable
-        parts[part] = {"anyOf": [parts[part], {"type": "object", "required": ["each"]}]}
+    template = {"type": "object", "required": ["each"]}  # any value in it may be a variable
+    for key in "mix", "ramp", "markov":
+        names = {"type": ["array", "string"], "items": {"anyOf": [{"type": "string"}, template]}}
+        parts["Entry"]["properties"][key] = names
+    for part in "Domain", "Entry":
+        parts[part] = {"anyOf": [parts[part], template]}
     for part in "Entry", "Stream":
         parts[part] = {"anyOf": [parts[part], {"type": "string"}]}
     schema["properties"]["sweep"] = {"type": "object", "description": "Settings and their values."}

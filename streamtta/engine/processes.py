@@ -35,7 +35,9 @@ def run_in_processes(
             while waiting and free:
                 job, slot = waiting.pop(), free.pop()
                 receiver, sender = context.Pipe(duplex=False)
-                process: BaseProcess = context.Process(target=_work, args=(_placed(job, slot, slots), sender))
+                process: BaseProcess = context.Process(
+                    target=_work, args=(_placed(job, slot, slots), sender)
+                )
                 process.start()
                 sender.close()
                 running[receiver] = _Running(job, slot, process)

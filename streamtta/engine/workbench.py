@@ -55,7 +55,11 @@ class Store:
             for name in (probes.domains if probes else ())
             if probes
         )
-        source_data = self._side(stream.only(source.domain, source.samples), "source_data") if source else None
+        source_data = (
+            self._side(stream.only(source.domain, source.samples), "source_data")
+            if source
+            else None
+        )
         with under("model"):
             key = scenario.model.model_dump_json(exclude_unset=True)
             model = self._once("model", key, lambda: open_model(scenario.model, self.network))

@@ -72,7 +72,10 @@ def _tiny_network(norm: str) -> nn.Module:
     stem = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(64, 16))
     head = nn.Linear(16, _CLASSES)
     nn.init.normal_(head.weight)  # confident enough for methods that pass over uncertain samples
-    return nn.Sequential(OrderedDict(stem=stem, middle=normalisation, head=head))
+    network = nn.Sequential(OrderedDict(stem=stem, middle=normalisation, head=head))
+    for step in range(100):  # with statistics that fit the images, it predicts every class
+        network(_batch(step, _BATCH).images / 255)
+    return network
 
 
 def _batch(step: int, size: int) -> Batch:

@@ -35,9 +35,17 @@ class Samples:
         places = [location.rpartition("/") for location in locate(patterns, root)]
         manifests = {folder: manifest_in(folder) for folder in {place[0] for place in places}}
         self.class_names = agreed_classes(
-            {folder: packed.classes if packed else None for folder, packed in sorted(manifests.items())}
+            {
+                folder: packed.classes if packed else None
+                for folder, packed in sorted(manifests.items())
+            }
         )
-        sizes = {(folder, name): size for folder, packed in manifests.items() if packed for name, size in packed.shards.items()}
+        sizes = {
+            (folder, name): size
+            for folder, packed in manifests.items()
+            if packed
+            for name, size in packed.shards.items()
+        }
         self._shards = [
             Shard(f"{folder}/{name}", members or Members(), sizes.get((folder, name)))
             for folder, _, name in places

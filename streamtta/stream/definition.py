@@ -42,7 +42,7 @@ class Domain(Settings):
     severity: OneOrMore[Severity] = (5,)
     """One for all the corruptions, or one for each."""
     scale: Annotated[int, Field(ge=32, le=224)] | None = None
-    """The image side whose strengths apply: 32 is CIFAR-C's, 224 ImageNet-C's. By default its own."""
+    """Use the strengths for images of this side: 32 for CIFAR-C's, 224 for ImageNet-C's."""
     keys: Path | None = None
     """A file that lists the samples to keep."""
     image: str | None = None

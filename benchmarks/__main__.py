@@ -1,0 +1,48 @@
+"""`python -m benchmarks [PART]...`: speed and memory, as ratios within one sitting."""
+
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import click
+
+from benchmarks import scale, steps
+
+PARTS = ("small", "resnet18", "resnet50", "long", "plot", "plan", "pack", "help")
+LEARNERS = ("source", "tent", "cng-sfda", "ucon-sfda")
+
+
+def isolated(measure: Callable[..., Any], *arguments: object) -> Any:
+    """In a process of its own, so that peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.option("--device", default="cpu")
+def main(parts: tuple[str, ...], device: str) -> None:
+    """Without PARTS, all but resnet50, which is meant for a GPU."""
+    for part in parts or [part for part in PARTS if part != "resnet50"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.chdir(scratch)
+            os.environ["STREAMTTA_CACHE"] = os.path.abspath("cache")
+            if part in steps.SETUPS:
+                for learner in LEARNERS:
+                    click.echo(isolated(steps.measure, part, learner, device))
+            elif part == "long":
+                for samples in 100_000, 1_000_000:
+                    click.echo(isolated(scale.long_run, samples))
+            elif part == "plot":
+                isolated(scale.make_up_rows, 10_000_000)
+                click.echo(isolated(scale.plot))
+            else:
+                click.echo(isolated(getattr(scale, f"time_{part}")))
+            os.chdir("/")
+
+
+if __name__ == "__main__":
+    main()

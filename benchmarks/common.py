@@ -1,0 +1,22 @@
+"""Made-up images, and a process's peak memory."""
+
+import resource
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+
+def write_photos(folder: Path, count: int) -> None:
+    """227 px JPEGs in seven class folders, about as large as photographs are."""
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        coarse = Image.fromarray(rng.integers(256, size=(40, 40, 3), dtype=np.uint8))
+        (folder / str(number % 7)).mkdir(parents=True, exist_ok=True)
+        coarse.resize((227, 227)).save(folder / f"{number % 7}/{number}.jpg", quality=85)
+
+
+def peak_gb() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

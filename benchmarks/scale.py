@@ -1,0 +1,104 @@
+"""What must stay cheap as streams and data grow."""
+
+import io
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+import streamtta
+from benchmarks.common import peak_gb, write_photos
+from streamtta.bundled import DATA
+from streamtta.results.tables import SCHEMAS, PartWriter
+
+_ROUND = 10_000
+
+
+def _repeated(samples: int) -> dict[str, object]:
+    domains = {"clean": {"shards": str(DATA / "fashion-mnist")}}
+    return {
+        "stream": {
+            "domains": domains,
+            "sequence": {"domain": "clean", "repeat": samples // _ROUND},
+        },
+        "model": {"checkpoint": str(DATA / "fashion-mnist/model.pt")},
+        "learners": "source",
+    }
+
+
+def long_run(samples: int) -> str:
+    results = streamtta.run(_repeated(samples), f"out-{samples}", progress=False)
+    peak, seconds = peak_gb(), results.steps()["seconds"].to_numpy().sum()
+    return f"{samples:,} samples: {1e6 * seconds / samples:.0f} µs a sample, peak {peak:.3f} GB"
+
+
+def make_up_rows(count: int) -> None:
+    """Stretch a real run's folder to `count` predictions."""
+    results = streamtta.run(_repeated(_ROUND), "out", progress=False)
+    for name, table in {"predictions": results.predictions(), "steps": results.steps()}.items():
+        table = table.select(SCHEMAS[name].names)
+        writer = PartWriter(Path("out/source/seed-0", name), SCHEMAS[name], 0)
+        for part in range(count // _ROUND):
+            columns = dict(zip(table.column_names, table.columns, strict=True))
+            columns["position"] = table["position"].to_numpy() + part * _ROUND
+            columns["segment"] = np.full(len(table), part // 10, np.int32)
+            writer.write(part, pa.table(columns))
+
+
+def plot() -> str:
+    start = time.perf_counter()
+    streamtta.plot("out", "error.png")
+    return f"plot of 10 million rows: {time.perf_counter() - start:.1f} s, peak {peak_gb():.2f} GB"
+
+
+def time_plan() -> str:
+    """10 million distinct rows: a thousand shards, all of them the same file."""
+    image = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(image, "PNG")
+    with tarfile.open("0.tar", "w") as tar:
+        for number in range(_ROUND):
+            for kind, data in {"png": image.getvalue(), "cls": b"%d" % (number % 10)}.items():
+                member = tarfile.TarInfo(f"{number}.{kind}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    streams = {
+        "indexing": (["0.tar"], 1),
+        "1,000 repeats": (["0.tar"], 1000),
+        "one shuffled segment": (["0.tar"] * 1000, 1),
+    }
+    lines = []
+    for name, (shards, repeat) in streams.items():
+        stream = {
+            "domains": {"d": {"shards": shards}},
+            "sequence": {"domain": "d", "repeat": repeat},
+        }
+        start = time.perf_counter()
+        next(streamtta.batches({"stream": stream}))
+        seconds = time.perf_counter() - start
+        lines.append(f"first batch of 10 million, {name}: {seconds:.2f} s, peak {peak_gb():.2f} GB")
+    return "\n".join(lines[1:])
+
+
+def time_pack() -> str:
+    write_photos(Path("photos"), 10_000)
+    start = time.perf_counter()
+    subprocess.run(["tar", "cf", "photos.tar", "photos"], check=True)
+    for path in Path("photos").rglob("*.jpg"):
+        Image.open(path).load()
+    floor, seconds = time.perf_counter() - start, _command("pack", "photos", "--out", "shards")
+    return f"pack of 10,000 JPEGs: {seconds:.1f} s, {seconds / floor:.2f} x tar and one decode"
+
+
+def time_help() -> str:
+    return f"--help: {min(_command('--help') for _ in range(5)):.2f} s"
+
+
+def _command(*arguments: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "streamtta", *arguments], check=True, capture_output=True)
+    return time.perf_counter() - start

@@ -1,0 +1,87 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from helpers import REPOSITORY, encoded, read, save_scenario, write
+
+import streamtta
+from streamtta.cli import main
+from streamtta.engine.recorder import Recorder
+
+
+def command(line, status=0):
+    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def test_from_folders_to_a_report():
+    for n in range(24):
+        write(f"raw/{'ab'[n % 2]}/{'xyz'[n % 3]}/{n}.png", encoded(n))
+    assert "a: 12 samples" in command("pack raw --out data")
+    assert "held-out" in command("train data/a --arch small-cnn --out m.pt --epochs 1")
+    write("s.yaml", "stream: data/stream.yaml\nmodel: {checkpoint: m.pt}\nlearners: [source, bn]")
+    assert "Stream: 24 samples" in command("check s.yaml --draw stream.png")
+    assert not Path("runs").exists()
+    assert "Error by domain" in command("run s.yaml --set seeds=[0,1] --device cpu")
+    assert "4 of 4 runs have finished already" in command("run s.yaml --set seeds=[0,1]")
+    command("plot runs/s --out error.svg")
+    assert "Does adapting help?" in command("report runs/s")
+    assert {"domains.parquet", "error.png", "verdicts.parquet"} <= set(os.listdir("runs/s"))
+    assert Path("stream.png").read_bytes().startswith(b"\x89PNG")
+    assert "<svg" in Path("error.svg").read_text()
+
+
+def test_init_list_and_schema():
+    command("init")
+    assert "10,000 samples" in command("check quickstart.yaml")
+    assert all(word in command("list") for word in ("warmup=1024", "frost", "imagenet-c-gradual"))
+    assert '"checkpoint_seconds"' in command("schema")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run quikstart", "did you mean 'quickstart'"),
+        ("run gone.yaml", "there is no scenario file"),
+        ("run quickstart --set seeds", "KEY=VALUE"),
+        ("run quickstart --set batch_size=x", "--set batch_size: batch_size: expected a whole"),
+        ("run quickstart --device tpu", "unknown device"),
+        ("run quickstart --plugin gone.py", "there is no Python file"),
+        ("run quickstart --gpus 1", "need --cluster slurm"),
+        ("run pacs", "point `stream.root` at the packed data"),
+        ("pack gone --out x", "there is nothing at gone"),
+        ("plot .", "holds no runs"),
+        ("report . --out x.docx", "must be one of"),
+    ],
+)
+def test_a_mistake_exits_2_with_a_message(line, message):
+    assert message in command(line, status=2)
+
+
+def test_sigterm_saves_and_stops(scenario, monkeypatch):
+    add = Recorder.add
+    monkeypatch.setattr(
+        Recorder, "add", lambda *given: add(*given) or signal.raise_signal(signal.SIGTERM)
+    )
+    command(f"run {save_scenario(scenario)} --out out", status=143)
+    assert len(read("out/source/seed-0/predictions")) == 8
+    assert Path("out/source/seed-0/state.pt").exists()
+
+
+def test_help_imports_nothing_heavy():
+    launcher = [sys.executable, "-X", "importtime", REPOSITORY / "cli.py", "--help"]
+    result = subprocess.run(launcher, capture_output=True, text=True, check=True)
+    assert "quickstart" in result.stdout
+    assert not any(name in result.stderr for name in ("torch", "numpy", "pydantic"))
+
+
+def test_every_public_name_exists_and_is_documented():
+    manual = (REPOSITORY / "docs/python.md").read_text()
+    for name in streamtta.__all__:
+        assert getattr(streamtta, name).__name__ == name
+        assert name in manual

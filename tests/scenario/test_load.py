@@ -1,0 +1,166 @@
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+from helpers import write
+from ruamel.yaml import YAML
+
+import streamtta
+from streamtta import InputError, bundled
+from streamtta.listing import json_schema
+from streamtta.scenario.load import load_points
+
+TEXT = """\
+stream:
+  root: WORLD
+  domains:
+    no: {shards: a}
+    007: {shards: b}
+  sequence:
+    - no
+    - {domain: 007, samples: 10}
+model:
+  checkpoint: WORLD/model.pt
+learners:
+  - source
+  - {method: tent, lr: 2e-4}
+batch_size: 8
+"""
+
+
+def loaded(text, overrides=None):
+    return load_points(write("s.yaml", text), overrides)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    ["\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "  \n\n"), TEXT.rstrip()],
+)
+def test_files_as_people_save_them(saved):
+    scenario = loaded(saved)[0].scenario
+    assert scenario == loaded(TEXT)[0].scenario
+    assert list(scenario.stream.domains) == ["no", "007"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "batch_size",
+            "batchsize",
+            r"14: batchsize: unknown key 'batchsize'; did you mean 'batch_size'",
+        ),
+        ("size: 8", "size: many", "14: batch_size: expected a whole number, but found 'many'"),
+        ("size: 8", "size: 0", "14: batch_size: expected a number greater than 0"),
+        ("size: 8", "size: 8\nbatch_size: 9", "15: 'batch_size' is given twice"),
+        ("size: 8", "size: 8\nscore: later", "15: score: expected 'before', 'after' or 'frozen'"),
+        ("- source", "- sorce", "12: .*unknown learner 'sorce'; did you mean 'source'"),
+        ("- source", "- tent", "13: .*two learners are called 'tent'"),
+        ("lr: 2e-4", "lr: fast", "13: learners.1.lr: expected a number, but found 'fast'"),
+        ("lr: 2e-4", "momentun: 0", "13: .*did you mean 'momentum'"),
+        ("lr: 2e-4", "source_data: true", "13: .*declares none"),
+        ("- no\n", "- noo\n", "7: .*unknown domain 'noo'; did you mean 'no'"),
+        ("samples: 10", "samples: 99", "8: .*which holds 25"),
+        ("samples: 10", "stay: 0.5", "8: .*`stay` does not go with `domain`"),
+        (
+            "samples: 10",
+            "order: {dirichlet: 0}",
+            "8: .*dirichlet: expected a number greater than 0",
+        ),
+        ("{shards: b}", "{shards: z}", "5: .*there is no shard at"),
+        ("{shards: b}", "{base: 007}", "5: .*made from itself"),
+        ("{shards: b}", "{base: no, corrupt: fogg}", "5: .*did you mean 'fog'"),
+        ("model.pt", "other.pt", "10: model.checkpoint: there is no checkpoint"),
+        ("  checkpoint", "\tcheckpoint", "10: .*indent with spaces"),
+        ("size: 8", "size: !!python/object/apply:os.getcwd []", "14: .*no tags"),
+    ],
+)
+def test_mistakes_are_told_with_file_and_line_before_anything_runs(world, old, new, message):
+    path = write("s.yaml", TEXT.replace(old, new).replace("WORLD", str(world)))
+    with pytest.raises(InputError, match=rf"^s\.yaml:{message}"):
+        streamtta.run(path, "out")
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * 1_000_001, "too large"),
+        ("a: " + "[" * 100 + "]" * 100, "nested over 40 deep"),
+        ("a: &a [*a]", "aliases expand"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)),
+            "aliases expand",
+        ),
+        (
+            "stream: {sequence: [{each: {a: all, b: all, c: all, d: all, e: all, f: all}}]}",
+            "`each` expands",
+        ),
+        (TEXT.replace("samples: 10", "repeat: 99999999999"), "at most 1,000,000 segments"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+        ("", "a scenario holds keys"),
+    ],
+    ids=range(8),
+)
+def test_limits(text, message):
+    with pytest.raises(InputError, match=message):
+        loaded(text)
+
+
+def test_paths_start_at_the_file_that_holds_them_and_overrides_at_the_current_folder(tmp_path):
+    write("streams/s.yaml", "root: data\ndomains: {a: {shards: a, keys: k.txt}}\nsequence: [a]")
+    path = write("x/s.yaml", "stream: ../streams/s.yaml\nmodel: {checkpoint: m.pt}\nlearners: [bn]")
+    scenario = load_points(path)[0].scenario
+    assert scenario.stream.root == str(tmp_path / "streams/data")
+    assert scenario.stream.domains["a"].keys == tmp_path / "streams/k.txt"
+    assert scenario.model.checkpoint == tmp_path / "x/m.pt"
+    assert load_points(path, {"stream.root": "here"})[0].scenario.stream.root == str(
+        tmp_path / "here"
+    )
+
+
+def test_overrides_reach_learners_by_name_and_entries_by_number():
+    changes = {
+        "learners.source.score": "after",
+        "stream.sequence.0.samples": "3",
+        "seeds": "[1, 2]",
+    }
+    scenario = loaded(TEXT, changes)[0].scenario
+    assert [scenario.rules_for(learner).score for learner in scenario.learners] == [
+        "after",
+        "before",
+    ]
+    assert (scenario.stream.sequence[0].samples, scenario.seeds) == (3, (1, 2))
+    with pytest.raises(InputError, match=r"--set learners\.tnet\.lr: .*did you mean 'tent'"):
+        loaded(TEXT, {"learners.tnet.lr": "1"})
+
+
+def test_each_stands_for_many_domains_and_segments():
+    stream = load_points("cifar10-c-gradual")[0].scenario.stream
+    assert (len(stream.domains), len(stream.sequence)) == (75, 135)
+    assert stream.domains["fog-3"].shards == ("fog/3",)
+    assert [entry.domain for entry in stream.sequence[8:10]] == ["gaussian_noise-1", "shot_noise-1"]
+
+
+def test_the_json_schema_accepts_every_bundled_file_and_finds_a_typo():
+    validator = jsonschema.Draft202012Validator(json.loads(json_schema()))
+    for path in bundled.scenarios().values():
+        scenario = YAML(typ="safe").load(path)
+        validator.validate(scenario)
+        for key in "stream", "learners":
+            if isinstance(scenario[key], str):
+                scenario[key] = YAML(typ="safe").load(path.parent / scenario[key])
+        validator.validate(scenario)
+    assert not validator.is_valid(scenario | {"learners": [{"method": "tent", "rate": 1}]})
+
+
+@pytest.mark.parametrize("name", ["quickstart", "cifar10-c-mixed"])
+def test_init_copies_an_equal_scenario_and_overwrites_nothing(name):
+    copied, stream = streamtta.init(name)
+    assert load_points(copied)[0].scenario == load_points(name)[0].scenario
+    copied.unlink()
+    stream.write_text("mine")
+    with pytest.raises(InputError, match="would be overwritten"):
+        streamtta.init(name)
+    assert stream.read_text() == "mine"

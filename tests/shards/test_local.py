@@ -1,0 +1,116 @@
+import json
+import os
+import subprocess
+
+import pytest
+from helpers import encoded, write, write_domain, write_tar
+
+from streamtta import InputError
+from streamtta.shards import index
+from streamtta.shards.members import Members
+from streamtta.shards.samples import Samples
+
+
+def contents(*patterns, **members):
+    samples = Samples(patterns, ".", Members(**members))
+    return [samples.read(number)[:3] for number in range(len(samples))]
+
+
+def test_ccc_shards_keep_their_order_though_keys_restart():
+    for n in range(2):
+        sample = {"input.jpg": encoded(n, "JPEG"), "output.cls": b"%d" % n, "info": b"x"}
+        write_tar(
+            f"serial_0000{n}.tar", {f"sample_0.{kind}": data for kind, data in sample.items()}
+        )
+    assert contents("serial_*.tar") == [("sample_0", n, encoded(n, "JPEG")) for n in range(2)]
+
+
+@pytest.mark.parametrize("pattern", ["d", "d/*.tar", "d/{0..10}.tar"])
+def test_numbered_shards_come_in_natural_order(pattern):
+    for n in range(11):
+        write_tar(f"d/{n}.tar", {"s.webp": encoded(n, "WEBP"), "s.cls": b"%d\n" % n})
+    assert [label for _, label, _ in contents(pattern)] == list(range(11))
+
+
+def test_members_are_found_by_convention_or_by_name():
+    write_tar("timm.tar", {"s.png": encoded(), "s.json": json.dumps({"label": 3, "y": 1}).encode()})
+    assert contents("timm.tar")[0][1] == 3
+    assert contents("timm.tar", label_field="y")[0][1] == 1
+    write_tar("two.tar", {"s.rgb.png": encoded(1), "s.depth.png": encoded(2), "s.y": b"2"})
+    assert contents("two.tar", image="rgb.png", label="y") == [("s", 2, encoded(1))]
+    with pytest.raises(InputError, match="2 image members"):
+        contents("two.tar")
+
+
+def test_a_plain_tar_in_a_read_only_folder(tmp_path):
+    files = {
+        "a.png": encoded(1),
+        "b.png": encoded(2),
+        "._a.png": b"mac",
+        "b.cls": b"1",
+        "a.cls": b"0",
+        "README": b"",
+    }
+    for name, data in files.items():
+        write(name, data)
+    (tmp_path / "d").mkdir()
+    subprocess.run(["tar", "cf", "d/x.tar", *(f"./{name}" for name in files)], check=True)
+    (tmp_path / "d").chmod(0o555)
+    assert contents("d") == [("a", 0, encoded(1)), ("b", 1, encoded(2))]
+    assert os.listdir("d") == ["x.tar"]
+
+
+@pytest.mark.parametrize("length", [0, 700, 2048, 4096])
+def test_a_cut_shard_is_refused_wherever_it_was_cut(length):
+    write_domain("d", 8)
+    os.truncate("d/0.tar", length)
+    with pytest.raises(InputError, match="cut short"):
+        contents("d")
+
+
+def test_shards_are_indexed_once_and_again_when_they_change(monkeypatch):
+    write_domain("d", 4)
+    built, build = [], index.build_index
+    monkeypatch.setattr(index, "build_index", lambda *given: built.append(1) or build(*given))
+    assert contents("d") == contents("d")
+    assert len(built) == 1
+    write_domain("d", 9)
+    assert len(contents("d")) == 9
+
+
+def test_the_digest_follows_content_and_not_shard_size():
+    for name, options in {
+        "d": {},
+        "split": {"shard_size": 3},
+        "other": {"label": lambda n: 0},
+    }.items():
+        write_domain(name, 10, **options)
+    digests = [Samples([name], ".").digest for name in ("d", "split", "other")]
+    assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("pipe:touch ran", "is a command"),
+        ("{pipe,x}:touch ran", "is a command"),
+        ("simplecache::file:///x.tar", "a URL is one of"),
+        ("{0..999999999999}.tar", "more than 100,000"),
+        ("{a,b}" * 40, "more than 100,000"),
+        ("{0..3.tar", "do not pair up"),
+        ("missing.tar", "there is no shard"),
+    ],
+)
+def test_bad_patterns_are_refused(pattern, message):
+    with pytest.raises(InputError, match=message):
+        contents(pattern)
+    assert os.listdir() == []
+
+
+def test_a_key_list_chooses_and_orders_samples():
+    write_domain("d", 20)
+    samples = Samples(["d"], ".")
+    samples.keep_only(write("keys.txt", "\ufeff00017.JPEG\r\n\r\n00002"))
+    assert [samples.read(n).key for n in range(len(samples))] == ["00017", "00002"]
+    with pytest.raises(InputError, match="lack: 00099"):
+        Samples(["d"], ".").keep_only(write("keys.txt", "00099"))
