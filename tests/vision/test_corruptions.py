@@ -12,7 +12,7 @@ def picture(side):
 
 def damage(image, *corruptions):
     changed = [corrupt(image, corruptions, np.random.default_rng(seed)) for seed in range(3)]
-    return (np.array(changed, float) - image).std()
+    return np.abs(np.array(changed, float) - image).mean()
 
 
 @pytest.mark.parametrize("side", [32, 224])

@@ -16,7 +16,8 @@ _FROST_CANVAS = 192
 def snow(
     image: Pixels, rng: Generator, cover: float, flake: float, fall: float, whiteness: float
 ) -> Pixels:
-    field = magnify(rng.normal(cover, 0.3, image.shape[:2]), flake)
+    field = magnify(rng.standard_normal(image.shape[:2]), flake)
+    field = cover + 0.3 * field / (field.std() + 1e-6)
     flakes = streak(np.where(field > 0.55, field, 0), 3 * fall, fall, rng.uniform(-135, -45))
     whitened = np.maximum(image, image.mean(2, keepdims=True) * 1.5 + 0.5)
     snowy: Pixels = (
@@ -76,8 +77,8 @@ KINDS = (
     ),
     Kind(
         frost,
-        [[1, 1, 0.9, 0.85, 0.75], [0.2, 0.3, 0.4, 0.42, 0.45]],
-        [[1, 0.8, 0.7, 0.65, 0.6], [0.4, 0.6, 0.7, 0.72, 0.75]],
+        [[0.95, 0.9, 0.85, 0.8, 0.75], [0.15, 0.25, 0.35, 0.43, 0.5]],
+        [[0.9, 0.8, 0.7, 0.62, 0.55], [0.3, 0.45, 0.6, 0.7, 0.8]],
     ),
     Kind(
         fog,
