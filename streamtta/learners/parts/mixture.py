@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 _K_MEANS_ROUNDS = 10
 _MAX_ROUNDS = 50
@@ -16,47 +17,61 @@ def fit_mixture(values: Tensor) -> Tensor:
     """Rows of shares, means and variances, (3, 2), for values from 0 to 1.
 
     The start from k-means, the stopping rule and the floor are scikit-learn's, which the
-    authors of CNG-SFDA call.
+    authors of CNG-SFDA call. A log-density is linear in 1, x and x², so that each round takes
+    only two products with those powers.
     """
-    mixture = _maximise(values, _two_means(values))
-    previous = values.new_tensor(-math.inf)
-    settled = values.new_zeros((), dtype=torch.bool)
+    powers = _powers(values)
+    totals = powers.sum(1)
+    mixture = _maximise(totals, powers @ _upper_cluster(powers[1]))
+    previous = powers.new_tensor(-math.inf)
+    settled = powers.new_zeros((), dtype=torch.bool)
     for _ in range(_MAX_ROUNDS):
-        joint = _log_joint(mixture, values)
-        likelihood = torch.logaddexp(*joint)
-        mixture = torch.where(settled, mixture, _maximise(values, (joint - likelihood).exp()))
-        mean = likelihood.mean()
-        settled, previous = settled | ((mean - previous).abs() < _TOLERANCE), mean
+        first, second = _log_densities(mixture)
+        odds = (second - first) @ powers
+        mixture = torch.where(settled, mixture, _maximise(totals, powers @ odds.sigmoid()))
+        likelihood = (first @ totals + F.softplus(odds).sum()) / len(values)
+        settled, previous = settled | ((likelihood - previous).abs() < _TOLERANCE), likelihood
         if settled.is_cpu and settled:  # elsewhere, asking would stall the device
             break
-    return mixture
+    return mixture.to(values.dtype).to(values.device)
 
 
 def high_posterior(mixture: Tensor, values: Tensor) -> Tensor:
     """How likely each value is to come from the component with the higher mean."""
-    first, second = _log_joint(mixture, values)
-    means = mixture[1]
-    return torch.where(means[1] >= means[0], second - first, first - second).sigmoid()
+    powers = _powers(values)
+    mixture = mixture.to(powers.device).to(powers.dtype)
+    first, second = _log_densities(mixture) @ powers
+    odds = torch.where(mixture[1, 1] >= mixture[1, 0], second - first, first - second)
+    return odds.sigmoid().to(values.dtype).to(values.device)
 
 
-def _two_means(values: Tensor) -> Tensor:
+def _powers(values: Tensor) -> Tensor:
+    """In double precision, which variances near the floor need, and which MPS lacks."""
+    values = (values.cpu() if values.is_mps else values).double()
+    return torch.stack([torch.ones_like(values), values, values * values])
+
+
+def _upper_cluster(values: Tensor) -> Tensor:
     threshold, total = values.mean(), values.sum()
     for _ in range(_K_MEANS_ROUNDS):
-        high = (values >= threshold).float()
+        high = (values >= threshold).double()
         count, high_total = high.sum(), high @ values
         low_mean = (total - high_total) / (len(values) - count + _TINY)
         threshold = (low_mean + high_total / (count + _TINY)) / 2
-    return torch.stack([1 - high, high])
+    return high
 
 
-def _maximise(values: Tensor, membership: Tensor) -> Tensor:
-    counts = membership.sum(1) + _TINY
-    means = membership @ values / counts
-    variances = (membership * (values - means[:, None]) ** 2).sum(1) / counts + _VARIANCE_FLOOR
-    return torch.stack([counts / len(values), means, variances])
+def _maximise(totals: Tensor, second: Tensor) -> Tensor:
+    """From the sums of the powers over all values, and over the second component's share."""
+    counts, sums, squares = torch.stack([totals - second, second], dim=1).clamp(min=0)
+    counts = counts + _TINY
+    means = sums / counts
+    variances = (squares / counts - means**2).clamp(min=0) + _VARIANCE_FLOOR
+    return torch.stack([counts / totals[0], means, variances])
 
 
-def _log_joint(mixture: Tensor, values: Tensor) -> Tensor:
-    shares, means, variances = mixture[:, :, None]
-    scale = shares.log() - 0.5 * (2 * math.pi * variances).log()
-    return scale - (values - means) ** 2 / (2 * variances)
+def _log_densities(mixture: Tensor) -> Tensor:
+    """Each component's coefficients of 1, x and x², with its share, (2, 3)."""
+    shares, means, variances = mixture
+    constant = shares.log() - 0.5 * ((2 * math.pi * variances).log() + means**2 / variances)
+    return torch.stack([constant, means / variances, -0.5 / variances], dim=1)
