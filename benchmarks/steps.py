@@ -50,6 +50,7 @@ def measure(setup: str, learner: str, device: str) -> str:
     shutil.rmtree("out", ignore_errors=True)
     results = streamtta.run(scenario, "out", model=network, device=device, progress=False)
     peak, times = peak_gb(), results.steps()["seconds"].to_pylist()[_WARM_STEPS:]
+    spent = spent.copy()  # the floor's own passes must not count
     floor = _floor(network, learner, crop, torch.device(device), max(len(times) // 3, 4))
 
     shares = {

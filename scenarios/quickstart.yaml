@@ -5,4 +5,5 @@ model:
 learners:
   - source
   - bn
+  # The light view is usual on corruptions, and batch statistics follow a shift at once, as in bn.
   - {method: cng-sfda, strong_view: light, statistics: batch}
