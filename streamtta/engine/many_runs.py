@@ -63,6 +63,9 @@ def run(
     if len(todo) < len(planned):
         log.info(f"{len(planned) - len(todo)} of {len(planned)} runs have finished already")
 
+    if todo:
+        (folder / "verdicts.parquet").unlink(missing_ok=True)  # new runs outdate them
+
     failures = {}
     with Bars(shown=progress) as bars:
         for number, (job, failure) in enumerate(_dispatch(todo, store, bars, jobs, cluster), 1):

@@ -1,5 +1,6 @@
 """One run, wired together. Plain runs, `--jobs` and Slurm all come through `execute`."""
 
+import logging
 import time
 import traceback
 from collections.abc import Callable
@@ -27,6 +28,8 @@ from streamtta.results.differences import differences
 from streamtta.results.runs import Record, Status, read_run
 from streamtta.scenario.schema import Rules
 from streamtta.seeding import derive_seed
+
+log = logging.getLogger(__name__)
 
 LOCK = ".lock"
 
@@ -140,6 +143,7 @@ def _go(
                     resume.save_state(job.folder, supervisor, tally)
                     saved_at = time.monotonic()
                 if stopping:
+                    log.info(f"{job} is saved; the same command carries on from here")
                     return "stopped"
                 tell()
         except Exception:

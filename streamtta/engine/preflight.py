@@ -80,7 +80,7 @@ def settle_conflicts(planned: list[Planned], out: Path, overwrite: bool) -> None
         except Timeout:
             raise InputError(f"another process is writing {run.folder}") from None
     if conflicts:
-        for name in "domains.parquet", "verdicts.parquet", "error.png":
+        for name in "domains.parquet", "error.png":
             (out / name).unlink(missing_ok=True)
 
 

@@ -70,14 +70,16 @@ def parse_tree(text: str, where: str, folder: Path) -> Node:
         _refuse_deep_nesting(text, builder)
         root = yaml.YAML(typ="safe", pure=True).compose(text)
     except MarkedYAMLError as error:
-        tabs = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        advice = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if "\xa0" in text:
+            advice += "; the text has no-break spaces, as pasted from a web page"
         opened = (
             f"{error.context} from line {error.context_mark.line + 1}, "
             if error.context_mark
             else ""
         )
         place = builder.place(error.problem_mark)
-        raise InputError(f"{place}: this is not YAML: {opened}{error.problem}{tabs}") from None
+        raise InputError(f"{place}: this is not YAML: {opened}{error.problem}{advice}") from None
     except YAMLError as error:
         raise InputError(f"{builder.place(None)}: this is not YAML: {error}") from None
     return Node(None, builder.place(None), folder) if root is None else builder.build(root)

@@ -106,9 +106,11 @@ def test_ctrl_c_saves_and_stops(scenario, monkeypatch):
 
 def test_only_new_learners_and_seeds_are_run(scenario):
     run(scenario, "out")
+    report("out", "report.md")
     written = {path: path.stat().st_mtime_ns for path in Path("out/source/seed-0").rglob("*")}
     results = run(scenario | {"learners": ["bn", "source"], "seeds": [0, 1]}, "out")
     assert len(set(rows(results.domains(), "learner", "seed"))) == 4
+    assert not Path("out/verdicts.parquet").exists()
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
 

@@ -72,6 +72,7 @@ def test_files_as_people_save_them(saved):
         ("{shards: b}", "{base: 007}", "5: .*made from itself"),
         ("{shards: b}", "{base: no, corrupt: fogg}", "5: .*did you mean 'fog'"),
         ("model.pt", "other.pt", "10: model.checkpoint: there is no checkpoint"),
+        ("root: ", "root:\xa0", "3: .*no-break spaces"),
         ("  checkpoint", "\tcheckpoint", "10: .*indent with spaces"),
         ("size: 8", "size: !!python/object/apply:os.getcwd []", "14: .*no tags"),
     ],
