@@ -1,10 +1,17 @@
 # Tent collapses on a long stream, and the guard prevents it. Needs no download.
-stream: ../streams/fashion-recurring.yaml
+stream:
+  root: bundled:fashion-mnist
+  domains:
+    noise: {shards: shard-000000.tar, corrupt: gaussian_noise}
+    blur: {shards: shard-000001.tar, corrupt: motion_blur}
+    contrast: {shards: shard-000002.tar, corrupt: contrast, severity: 3}
+    clean: {shards: shard-000004.tar}
+  sequence: {repeat: 8, sequence: [noise, blur, contrast]}
 model:
   checkpoint: bundled:fashion-mnist/model.pt
 learners:
   - source
-  # A high rate brings on within minutes what takes far longer at the usual one.
-  - &tent {method: tent, optimizer: adam, lr: 0.01}
+  # A high rate brings on within a minute what takes far longer at the usual one.
+  - &tent {method: tent, optimizer: adam, lr: 0.05}
   - {<<: *tent, name: guarded-tent, guard: true}
-probes: {domains: clean, every: 80, samples: 1000}
+probes: {domains: clean, every: 100, samples: 1000}

@@ -14,7 +14,7 @@ from streamtta.errors import InputError
 from streamtta.files import PathLike
 from streamtta.results.bands import Band, bands_of, draw_bands, label_bands
 from streamtta.results.figures import COLOURS, save_figure, styled
-from streamtta.results.groups import Group, by_task, task_title
+from streamtta.results.groups import Group, by_task, set_apart, task_title
 from streamtta.results.metrics import Array
 from streamtta.results.runs import Run, require_runs
 from streamtta.results.scores import wrong_of
@@ -60,7 +60,7 @@ def _draw_task(axes: Axes, groups: list[Group], window: int | None) -> None:
     window = window or _window_for(bands)
     looks = zip(cycle(COLOURS), cycle(_DASHES))
     entries, events = [], {}
-    for group in groups:
+    for group, marks in zip(groups, set_apart(groups)[1], strict=True):
         runs, curve = _shown(group), _curve(_shown(group), window)
         colour, dashes = ("0.5", "solid") if group.is_source else next(looks)
         middle, width = curve.errors.mean(0), 1.5 if len(groups) < 7 else 1.1
@@ -77,7 +77,8 @@ def _draw_task(axes: Axes, groups: list[Group], window: int | None) -> None:
                 [], [], color="0.2", marker=marker, ls="", markerfacecolor="white"
             )
         state = f"{curve.mean:.1f}%" if runs[0].finished else "unfinished"
-        entries.append((curve.mean, line, f"{_marked(group, groups)}: {state}"))
+        name = f"{group.name} ({marks})" if marks else group.name
+        entries.append((curve.mean, line, f"{name}: {state}"))
 
     entries.sort(key=lambda entry: -entry[0])  # as the curves lie, from the top
     handles = [line for _, line, _ in entries] + list(events.values())
@@ -95,13 +96,6 @@ def _draw_task(axes: Axes, groups: list[Group], window: int | None) -> None:
 def _shown(group: Group) -> list[Run]:
     """An unfinished run is drawn only while its learner has no finished one."""
     return [run for run in group.runs if run.finished] or group.runs[:1]
-
-
-def _marked(group: Group, groups: list[Group]) -> str:
-    """Its name, with what sets its protocol apart from the plainest among the others."""
-    usual = set(min((other.protocol for other in groups), key=len).split(", "))
-    marks = [mark for mark in group.protocol.split(", ") if mark not in usual]
-    return f"{group.name} ({', '.join(marks)})" if marks else group.name
 
 
 def _window_for(bands: list[Band]) -> int:

@@ -125,7 +125,7 @@ def csv_text(report: Report) -> str:
     writer.writerow(["stream", "learner", "protocol", "table", "column", "value", "deviation", "n"])
     for section in report.sections:
         for scores in section.scores:
-            who = [inert(section.title), inert(scores.group.name), scores.group.protocol]
+            who = [inert(section.title), inert(scores.group.name), ", ".join(scores.group.protocol)]
             for column, value in scores.verdict._asdict().items() if scores.verdict else ():
                 writer.writerow([*who, "verdict", column, value, "", len(scores.group.runs)])
             for (table, column), values in scores.values.items():

@@ -24,7 +24,7 @@ class Group:
         return bool(self.record.settings["method"] == "source")
 
     @property
-    def protocol(self) -> str:
+    def protocol(self) -> list[str]:
         """All that keeps a figure from being a plain online, source-free one."""
         settings = self.record.settings
         epochs, budget = settings["epochs"], settings["budget"]
@@ -43,7 +43,7 @@ class Group:
             "guarded": settings["guard"],
             "bf16": settings["precision"] == "bf16",
         }
-        return ", ".join(mark for mark, applies in marks.items() if applies)
+        return [mark for mark, applies in marks.items() if applies]
 
 
 def by_task(runs: Iterable[Run]) -> list[list[Group]]:
@@ -59,6 +59,14 @@ def by_task(runs: Iterable[Run]) -> list[list[Group]]:
         else:
             groups.append(Group(run.record.learner, [run]))
     return [_with_distinct_names(groups) for groups in tasks.values()]
+
+
+def set_apart(groups: list[Group]) -> tuple[list[str], list[str]]:
+    """The marks of protocol that all share, and as text the remaining ones of each."""
+    shared = [mark for mark in groups[0].protocol if all(mark in each.protocol for each in groups)]
+    return shared, [
+        ", ".join(mark for mark in each.protocol if mark not in shared) for each in groups
+    ]
 
 
 def task_title(groups: list[Group]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from streamtta.results.groups import set_apart
 from streamtta.results.scores import Key, Scores
 from streamtta.results.verdict import BLOCKS
 
@@ -59,15 +60,16 @@ def error_table(scores: list[Scores]) -> Table:
     keys = [*_columns(scores, "domain"), ("metric", "mean over domains")]
     table = _figures("Error by domain, %", scores, keys, min)
     header, rows = [*table.header[:-1], "mean"], table.rows
-    protocols = [each.group.protocol for each in scores]
+    shared, protocols = set_apart([each.group for each in scores])
     seeds = [len(each.group.runs) for each in scores]
     notes = ["The mean is over domains."]
     if max(seeds) > 1:
         notes.append("Mean ± standard deviation over n seeds.")
         header.insert(1, "n")
         rows = [[row[0], Cell(str(n)), *row[1:]] for row, n in zip(rows, seeds, strict=True)]
-    if len(set(protocols)) == 1:
-        notes.append(f"All: {protocols[0]}.")
+    if shared:
+        notes.append(f"All: {', '.join(shared)}.")
+    if not any(protocols):
         return replace(table, header=header, rows=rows, note=" ".join(notes))
     rows = [[row[0], Cell(text), *row[1:]] for row, text in zip(rows, protocols, strict=True)]
     return Table(table.title, [header[0], "protocol", *header[1:]], rows, 2, " ".join(notes))
@@ -90,11 +92,10 @@ def verdict_table(scores: list[Scores]) -> Table:
         for each, row in zip(judged, table.rows, strict=True)
         if (verdict := each.verdict)
     ]
-    note = (
-        "Gain: points of error saved over the source on the same samples. Hurts in: % of the "
-        f"stream. Collapse at: a position. The interval is taken over {BLOCKS} stretches of the "
-        "stream and over seeds."
-    )
+    note = "Gain: points of error saved over the source. Hurts in: % of the stream."
+    if "collapse at" in table.header:
+        note += " Collapse at: a position."
+    note += f" The interval is taken over {BLOCKS} stretches of the stream and over seeds."
     if any(len(each.values["metric", "hurts in"]) == 1 for each in judged):
         note += " With one seed it rests on the stretches alone: another seed may behave otherwise."
     header = ["learner", "verdict", "gain", "95% interval", *table.header[1:]]

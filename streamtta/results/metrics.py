@@ -59,10 +59,11 @@ def recovery(wrong: Array, segments: Array) -> float | None:
 
 
 def collapse_onset(wrong: Array, source_wrong: Array, window: int) -> int | None:
-    """The sample after which adapting loses most, if it loses much and still does at the end."""
+    """The sample after which adapting loses most, if it loses much and has not recovered."""
     gain = source_wrong.astype(np.int8) - wrong
     onset = int(np.concatenate([[0], gain.cumsum()]).argmax())
-    rest = gain[onset:]
-    if len(rest) >= 2 * window and rest.mean() <= -COLLAPSE_MARGIN and rest[-window:].mean() < 0:
-        return onset
-    return None
+    if len(gain) - onset < 2 * window or gain[onset:].mean() > -COLLAPSE_MARGIN:
+        return None
+    # Level with the source is not enough: the stream may end where the source fails too.
+    improved = wrong[-window:].mean() <= wrong[onset:].mean() - COLLAPSE_MARGIN
+    return None if improved and gain[-window:].mean() >= 0 else onset

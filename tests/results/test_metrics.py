@@ -54,6 +54,11 @@ def test_collapse_onset(stretches, onset):
     assert metrics.collapse_onset(log(*stretches), log((1000, 5)), 50) == onset
 
 
+def test_a_last_domain_on_which_the_source_fails_hides_no_collapse():
+    wrong, source_wrong = log((200, 0), (800, 8)), log((900, 1), (100, 9))
+    assert metrics.collapse_onset(wrong, source_wrong, 50) == 191
+
+
 def test_verdicts():
     better, worse = log((1000, 2), (1003, 3)), log((2003, 5))
     helps, hurts = judge([block_gains(better, worse)]), judge([block_gains(worse, better)])
