@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from streamtta.learners.parts.memory import Memory
 from streamtta.learners.parts.mixture import fit_mixture, high_posterior
+from streamtta.learners.parts.similarity import similarities
 from streamtta.learners.parts.state import Stateful
 
 
@@ -22,7 +23,7 @@ class MixtureCleanliness(Stateful):
     def forward(
         self, memory: Memory, prototypes: Tensor, features: Tensor, labels: Tensor
     ) -> Tensor:
-        scores = self._scores(features @ prototypes.T, labels)
+        scores = self._scores(prototypes @ features.T, labels)
         if not memory.per_sample:
             self._fit(torch.cat([self._memory_scores(memory, prototypes), scores]))
         return high_posterior(self.mixture, ((scores - self.lowest) / self.span).clamp(0, 1))
@@ -37,11 +38,12 @@ class MixtureCleanliness(Stateful):
         self.mixture = fit_mixture((scores - self.lowest) / self.span)
 
     def _memory_scores(self, memory: Memory, prototypes: Tensor) -> Tensor:
-        affinity = memory.directions @ prototypes.T * memory.lengths
+        affinity = similarities(prototypes, memory.directions) * memory.lengths.T
         return self._scores(affinity, memory.probabilities.argmax(1))
 
     def _scores(self, affinity: Tensor, labels: Tensor) -> Tensor:
-        return _at((affinity / self._temperature).softmax(1), labels)
+        """From (classes, samples), in which a softmax is far quicker than over short rows."""
+        return _at((affinity.contiguous() / self._temperature).softmax(0).T, labels)
 
 
 def paper_cleanliness(

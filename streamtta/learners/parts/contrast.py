@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from streamtta.learners.parts.similarity import similarities
+
 
 def prototype_contrast(
     features: Tensor, prototypes: Tensor, labels: Tensor, temperature: float
@@ -18,7 +20,7 @@ def instance_contrast(
     """CNG-SFDA's Eq. 15: towards a sample's own key, and away from queued keys not excluded."""
     queries = F.normalize(features) / temperature
     positive = (queries * keys).sum(1, keepdim=True)
-    negatives = (queries @ queued.T).masked_fill_(excluded, -torch.inf)
+    negatives = similarities(queries, queued).masked_fill_(excluded, -torch.inf)
     return -torch.cat([positive, negatives], 1).log_softmax(1)[:, 0].mean()
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from streamtta.learners.parts.ring import Ring
+from streamtta.learners.parts.similarity import similarities
 
 _SPARE_NEIGHBOURS = 8
 
@@ -48,7 +49,7 @@ class KeyQueue(Ring):
             self.marks[labels, slots] = True
             return
 
-        similarity = keys @ self.keys.T  # (batch, size)
+        similarity = similarities(keys, self.keys)
         replaced = torch.zeros_like(self.marks[0]).index_fill_(0, slots, True)
         listed = self.near_slots[: self.size]
         evicted = replaced.index_select(0, listed.flatten()).view(listed.shape)

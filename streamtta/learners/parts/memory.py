@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from streamtta.learners.base import Target
 from streamtta.learners.parts.ring import Ring
+from streamtta.learners.parts.similarity import similarities
 from streamtta.models.classifier import Classifier, Prediction
 
 
@@ -58,7 +59,7 @@ class Memory(Ring):
     @torch.no_grad()
     def nearest(self, features: Tensor, count: int, own_slots: Tensor | None = None) -> Tensor:
         """The probabilities of each feature's neighbours by cosine, (batch, count, classes)."""
-        similarity = features @ self.directions.T  # a query's length does not change the order
+        similarity = similarities(features, self.directions)  # a query's length keeps the order
         if own_slots is not None:
             similarity.scatter_(1, own_slots[:, None], -torch.inf)
         available = self.size - (own_slots is not None)
