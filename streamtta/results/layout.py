@@ -79,7 +79,8 @@ def verdict_table(scores: list[Scores]) -> Table:
     judged = [each for each in scores if each.verdict]
     title = "Does adapting help?"
     if not judged:
-        return Table(title, [], [], note="A verdict needs a `source` run with the same seed.")
+        note = "A verdict needs a `source` run with the same seed."
+        return Table(title, ["learner"], [], note=note)
     table = _figures(title, judged, [("metric", "hurts in"), ("metric", "collapse at")])
     rows = [
         [

@@ -138,6 +138,17 @@ def test_seeds_are_pooled_across_folders_only_when_settings_agree():
     assert r"| mine \[three\] | scored after | 1 | 90.0 |" in text
 
 
+def test_without_a_source_run_the_errors_are_shown_and_no_verdict(capsys):
+    make_up("out", "mine", [1, 3])
+    assert not len(report("out"))
+    for suffix in "md", "html":
+        report("out", f"report.{suffix}")
+    pages = [capsys.readouterr().out, *(path.read_text() for path in Path().glob("report.*"))]
+    assert [("needs a `source` run" in page, "20.0" in page) for page in pages] == [
+        (True, True)
+    ] * 3
+
+
 def test_names_stay_text_in_every_format(capsys):
     make_up("out", "source", [5, 5])
     make_up("out", AWKWARD, [1, 1])
