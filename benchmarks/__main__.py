@@ -11,7 +11,7 @@ import click
 
 from benchmarks import scale, steps
 
-PARTS = ("small", "resnet18", "resnet50", "long", "plot", "plan", "pack", "help")
+PARTS = ("small", "resnet18", "resnet50", "long", "late", "plot", "plan", "pack", "help")
 LEARNERS = ("source", "tent", "cng-sfda", "ucon-sfda")
 
 

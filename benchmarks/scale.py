@@ -17,9 +17,10 @@ from streamtta.bundled import DATA
 from streamtta.results.tables import SCHEMAS, PartWriter
 
 _ROUND = 10_000
+_STEPS_TO_FILL = 16_384 // 64
 
 
-def _repeated(samples: int) -> dict[str, object]:
+def _repeated(samples: int, learner: str = "source") -> dict[str, object]:
     domains = {"clean": {"shards": str(DATA / "fashion-mnist")}}
     return {
         "stream": {
@@ -27,7 +28,7 @@ def _repeated(samples: int) -> dict[str, object]:
             "sequence": {"domain": "clean", "repeat": samples // _ROUND},
         },
         "model": {"checkpoint": str(DATA / "fashion-mnist/model.pt")},
-        "learners": "source",
+        "learners": learner,
     }
 
 
@@ -35,6 +36,16 @@ def long_run(samples: int) -> str:
     results = streamtta.run(_repeated(samples), f"out-{samples}", progress=False)
     peak, seconds = peak_gb(), results.steps()["seconds"].to_numpy().sum()
     return f"{samples:,} samples: {1e6 * seconds / samples:.0f} µs a sample, peak {peak:.3f} GB"
+
+
+def time_late() -> str:
+    results = streamtta.run(_repeated(100_000, "cng-sfda"), "out", progress=False)
+    milliseconds = 1000 * results.steps()["seconds"].to_numpy()
+    early, late = milliseconds[_STEPS_TO_FILL : 2 * _STEPS_TO_FILL], milliseconds[-_STEPS_TO_FILL:]
+    return (
+        f"a cng-sfda step: {early.mean():.0f} ms once the queues are full, "
+        f"{late.mean():.0f} ms at 100,000 samples"
+    )
 
 
 def make_up_rows(count: int) -> None:
