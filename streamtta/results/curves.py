@@ -83,7 +83,8 @@ def _draw_task(axes: Axes, groups: list[Group], window: int | None) -> None:
     entries.sort(key=lambda entry: -entry[0])  # as the curves lie, from the top
     handles = [line for _, line, _ in entries] + list(events.values())
     names = [name for _, _, name in entries] + list(events)
-    axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), handlelength=2.8)
+    legend = axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), handlelength=2.8)
+    legend.set_title("mean over samples")  # the closing table's is over domains
     seeds = max(len(_shown(group)) for group in groups)
     axes.set_xlabel("samples" + f" (shaded: range of {seeds} seeds)" * (seeds > 1))
     axes.set_ylabel(f"error over the last {window:,} samples, %")

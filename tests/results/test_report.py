@@ -183,6 +183,7 @@ def test_the_plot_shows_windowed_error_seeds_domains_and_the_end_of_warm_up():
     assert np.interp([500, 1050, 1200], *curve.get_data()) == pytest.approx([20, 50, 80])
     assert list(mark.get_xdata()) == [300]
     assert len(axes.collections) == 1
+    assert axes.get_legend().get_title().get_text() == "mean over samples"
     assert [text.get_text() for text in axes.get_legend().texts] == [
         "_mine: 30.0%",
         "end of warm-up",
