@@ -12,6 +12,6 @@ model:
 learners:
   - source
   # A high rate brings on within a minute what takes far longer at the usual one.
-  - &tent {method: tent, optimizer: adam, lr: 0.05}
+  - &tent {method: tent, optimizer: adam, lr: 0.1}
   - {<<: *tent, name: guarded-tent, guard: true}
 probes: {domains: clean, every: 100, samples: 1000}
