@@ -12,7 +12,7 @@ import platformdirs
 from numpy.typing import NDArray
 
 from streamtta.errors import InputError
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 
 SHARDS, PIXELS = "shards", "pixels"
 _LIMITED = {SHARDS: "*.tar", PIXELS: "*.pixels"}
@@ -28,7 +28,7 @@ def cached_array(kind: str, identity: object, make: Callable[[], NDArray[Any]]) 
     with suppress(OSError, ValueError, EOFError):
         return np.load(path)
     array = make()
-    with suppress(OSError), whole_file(path) as file:
+    with suppress(OSError), atomic_write(path) as file:
         np.save(file, array)
     return array
 

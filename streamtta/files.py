@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Open `path` for writing; readers see the old content until the new is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # Readers of a Parquet folder skip names that start with a dot.

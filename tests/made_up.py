@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from streamtta.files import folder_name
-from streamtta.results.store.runs import Record, read_run
+from streamtta.results.store.record import Record
+from streamtta.results.store.runs import read_run
 from streamtta.results.store.tables import SCHEMAS, STEPS, PartWriter, parts_of, write_table
 
 SETTINGS = {

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from streamtta.adapt.statistics import BUFFERS, Statistics, fixed_statistics, measure_statistics
 from streamtta.errors import InputError
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 from streamtta.learners.base import Learner
 from streamtta.learners.parts.prompts import naming_prompts
 from streamtta.models.checkpoints import write_checkpoint
@@ -137,5 +137,5 @@ def _write_graph(graph: _Graph, size: tuple[int, int], path: Path) -> None:
             ) from None
         assert converted is not None
         content = converted.model_proto.SerializeToString()
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         file.write(content)

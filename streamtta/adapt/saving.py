@@ -9,7 +9,7 @@ from torch import nn
 
 from streamtta.adapt.recipe import Recipe
 from streamtta.errors import InputError
-from streamtta.files import check_format, whole_file
+from streamtta.files import atomic_write, check_format
 from streamtta.models.checkpoints import from_content, to_content
 from streamtta.models.copies import private_copy
 from streamtta.models.settings import Model
@@ -19,7 +19,7 @@ FORMAT = 1
 
 
 def write_tensors(path: Path, content: dict[str, Any]) -> None:
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         try:
             torch.save(content, file)
         except RuntimeError as error:  # torch hides a full disk behind an error of its own

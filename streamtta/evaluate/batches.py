@@ -95,7 +95,7 @@ def batches(
 
     # Seeds are derived from text, in which a NumPy integer would read otherwise.
     seed, start = operator.index(seed), operator.index(start)
-    tasks = plain_tasks(data, seed, settings.batch_size, start, bool(settings.full_batches))
+    tasks = plain_tasks(data, seed, settings.batch_size, start, settings.full_batches)
     workers = 1 if settings.workers is None else settings.workers
     return (
         StreamBatch(

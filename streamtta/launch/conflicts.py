@@ -8,13 +8,13 @@ from typing import Any
 from streamtta.errors import InputError, some, unknown
 from streamtta.launch.preflight import Planned
 from streamtta.results.store.differences import differences
-from streamtta.results.store.runs import Record, Run, read_run
+from streamtta.results.store.record import Record
+from streamtta.results.store.runs import Run, read_run
 from streamtta.runs.claim import REDO, locked
 
 log = logging.getLogger(__name__)
 
 OTHER_CODE = "made by other built-in code"
-UNCORRECTED = "made before a correction"
 
 
 def settle_conflicts(
@@ -82,8 +82,6 @@ def _changes(run: Run, planned: list[Planned]) -> list[str]:
 def _refreshed(old: Record, new: Record) -> dict[str, Any]:
     """A change in our own code may be an upgrade, so it is told and does not outdate the run."""
     notes = list(new.notes)
-    if missed := [name for name in new.corrections if name not in old.corrections]:
-        notes.append(f"{UNCORRECTED}: {some(missed)}")
     before, now = (record.own_code or "" for record in (old, new))
     if before != now and before.partition(":")[0] == now.partition(":")[0]:
         notes.append(OTHER_CODE)
@@ -105,7 +103,7 @@ def _warn_of_older_code(records: list[Record]) -> None:
     by_note: dict[str, dict[str, None]] = {}
     for record in records:
         for note in record.notes:
-            if note.startswith((OTHER_CODE, UNCORRECTED)) and not record.outdated:
+            if note.startswith(OTHER_CODE) and not record.outdated:
                 by_note.setdefault(note, {})[record.learner] = None
     for note, learners in by_note.items():
         log.warning(f"{some(list(learners))} was {note}; it is kept, unless you name it in --redo")

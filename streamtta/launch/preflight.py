@@ -17,7 +17,8 @@ from streamtta.launch.memory import refuse_absurd_state
 from streamtta.learners.base import studies_labels
 from streamtta.learners.registry import method_named
 from streamtta.plugins import load_plugins
-from streamtta.results.store.runs import Record, read_run
+from streamtta.results.store.record import Record
+from streamtta.results.store.runs import read_run
 from streamtta.results.store.tables import PROBES
 from streamtta.runs.identity import record_for
 from streamtta.runs.job import MODEL_OUTPUTS, Job

@@ -135,7 +135,7 @@ def _gather(folder: Path) -> Results:
         write_table(folder / "domains.parquet", domains)
         _draw(folder)
     for run in find_runs(folder):
-        if run.finished and run.record.settings["method"] == "source":
+        if run.finished and run.record.settings.method == "source":
             warn_of_permuted_run(run)
             break
     return results

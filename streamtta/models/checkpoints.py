@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from streamtta.errors import InputError
-from streamtta.files import check_format, whole_file
+from streamtta.files import atomic_write, check_format
 from streamtta.vision.preprocessing import Preprocessing
 
 FORMAT = 2
@@ -85,5 +85,5 @@ def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         torch.save(to_content(checkpoint), file)

@@ -10,7 +10,7 @@ def readable(text: str) -> str:
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def inert(text: str) -> str:
+def escape_csv_formula(text: str) -> str:
     """For a cell of a CSV file, which a spreadsheet might otherwise run as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 

@@ -12,7 +12,8 @@ from streamtta.errors import InputError, some
 from streamtta.evaluate.experiment import Experiment
 from streamtta.files import remove_partial_files
 from streamtta.results.store.differences import differences
-from streamtta.results.store.runs import Record, read_run
+from streamtta.results.store.record import Record
+from streamtta.results.store.runs import read_run
 from streamtta.results.store.tables import SCHEMAS, parts_of
 from streamtta.runs import resume
 from streamtta.runs.identity import record_for
@@ -66,7 +67,7 @@ def claim(job: Job, experiment: Experiment) -> Record | None:
         },
     }
     if earlier and (job.folder / resume.NAME).exists():  # its first part stays as it was made
-        update |= earlier.record.model_dump(include={"corrections", "own_code", "notes"})
+        update |= earlier.record.model_dump(include={"own_code", "notes"})
     record = record.model_copy(update=update)
     record.write(job.folder)
     return record

@@ -18,7 +18,8 @@ from streamtta.evaluate.experiment import Experiment, ExperimentCache
 from streamtta.evaluate.loop import Simulation
 from streamtta.evaluate.schedule import Schedule
 from streamtta.plugins import load_plugins
-from streamtta.results.store.runs import Record, Run
+from streamtta.results.store.record import Record
+from streamtta.results.store.runs import Run
 from streamtta.results.store.tables import SCHEMAS
 from streamtta.runs import resume
 from streamtta.runs.claim import MODEL, LockedError, claim, locked

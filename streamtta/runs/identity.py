@@ -14,7 +14,7 @@ from streamtta.adapt.recipe import options_of
 from streamtta.evaluate.experiment import Experiment
 from streamtta.learners.registry import method_named
 from streamtta.models.architectures import is_registered
-from streamtta.results.store.runs import Record
+from streamtta.results.store.record import Hashes, Record, RunSettings
 from streamtta.runs import code
 from streamtta.runs.job import Job
 from streamtta.shards.urls import public
@@ -37,8 +37,8 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         **scenario.model_dump(
             mode="json", include={"probes", "precision", "compile", "save_model"}
         ),
-        "source_data": bool(source_data) and scenario.model_dump()["source_data"],
-        "record": job.recorded or None,
+        "source_data": scenario.source_data if source_data else None,
+        "record": job.recorded,
         "model": experiment.model.identity,
         "stream": scenario.stream.portable(),
     }
@@ -55,33 +55,20 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         seed=job.seed,
         place=job.place,
         sweep=job.swept,
-        settings=settings,
-        hashes={key: digest for key, digest in hashes.items() if digest},
+        settings=RunSettings.model_validate(settings),
+        hashes=Hashes.model_validate({key: digest for key, digest in hashes.items() if digest}),
         fingerprint=_digest(experiment.data.digest, str(job.seed)),
         class_names=experiment.class_names,
         versions={"python": platform.python_version(), **_versions(_VERSIONED)},
         defaults=to_jsonable_python(defaults, fallback=str),
         evidence=_evidence(method, experiment, source_data),
         own_code=code.built_in(method),
-        corrections=experiment.model.corrections + _learner_corrections(job, experiment),
         notes=_source_data_notes(experiment) if source_data else (),
         tuning=job.learner.model_dump(mode="json")["tuned"],
         published=scenario.model_dump(mode="json")["published"],
         data=_without_secrets(scenario.stream),
     )
     return Record.model_validate_json(record.model_dump_json())  # as it will be read back
-
-
-def _learner_corrections(job: Job, experiment: Experiment) -> tuple[str, ...]:
-    """The phrases are stored in runs, and must not change."""
-    homes = {type(module).__module__ for module in experiment.model.network.modules()}
-    other_names = ("torchvision.models.vision_transformer", "transformers.")
-    applies = {
-        "confidence as a probability": job.learner.method in ("roid", "rmt"),
-        "the top layers that sar freezes": job.learner.method == "sar"
-        and any(home.startswith(other_names) for home in homes),
-    }
-    return tuple(phrase for phrase, true in applies.items() if true)
 
 
 def _evidence(

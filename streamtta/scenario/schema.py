@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -61,8 +60,7 @@ class Rules(Settings):
     guard: Guard | bool = False
     gather: Annotated[int, Field(gt=0, le=65536)] | None = None
     """Answer each batch at once, however small, and learn whenever so many samples have come."""
-    # Off is null, which equals its absence from the runs that came before it.
-    full_batches: Annotated[bool | None, AfterValidator(lambda on: on or None)] = None
+    full_batches: bool = False
     """Let batches run across the ends of segments, so that no short batch betrays one."""
 
     @property

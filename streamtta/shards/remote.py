@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from streamtta.cache import PIXELS, SHARDS, cache_file, make_room
 from streamtta.errors import InputError
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 from streamtta.shards import transport
 from streamtta.shards.index import END_MARK
 from streamtta.shards.retries import AbsentError, with_retries
@@ -93,7 +93,7 @@ def _ask(question: str, url: str, request: Callable[[], bytes]) -> bytes:
     except AbsentError:
         answer = b""
     if answer != earlier:
-        with suppress(OSError), whole_file(kept) as file:
+        with suppress(OSError), atomic_write(kept) as file:
             file.write(answer)
     return answer
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from streamtta.cache import cache_file
 from streamtta.errors import InputError
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 from streamtta.shards import columns, index, remote, urls
 from streamtta.shards.index import Index, Row
 from streamtta.shards.manifest import Manifest
@@ -92,7 +92,7 @@ class Shard:
         except (OSError, ValueError, EOFError):
             with self.open() as file:
                 rows = index.build_index(file, self._members, self)
-            with suppress(OSError), whole_file(kept) as cached:  # it only saves time
+            with suppress(OSError), atomic_write(kept) as cached:  # it only saves time
                 np.save(cached, rows)
         return rows
 

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML, ScalarNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from streamtta import bundled
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 
 
 class _Representer(SafeRepresenter):
@@ -29,6 +29,6 @@ def write_scenario(path: Path, scenario: dict[str, Any], comment: str) -> None:
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer, yaml.sort_base_mapping_type_on_output = _Representer, False  # type: ignore[assignment]
     yaml.width = 100
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         file.write(f"# {comment}\n".encode())
         yaml.dump(scenario, file)

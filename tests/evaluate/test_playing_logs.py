@@ -175,6 +175,6 @@ def test_full_batches_run_across_segments(scenario):
 def test_full_batches_is_null_when_off_and_needs_no_boundaries(scenario):
     streamtta.run(scenario, "out", overrides={"full_batches": False})
     settings = json.loads(Path("out/source/seed-0/run.json").read_text())["settings"]
-    assert settings["full_batches"] is None
+    assert settings["full_batches"] is False
     with pytest.raises(InputError, match="hides where segments end"):
         streamtta.run(scenario, "out", overrides={"full_batches": True, "epochs": 1})

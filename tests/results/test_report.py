@@ -123,7 +123,7 @@ def test_the_latex_report_compiles():
 def test_a_folder_from_a_later_release_is_refused_clearly():
     make_up("out", "source", [5, 5])
     path = next(Path("out").rglob("run.json"))
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
     with pytest.raises(InputError, match="upgrade streamtta"):
         streamtta.load_results("out")
 

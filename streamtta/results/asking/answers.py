@@ -13,7 +13,7 @@ from streamtta.results.asking.draws import Draw, draw_path, find_draws
 from streamtta.results.asking.sampling import chances_of
 from streamtta.results.asking.sheet import SKIPPED, Row, label_in, read_rows, row_id
 from streamtta.results.metrics.series import Array
-from streamtta.results.store.runs import Record
+from streamtta.results.store.record import Record
 
 
 @dataclass(frozen=True)

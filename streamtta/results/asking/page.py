@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from streamtta.errors import InputError
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 from streamtta.results.asking.sheet import takes_numbers
 from streamtta.results.store.images import Images
 from streamtta.results.store.runs import Run
@@ -38,7 +38,7 @@ def write_page(table: Path, samples: Collection[dict[str, Any]], runs: dict[int,
         names=names,
         numbered=takes_numbers(names),
     )
-    with whole_file(table.with_suffix(".html")) as file:
+    with atomic_write(table.with_suffix(".html")) as file:
         file.write(page.encode())
 
 

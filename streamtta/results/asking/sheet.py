@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from streamtta import errors
 from streamtta.errors import InputError
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 from streamtta.packing.sheets import MISSING, read_sheet
-from streamtta.results.store.runs import Record
-from streamtta.results.text import inert
+from streamtta.results.store.record import Record
+from streamtta.results.text import escape_csv_formula
 from streamtta.stream.labels import UNKNOWN, numbers_of
 
 COLUMNS = ("id", "key", "path", "label")
@@ -63,10 +63,12 @@ def write_rows(path: Path, rows: list[Row]) -> None:
     names = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row.cells)]))
     buffer = io.StringIO()
     writer = csv.writer(buffer)
-    writer.writerow(map(inert, names))
-    writer.writerows([inert(row.cells.get(name, "")) for name in names] for row in rows)
+    writer.writerow(map(escape_csv_formula, names))
+    writer.writerows(
+        [escape_csv_formula(row.cells.get(name, "")) for name in names] for row in rows
+    )
     text = buffer.getvalue()
-    with whole_file(path) as file:  # Excel needs the mark to read more than ASCII
+    with atomic_write(path) as file:  # Excel needs the mark to read more than ASCII
         file.write(text.encode("ascii" if text.isascii() else "utf-8-sig"))
 
 

@@ -36,7 +36,7 @@ def course(run: Run, name: str, window: int | None) -> Course | None:
     """Each point is the mean over an epoch, or over the steps of about `window` samples."""
     if name not in diagnostics_of(run):
         return None
-    steps, epochs = run.table("steps"), run.record.settings["epochs"]
+    steps, epochs = run.table("steps"), run.record.settings.epochs
     if name == "accuracy":
         rows = graded(run, ["epoch"], "probes").drop_null() if epochs else graded(run, ["step"])
         at, weights = rows.column(0).to_numpy(), np.ones(len(rows))

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from streamtta.results.metrics.marks import marks_of
 from streamtta.results.store.differences import differences
-from streamtta.results.store.runs import Record, Run
+from streamtta.results.store.record import Record
+from streamtta.results.store.runs import Run
 from streamtta.results.text import readable
 
 
@@ -25,7 +26,7 @@ class Group:
 
     @property
     def is_source(self) -> bool:
-        return bool(self.record.settings["method"] == "source")
+        return self.record.settings.method == "source"
 
     @property
     def seeds(self) -> list[int]:

@@ -8,22 +8,22 @@ _SCORED = {"before": "scored before", "after": "scored after", "frozen": "frozen
 
 def marks_of(run: Run) -> list[str]:
     settings = run.record.settings
-    epochs, budget = settings["epochs"], settings["budget"]
+    epochs, budget = settings.epochs, settings.budget
     # Without its Fisher term, which needs source images, EATA is what its paper calls ETA.
-    fisher = settings["source_data"] and settings.get("options", {}).get("fisher_weight") != 0
+    fisher = settings.source_data and settings.options.get("fisher_weight") != 0
     marks = {
         f"offline, {epochs} epoch{'s' * (epochs > 1)}": epochs,
-        _SCORED[settings["score"]]: not epochs,
-        f"batch {settings.get('batch_size')}": settings.get("batch_size"),
-        f"learns every {settings.get('gather')} samples": settings.get("gather"),
-        "batches cross segments": settings.get("full_batches"),
-        "reset at segments": settings["reset"] == "segment",
-        f"reset every {settings['reset_every']}": settings["reset_every"],
-        f"ran as {'EATA' if fisher else 'ETA'}": settings["method"] == "eata",
-        "uses source data": settings["source_data"],
+        _SCORED[settings.score]: not epochs,
+        f"batch {settings.batch_size}": settings.batch_size,
+        f"learns every {settings.gather} samples": settings.gather,
+        "batches cross segments": settings.full_batches,
+        "reset at segments": settings.reset == "segment",
+        f"reset every {settings.reset_every}": settings.reset_every,
+        f"ran as {'EATA' if fisher else 'ETA'}": settings.method == "eata",
+        "uses source data": settings.source_data,
         f"budget {budget:g}" if isinstance(budget, float) else "measured budget": budget,
-        "guarded": settings["guard"],
-        settings["precision"]: settings["precision"] != "fp32",
+        "guarded": settings.guard,
+        settings.precision: settings.precision != "fp32",
         "tuned on graded samples": grades_tuning_samples(run),
     }
     return [

@@ -84,7 +84,7 @@ def _judged(run: Run) -> Iterator[pa.Table]:
         for step in part.filter(pc.field("voting") == 0)["step"].to_pylist()
     ]
     in_warmup = pc.field("step").isin(pa.array(warmup, pa.int64()))
-    table = "learned" if run.record.settings["score"] == "frozen" else "predictions"
+    table = "learned" if run.record.settings.score == "frozen" else "predictions"
     for part in run.parts(table, _PLACE + _OUTPUTS):
         if "clean" in part.column_names:
             yield part.filter(pc.field("clean").is_valid() & ~in_warmup)

@@ -149,8 +149,8 @@ def _add_steps(scores: Scores, run: Run) -> None:
         **{name: cost.get(key) for key, name in _COSTS.items()},
         "ms per sample": ms_per_sample(run),
         "ms per step": _working_ms(run) / len(steps),
-        "adapted on": total("adapted") / len(steps) if settings["budget"] else None,
-        "alarms": total("alarm") if settings["guard"] else None,
+        "adapted on": total("adapted") / len(steps) if settings.budget else None,
+        "alarms": total("alarm") if settings.guard else None,
         "non-finite": total("nonfinite") or None,
         "skipped": total("skipped") or None,
     }

@@ -23,13 +23,13 @@ def describe_samples(run: Run, stream: Stream) -> dict[str, Any]:
     # The lowest checksums are a random sample of the keys, and the same in any order.
     lowest = heapq.nsmallest(_KEYS, set(_checksums(run)))
     keys = " ".join(f"{checksum:x}" for checksum in lowest)
-    return {"stream": run.record.hashes["stream"], "shards": _places(stream), "keys": keys}
+    return {"stream": run.record.hashes.stream, "shards": _places(stream), "keys": keys}
 
 
 def grades_tuning_samples(run: Run) -> bool | None:
     """None if the learner was not tuned, or its record does not say on what."""
     tuning, data = run.record.tuning, run.record.data
-    if tuning and tuning.get("stream") == run.record.hashes["stream"]:
+    if tuning and tuning.get("stream") == run.record.hashes.stream:
         return True
     if not (tuning and tuning.get("shards") and data):
         return None

@@ -71,7 +71,7 @@ def label_bands(bands: list[Band], axes: Axes, sheet: Sheet) -> None:
 
 def _bands(run: Run) -> list[Band]:
     steps = run.table("steps", ["segment", "segment_name", "position", "samples", "skipped"])
-    if run.record.settings.get("full_batches"):
+    if run.record.settings.full_batches:
         return _bands_of_samples(
             run, {row["segment"]: row["segment_name"] for row in steps.to_pylist()}
         )

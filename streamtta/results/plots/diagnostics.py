@@ -16,7 +16,7 @@ def diagnostic_panels(groups: list[Group], names: list[str], window: int | None)
             if seeds := list(filter(None, (course(run, name, window) for run in group.runs))):
                 at = seeds[0].at
                 values = np.array([np.interp(at, *seed) for seed in seeds])
-                unit = "epoch" if group.record.settings["epochs"] else "step"
+                unit = "epoch" if group.record.settings.epochs else "step"
                 lines.setdefault((name, unit), []).append(Line(group, shown, at, values))
     return [
         Panel(

@@ -92,7 +92,7 @@ def _caption(window: Window) -> list[str]:
     lines = [f"{window.when.capitalize()}: {clean.mean():.0%} clean"]
     if shares:
         lines.append(f"Pseudo-labels right: {', '.join(shares)}")
-    if window.run.record.settings["score"] == "frozen" and not window.epoch:
+    if window.run.record.settings.score == "frozen" and not window.epoch:
         lines.append("Features from the frozen second pass")
     return lines
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from streamtta.errors import InputError
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 from streamtta.results.plots.fonts import families_for
 
 # Okabe and Ito's colours, less the yellow that vanishes on white.
@@ -52,7 +52,7 @@ def style_texts(artist: Artist) -> None:
 def save_figure(figure: Figure, path: Path) -> None:
     if (kind := path.suffix.lower()) not in (".png", ".pdf", ".svg"):
         raise InputError(f"the suffix of {path} must be .png, .pdf or .svg")
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         if kind == ".pdf":
             file.write(_pdf(figure))
         else:

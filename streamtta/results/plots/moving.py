@@ -103,14 +103,14 @@ def _sources(groups: list[Group]) -> dict[int, Run]:
         run.record.seed: run
         for run in runs
         if run.finished
-        and run.record.settings["method"] == "source"
+        and run.record.settings.method == "source"
         and run.record.task == groups[0].record.task
     }
 
 
 def _disagreements(sources: dict[int, Run], run: Run) -> Array:
     own, source = numbers_in(run, "prediction"), sources.get(run.record.seed)
-    if source is None or run.record.settings["method"] == "source":
+    if source is None or run.record.settings.method == "source":
         return np.full(len(own), np.nan)
     differs: Array = own != numbers_in(source, "prediction")[: len(own)]
     return differs
@@ -173,7 +173,7 @@ def _clock_label(run: Run) -> str:
 
 
 def _events(run: Run, clock: bool) -> dict[str, tuple[str, Array]]:
-    if run.record.settings["score"] == "frozen":  # it learnt at other times than it was graded
+    if run.record.settings.score == "frozen":  # it learnt at other times than it was graded
         return {}
     steps = run.table("steps", ["position", "alarm", "voting"])
     events = {"guard's alarm": ("v", pc.filter(steps["position"], steps["alarm"]).to_numpy())}

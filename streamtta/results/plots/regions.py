@@ -25,7 +25,7 @@ def rows_of(groups: list[Group], outputs: tuple[str, ...], window: int | None) -
     """One for each domain of each learner that recorded the outputs, from its first seed."""
     if (window := window or _WINDOW) > _MAX_WINDOW:
         raise InputError(f"this picture's window is {_MAX_WINDOW:,} samples at most")
-    able = [g for g in groups if set(outputs) <= set(g.record.settings.get("record") or ())]
+    able = [g for g in groups if set(outputs) <= set(g.record.settings.record)]
     if not able:
         raise InputError(
             f"this picture needs a learner that tells clean samples from noisy ones, such as "

@@ -22,7 +22,7 @@ from streamtta.results.metrics.scores import Scores
 from streamtta.results.metrics.verdict import judge
 from streamtta.results.report.table import Cell, Table
 from streamtta.results.report.verdicts import part_name
-from streamtta.results.text import inert, spelt
+from streamtta.results.text import escape_csv_formula, spelt
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -145,32 +145,49 @@ def csv_text(report: Report) -> str:
     for section in report.sections:
         for scores in section.scores:
             marks = ", ".join(scores.group.protocol)
-            who = [inert(section.title), inert(scores.group.name), inert(marks)]
+            who = [
+                escape_csv_formula(section.title),
+                escape_csv_formula(scores.group.name),
+                escape_csv_formula(marks),
+            ]
             for column, value in scores.verdict._asdict().items() if scores.verdict else ():
                 writer.writerow([*who, "verdict", column, value, "", len(scores.group.runs)])
             if scores.baseline:
-                writer.writerow([*who, "verdict", "baseline", inert(scores.baseline.name), "", ""])
+                writer.writerow(
+                    [*who, "verdict", "baseline", escape_csv_formula(scores.baseline.name), "", ""]
+                )
                 writer.writerow([*who, "verdict", "metric", report.question.metric, "", ""])
             writer.writerows([*who, *row, "", ""] for row in _parts(scores, report.question.by))
             for (table, column), values in scores.values.items():
                 deviation = statistics.stdev(values) if len(values) > 1 else ""
                 figures = [statistics.fmean(values), deviation, len(values)]
-                writer.writerow([*who, table, inert(column), *figures])
+                writer.writerow([*who, table, escape_csv_formula(column), *figures])
     for learner in report.standings:
         for column, value in learner.summary.items():
             writer.writerow(
-                ["", inert(learner.name), "", "across", column, value, "", len(learner.on)]
+                [
+                    "",
+                    escape_csv_formula(learner.name),
+                    "",
+                    "across",
+                    column,
+                    value,
+                    "",
+                    len(learner.on),
+                ]
             )
-    writer.writerows(["", "", "", "warning", "", inert(text), "", ""] for text in report.warnings)
+    writer.writerows(
+        ["", "", "", "warning", "", escape_csv_formula(text), "", ""] for text in report.warnings
+    )
     return buffer.getvalue()
 
 
 def _parts(scores: Scores, by: str | None) -> Iterator[tuple[str, str, object]]:
     for part in scores.hurt:
-        yield "hurt", inert(part_name(scores, part)), part.gain and part.gain.value
+        yield "hurt", escape_csv_formula(part_name(scores, part)), part.gain and part.gain.value
     for part in scores.parts_by(by):
         for figure, value in judge(part.gain)._asdict().items() if part.gain else ():
-            yield f"by:{figure}", inert(part_name(scores, part)), value
+            yield f"by:{figure}", escape_csv_formula(part_name(scores, part)), value
 
 
 def html(report: Report) -> str:

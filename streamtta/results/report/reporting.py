@@ -9,7 +9,7 @@ import pyarrow as pa
 from rich.console import Console
 
 from streamtta.errors import InputError, unknown
-from streamtta.files import PathLike, whole_file
+from streamtta.files import PathLike, atomic_write
 from streamtta.results.asking.drawn import DrawnLabels
 from streamtta.results.metrics.across import standings
 from streamtta.results.metrics.columns import find_column
@@ -99,7 +99,7 @@ def report(
     if out is None:
         formats.print_report(Console(), whole)
     else:
-        with whole_file(Path(out)) as file:
+        with atomic_write(Path(out)) as file:
             file.write(_FORMATS[Path(out).suffix.lower()](whole).encode())
         for warning in whole.warnings:
             log.warning(warning)

@@ -1,13 +1,12 @@
 """The tables that sum up: how learners were tuned, and all streams side by side."""
 
-from typing import Any
-
 from streamtta.results.metrics.across import Standing
 from streamtta.results.metrics.groups import Group, set_apart
 from streamtta.results.metrics.scores import MEAN
 from streamtta.results.metrics.tuning import grades_tuning_samples
 from streamtta.results.report.layout import BOLD, cell
 from streamtta.results.report.table import Cell, Table
+from streamtta.results.store.record import RunSettings
 
 _TUNED_ON = {True: "graded samples", False: "other samples", None: "not recorded"}
 _SUMMARY = {
@@ -85,11 +84,11 @@ def _with_protocols(table: Table, standings: list[Standing], titles: list[str]) 
     return table
 
 
-def _choices(chose: dict[str, str], settings: dict[str, Any]) -> str:
+def _choices(chose: dict[str, str], settings: RunSettings) -> str:
     """A number that was edited or overridden after tuning is shown with the one that ran."""
     shown = []
     for key, text in chose.items():
-        used = (settings | settings.get("options", {})).get(key)
+        used = (settings.model_dump() | settings.options).get(key)
         try:
             changed = type(used) in (int, float) and float(text) != used
         except ValueError:

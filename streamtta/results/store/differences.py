@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from streamtta.results.store.runs import Record
+from streamtta.results.store.record import Record
 
 _HASHED = {
     "stream": "the stream's data",
@@ -18,16 +18,16 @@ _HASHED = {
 def differences(old: Record, new: Record, only: Collection[str] | None = None) -> list[str]:
     """`only` limits them to the `stream`, the `model` or both."""
     found: dict[str, list[str]] = {}
-    # A setting that came after the first release is stored only if it is used.
-    for key in old.settings.keys() | new.settings.keys():
-        before, after = old.settings.get(key), new.settings.get(key)
+    old_settings, new_settings = (each.settings.model_dump(mode="json") for each in (old, new))
+    for key, before in old_settings.items():
+        after = new_settings[key]
         if key == "options":
             before, after = _options(old, new), _options(new, old)
         if only is None or key in only:
             found[key] = list(_changes(key, before, after))
     for key, name in _HASHED.items():
         relevant = only is None or {"weights": "model"}.get(key, key) in only
-        if relevant and not found.get(key) and old.hashes.get(key) != new.hashes.get(key):
+        if relevant and not found.get(key) and getattr(old.hashes, key) != getattr(new.hashes, key):
             found[key] = [f"{name} changed"]
     if not any(found.values()):
         found["evidence"] = [
@@ -41,7 +41,7 @@ def differences(old: Record, new: Record, only: Collection[str] | None = None) -
 
 def _options(record: Record, other: Record) -> dict[str, Any]:
     """A run from before an option existed ran as that option's default does."""
-    known = record.settings.get("options", {})
+    known = record.settings.options
     return {key: value for key, value in other.defaults.items() if key not in known} | known
 
 

@@ -26,7 +26,7 @@ class Images:
             self._data = StreamData(stream)
         except InputError as error:
             raise InputError(f"{where}, but cannot be read there now: {error}") from None
-        if self._data.digest != run.record.hashes["stream"]:
+        if self._data.digest != run.record.hashes.stream:
             raise InputError(f"{where}, but the data there have changed")
 
     def at(self, positions: list[int]) -> list[NDArray[np.uint8]]:
@@ -42,5 +42,5 @@ class Images:
 
     @cached_property
     def _loader(self) -> Loader:
-        sizing = TypeAdapter(Preprocessing).validate_python(self._record.settings["model"])
+        sizing = TypeAdapter(Preprocessing).validate_python(self._record.settings.model)
         return Loader(sizing, image_size(self._data, sizing))

@@ -1,79 +1,20 @@
-"""One run's folder, and its `run.json`."""
+"""A run's folder holds its record and its tables. This module finds and reads them."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pydantic import BaseModel, ConfigDict
 
 from streamtta.errors import InputError
-from streamtta.files import check_format, whole_file
+from streamtta.files import check_format
+from streamtta.migrate.records import upgrade_record
+from streamtta.results.store.record import FORMAT, Record
 from streamtta.results.store.tables import SCHEMAS, open_table, parts_of
-
-FORMAT = 1
-
-Status = Literal["running", "stopped", "failed", "finished"]
-
-
-class Record(BaseModel):
-    """What `run.json` holds. A run that was killed still says `running`."""
-
-    model_config = ConfigDict(frozen=True)
-
-    format: int = FORMAT
-    status: Status = "running"
-    error: str | None = None
-    learner: str
-    seed: int
-    place: int = 0
-    """The learner's place in its scenario, by which tables are sorted."""
-    sweep: dict[str, str] = {}
-    settings: dict[str, Any]
-    hashes: dict[str, str]
-    fingerprint: str
-    """Of the stream: its definition, its data and the seed."""
-    class_names: tuple[str, ...] | None = None
-    versions: dict[str, str] = {}
-    device: str = "cpu"
-    threads: int | None = None
-    # Runs of the first release have none of the fields below.
-    arithmetic: dict[str, Any] = {}
-    """The device's name, and whether TF32 and only deterministic algorithms were used."""
-    defaults: dict[str, Any] = {}
-    """Of the method's options. A run that lacks an option ran as its default does."""
-    evidence: dict[str, str] = {}
-    """Digests of code and of remote data, compared only where both runs have them."""
-    own_code: str | None = None
-    """In a clone: a digest of the built-in code that the learner runs."""
-    corrections: tuple[str, ...] = ()
-    """The faults of earlier releases that this run would have met, and did not."""
-    notes: tuple[str, ...] = ()
-    """What a report must say beside the learner."""
-    outdated: str | None = None
-    """Why the run is left out of tables, until it is redone."""
-    rows: dict[str, int] = {}
-    """Of each table, once the run has finished."""
-    cost: dict[str, float] = {}
-    tuning: dict[str, Any] | None = None
-    published: dict[str, Any] | None = None
-    """The scenario's table of published figures, which is no part of the run's identity."""
-    data: dict[str, Any] = {}
-    """The stream's definition with its paths, which are no part of the run's identity."""
-
-    @property
-    def task(self) -> str:
-        """The same for runs that face the same stream with the same model."""
-        return json.dumps([self.hashes["stream"], self.hashes["weights"], self.settings["model"]])
-
-    def write(self, folder: Path) -> None:
-        with whole_file(folder / "run.json") as file:
-            file.write(self.model_dump_json(indent=1).encode() + b"\n")
 
 
 @dataclass(frozen=True)
@@ -108,9 +49,7 @@ class Run:
     def _implied_rows(self) -> dict[str, int]:
         """The first release did not count its rows, but its steps tell how many there were."""
         settings, steps = self.record.settings, self.table("steps", ["step", "samples"])
-        passes = (
-            settings["epochs"] + 1 if settings["epochs"] else 1 + (settings["score"] == "frozen")
-        )
+        passes = settings.epochs + 1 if settings.epochs else 1 + (settings.score == "frozen")
         return {
             "steps": (pc.max(steps["step"]).as_py() or 0) + 1,
             "predictions": (pc.sum(steps["samples"]).as_py() or 0) // passes,
@@ -138,7 +77,7 @@ def _open_part(path: Path) -> pq.ParquetFile:
 def read_run(folder: Path) -> Run | None:
     path = folder / "run.json"
     try:
-        content = json.loads(path.read_bytes())
+        content = upgrade_record(json.loads(path.read_bytes()), folder)
         check_format(path, content["format"], FORMAT)
         return Run(folder, Record.model_validate(content))
     except FileNotFoundError:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 
 NO_PREDICTION = -1
 """Stands for an output that was not finite, and equals no label."""
@@ -66,7 +66,7 @@ def is_wrong(rows: pa.Table) -> pa.ChunkedArray:
 
 
 def write_table(path: Path, table: pa.Table) -> None:
-    with whole_file(path) as file:
+    with atomic_write(path) as file:
         pq.write_table(table, file, compression="zstd")
 
 

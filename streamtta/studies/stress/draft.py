@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from streamtta.files import whole_file
+from streamtta.files import atomic_write
 from streamtta.packing.items import Item
 from streamtta.packing.writer import DomainWriter, readable
 from streamtta.seeding import rng_for
@@ -106,7 +106,7 @@ class Draft:
         content = b"\n".join([*keys, b""])
         path = self._folder / f"keys-{hashlib.sha256(content).hexdigest()[:16]}.txt"
         if not path.exists():
-            with whole_file(path) as file:
+            with atomic_write(path) as file:
                 file.write(content)
         return str(path)
 
