@@ -37,7 +37,7 @@ def read_arguments(
     values = {key: value for key, value in settings.items() if key in Arithmetic.model_fields}
     values |= {
         "model": {**model, **{key: settings[key] for key in settings if key not in values}},
-        "learner": entry | {"source_data": True} if has_source_data else entry,
+        "learner": {"source_data": True} | entry if has_source_data else entry,
         "seed": seed,
     }
     tree = read_arguments_tree(values, "Adapter")
@@ -48,6 +48,8 @@ def read_arguments(
         _refuse_what_needs_the_simulator(given.learner.rules_over(Rules()))
         if given.learner.source_data and not has_source_data:
             raise InputError("give the images as `source_data=`", at=("source_data",))
+        if has_source_data and not given.learner.source_data:
+            raise InputError("this contradicts the `source_data=` given", at=("source_data",))
         with_needed_source_data(given.learner, "give them as `source_data=`")
     return given
 

@@ -78,11 +78,20 @@ def can_use_source_data(learner: LearnerEntry) -> bool:
 
 
 def with_needed_source_data(learner: LearnerEntry, remedy: str | None) -> LearnerEntry:
-    """A method that cannot do without it need not ask. Where there is none, give the `remedy`."""
-    if learner.source_data or not method_named(learner.method).needs_source_data:
-        return learner
+    """Switch `source_data` on for a method that needs it, or that uses it by default.
+
+    Args:
+        learner: The learner's entry.
+        remedy: None if source data is declared. Otherwise it tells the user how to declare some.
+    """
+    method = method_named(learner.method)
     if "source_data" in learner.model_fields_set:
-        raise InputError(f"{learner.method} cannot run without source data", at=("source_data",))
-    if remedy:
+        if method.needs_source_data and not learner.source_data:
+            problem = f"{learner.method} cannot run without source data"
+            raise InputError(problem, at=("source_data",))
+        return learner
+    if method.needs_source_data and remedy:
         raise InputError(f"{learner.method} needs images of the source domain; {remedy}")
-    return learner.model_copy(update={"source_data": True})
+    if not remedy and (method.needs_source_data or method.uses_source_data_by_default):
+        return learner.model_copy(update={"source_data": True})
+    return learner

@@ -100,6 +100,8 @@ class Learner(Stateful, ABC):
     """If so, a model in which no features were found gets a warning."""
     needs_source_data: ClassVar[bool] = False
     """If so, it gets the `source_data` unasked, and is refused where there is none."""
+    uses_source_data_by_default: ClassVar[bool] = False
+    """If so, it gets any declared `source_data` unless its entry says `source_data: false`."""
 
     def __init__(self, model: Classifier, options: Any) -> None:
         super().__init__()
