@@ -1,0 +1,5 @@
+domains:
+  deep-shards:
+    shards: .
+sequence:
+- deep-shards

@@ -1,0 +1,6 @@
+domains:
+  log-shards:
+    shards: .
+sequence:
+- log-shards
+order: stored

@@ -1,0 +1,6 @@
+domains:
+  loose-shards:
+    shards: .
+sequence:
+- loose-shards
+order: stored

@@ -1,0 +1,11 @@
+domains:
+  day:
+    shards: day
+  night:
+    shards: night
+  train:
+    shards: train
+sequence:
+- day
+- night
+- train
