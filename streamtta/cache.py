@@ -19,6 +19,10 @@ _LIMITED = {SHARDS: "*.tar", PIXELS: "*.pixels"}
 
 
 def cache_file(kind: str, identity: object, suffix: str) -> Path:
+    """Name a file in the cache. A new folder is private, since users' images may be."""
+    with suppress(OSError):  # whoever needs to write there says what is wrong
+        _folder(kind).parent.mkdir(0o700, parents=True, exist_ok=True)
+        _folder(kind).mkdir(0o700, exist_ok=True)
     return _folder(kind) / (hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + suffix)
 
 
@@ -28,7 +32,7 @@ def cached_array(kind: str, identity: object, make: Callable[[], NDArray[Any]]) 
     with suppress(OSError, ValueError, EOFError):
         return np.load(path)
     array = make()
-    with suppress(OSError), atomic_write(path) as file:
+    with suppress(OSError), atomic_write(path, private=True) as file:
         np.save(file, array)
     return array
 

@@ -1,11 +1,17 @@
-"""Reading users' text files, and writing files safely: whole, and where they belong."""
+"""The one writer of every output, names that are safe as folders, and users' text files.
 
+A command calls `check_output` before it does its work, and then `atomic_write` or `atomic_folder`.
+"""
+
+import fcntl
 import hashlib
 import os
 import re
+import shutil
+import stat
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote
@@ -14,27 +20,150 @@ from streamtta.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
+# The name starts with a dot, so that readers of a Parquet folder skip it.
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+
+
+def check_output(
+    path: PathLike, is_ours: Callable[[Path], object], inputs: Iterable[PathLike] = ()
+) -> None:
+    """Stop unless `path` is new, empty, or an earlier output of the same kind.
+
+    Args:
+        path: The file that a command is to write.
+        is_ours: Tells from a file's content whether streamtta wrote it as this kind of output.
+            If it raises, the file is not ours.
+        inputs: The files that the command reads. None is overwritten, under any name or link.
+    """
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, where a file is to be written")
+    if not path.is_file():
+        return
+    if any(os.path.exists(each) and path.samefile(each) for each in inputs):
+        raise InputError(f"{path} is an input of this command; write to another file")
+    with suppress(Exception):  # a foreign file can trip a reader in any way
+        if path.stat().st_size == 0 or is_ours(path):
+            return
+    raise InputError(
+        f"{path} exists, and is not an earlier output of this command; move or delete it, or "
+        "write somewhere else"
+    )
+
+
+def holds(pattern: bytes) -> Callable[[Path], bool]:
+    """Make a test for `check_output` that searches a file's bytes for a regular expression."""
+    return lambda path: re.search(pattern, path.read_bytes()) is not None
+
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open `path` for writing; readers see the old content until the new is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Readers of a Parquet folder skip names that start with a dot.
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
+def atomic_write(path: Path, private: bool = False) -> Iterator[BinaryIO]:
+    """Open `path` for writing. Readers see the old content until the new is complete.
+
+    A symbolic link is followed, and an existing file keeps its mode and owner. A failure to write,
+    such as a full disk, raises `OSError` and leaves the old content.
+
+    Args:
+        path: The file to write. Missing folders above it are made.
+        private: Whether only its owner may read a new file. Set it for images and secrets.
+    """
+    with _as_os_error(path):
+        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+            with path.open("wb") as stream:
+                yield stream
+            return
+        target = Path(os.path.realpath(path))
+        mode = 0o600 if private or target.exists() else 0o666
+        with _partial_file(target.parent, mode) as (partial, file):
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+            _replace(target, partial)
+
+
+@contextmanager
+def atomic_folder(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `path` once it is complete.
+
+    `path` must be missing or an empty folder. The rest is as for `atomic_write`.
+    """
+    target = Path(os.path.realpath(path))
+    with _as_os_error(path), _partial_file(target.parent, 0o600) as (partial, _):
+        staged = _staging_folder(partial) / target.name
+        staged.parent.mkdir(0o700)
+        staged.mkdir(0o700 if private else 0o777)
+        yield staged
+        _replace(target, staged)
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Clear away what a killed writer left. The caller must be the folder's only writer."""
-    for path in folder.rglob(".*.partial"):
-        path.unlink()
+    """Delete what killed writers left in `folder` and in the folders below it."""
+    for each, _, _ in os.walk(folder):
+        _remove_abandoned(Path(each))
+
+
+@contextmanager
+def _partial_file(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
+    """Make a hidden file in `folder`, and hold a lock on it to show that its writer is alive."""
+    folder.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(folder)
+    while True:
+        partial = folder / f".{uuid.uuid4().hex}.partial"
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            with open(descriptor, "wb") as file:
+                with suppress(OSError):  # without locks, no writer deletes another's file either
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if partial.exists():  # another writer may have cleared it before it was locked
+                    yield partial, file
+                    return
+        finally:
+            _remove(partial)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Delete the partial files that nobody has locked. The system unlocks a killed writer's."""
+    with suppress(OSError):
+        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):
+            with suppress(OSError), (folder / name).open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _remove(folder / name)
+
+
+def _staging_folder(partial: Path) -> Path:
+    return partial.with_suffix(".partial-folder")
+
+
+def _remove(partial: Path) -> None:
+    shutil.rmtree(_staging_folder(partial), ignore_errors=True)
+    partial.unlink(missing_ok=True)
+
+
+def _replace(target: Path, new: Path) -> None:
+    """Put `new` in the place of `target`, with the mode and owner of what was there."""
+    with suppress(FileNotFoundError):
+        old = target.stat()
+        with suppress(OSError):  # only root may change the owner, and only a member the group
+            os.chown(new, -1, old.st_gid)
+            os.chown(new, old.st_uid, -1)
+        with suppress(PermissionError):  # some file systems have no modes
+            new.chmod(stat.S_IMODE(old.st_mode))
+    new.replace(target)
+
+
+@contextmanager
+def _as_os_error(path: Path) -> Iterator[None]:
+    """Raise a failure to write as an `OSError` that names `path`, and not a partial file."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # Torch hides a full disk behind a RuntimeError of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        if cause.errno and (not cause.filename or _PARTIAL.search(str(cause.filename))):
+            raise OSError(cause.errno, cause.strerror, str(path)) from None
+        raise cause from None
 
 
 def folder_name(name: str) -> str:
