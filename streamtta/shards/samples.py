@@ -23,6 +23,7 @@ from streamtta.shards.locate import is_open_ended, locate, manifest_in, read_bes
 from streamtta.shards.manifest import Manifest
 from streamtta.shards.members import Members, key_for
 from streamtta.shards.shard import Shard
+from streamtta.shards.urls import Location
 from streamtta.vision.decode import PixelRange
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,12 @@ class Sample(NamedTuple):
 class Samples:
     """Local shards are indexed at once, and remote ones when they are first needed."""
 
-    def __init__(self, patterns: Iterable[str], root: str, members: Members | None = None) -> None:
+    def __init__(
+        self,
+        patterns: Iterable[str | Location],
+        root: str | Location,
+        members: Members | None = None,
+    ) -> None:
         manifests: dict[str, Manifest | None] = {}
         logs: dict[str, dict[str, pa.Table]] = {}
 
@@ -54,7 +60,8 @@ class Samples:
 
         named: list[Shard] = []
         self._shards: list[Shard] = []
-        for pattern in patterns:
+        root = Location(root).with_secrets
+        for pattern in (Location(each).with_secrets for each in patterns):
             shards = [shard_at(location) for location in locate(pattern, root)]
             named += shards
             open_ended = is_open_ended(pattern) and shards[0].is_remote

@@ -1,10 +1,89 @@
-"""The parts of a shard's location, which is a path or a URL."""
+"""Where data lie: a path or a URL, in a type that does not print the URL's secrets."""
 
 import re
+from typing import Any
+
+from pydantic_core import core_schema
+
+WITHOUT_SECRETS = {"secrets": False}
+"""The `context` with which `model_dump(mode="json")` leaves out logins and queries."""
+
+# These patterns also match mistyped URLs, whose secrets are just as real.
+_SCHEME = re.compile(r"[^/?@]*:/{2,}|\s*(?:https?|s3|gs|hf):[/\\]*|\s*https?//", re.IGNORECASE)
+_LOGIN_WITHOUT_SCHEME = re.compile(r"[a-zA-Z][\w.-]*:[^/]+@[\w.-]+(:\d+)?/")
+_HOST = re.compile(r"(\[[\da-fA-F:.]*\]|[^:]*)(:\d*)?")
+_QUERY_OF_A_PATH = re.compile(r"(?:(?<=\.tar)\?.|\?[\w-]+=).*", re.DOTALL)
 
 
-def is_url(location: str) -> bool:
-    return re.match(r"[\w+:]+://", location) is not None
+class Location:
+    """A path or a URL. Its `str` and `repr` have no login and no query.
+
+    It can be the type of a setting. Dumps and pickles keep the secrets, because another query may
+    name other data.
+    """
+
+    # This is no dataclass, because pydantic and `asdict` would spell out the field of one.
+    def __init__(self, text: "str | Location") -> None:
+        self.with_secrets: str = text.with_secrets if isinstance(text, Location) else text
+        """The text as it was given. It is only for requests and for private files."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and self.with_secrets == other.with_secrets
+
+    def __hash__(self) -> int:
+        return hash(self.with_secrets)
+
+    def __str__(self) -> str:
+        return public(self.with_secrets)
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    @property
+    def has_secrets(self) -> bool:
+        return str(self) != self.with_secrets
+
+    @property
+    def is_url(self) -> bool:
+        return is_url(self.with_secrets)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        def dump(value: Location, info: core_schema.SerializationInfo) -> Location | str:
+            if not info.mode_is_json():
+                return value
+            return str(value) if info.context == WITHOUT_SECRETS else value.with_secrets
+
+        return core_schema.no_info_wrap_validator_function(
+            lambda value, as_text: value if isinstance(value, cls) else cls(as_text(value)),
+            core_schema.str_schema(),
+            serialization=core_schema.plain_serializer_function_ser_schema(dump, info_arg=True),
+        )
+
+
+def is_url(text: str) -> bool:
+    """Tell whether the text is meant as a URL, even if it is malformed."""
+    return bool(_SCHEME.match(text) or _LOGIN_WITHOUT_SCHEME.match(text))
+
+
+def public(text: str) -> str:
+    """Remove the login and the query from a URL. Other text is returned as it is."""
+    if not is_url(text):
+        return _QUERY_OF_A_PATH.sub("", text)
+    scheme = found[0] if (found := _SCHEME.match(text)) else ""
+    rest = text.removeprefix(scheme)
+    address = rest.partition("?")[0]
+    login, _, host = address.partition("/")[0].rpartition("@")
+    if not login and _HOST.fullmatch(host):
+        return scheme + address  # A later `@` belongs to the path, as in `hf://name@revision`.
+    if not login and "@" in rest.removeprefix(address):
+        return f"{scheme}..."  # The `?` may be in the password, or the `@` in the query.
+    return scheme + address.rpartition("@")[2]
+
+
+def redact(message: str) -> str:
+    """Remove the secrets from each URL in a longer text, such as a library's error."""
+    return re.sub(r"""[\w+]+:/[^\s'"]+""", lambda url: public(url[0]), message)
 
 
 def split_query(location: str) -> tuple[str, str]:
@@ -22,8 +101,3 @@ def inside(folder: str, name: str) -> str:
     """A folder's query, such as a token, goes with what it holds."""
     address, query = split_query(folder)
     return f"{address.rstrip('/')}/{name}{'' if '?' in name else query}"
-
-
-def public(location: str) -> str:
-    """Without the signature or the password, for messages and tables."""
-    return re.sub(r"://[^/]*@", "://", split_query(location)[0], count=1)

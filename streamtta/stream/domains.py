@@ -7,6 +7,7 @@ from streamtta.errors import under
 from streamtta.shards.members import Members
 from streamtta.shards.samples import Samples
 from streamtta.shards.spread import range_problem, spread_of
+from streamtta.shards.urls import Location
 from streamtta.stream.definition import Domain
 from streamtta.stream.selection import select
 from streamtta.vision.decode import PixelRange, UnreadableImageError
@@ -24,7 +25,7 @@ class DomainCache:
         self._selected: dict[object, Samples] = {}
         self._inspected: set[object] = set()
 
-    def open(self, domain: Domain, root: str) -> Samples:
+    def open(self, domain: Domain, root: str | Location) -> Samples:
         members = Members(domain.image, domain.label, domain.label_field, domain.unlabelled)
         if (shards := (domain.shards, root, members)) not in self._whole:
             with under("shards"):
