@@ -1,0 +1,165 @@
+"""This module gives each method's behaviour a version, and upgrades the options of methods.
+
+Raise a method's version whenever the same scenario would give other results, which includes a
+change of a default. A plugin that inherits a built-in method's options has that method's version.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+METHOD_VERSIONS: dict[str, int] = {
+    "aad": 2,  # 2 counts the rate's steps from 1.
+    "adacontrast": 2,  # 2 has the authors' strong view.
+    "cng-sfda": 2,  # 2 has the authors' strong view, and rebuilds its bank before each epoch.
+    "deyo": 2,  # 2 has the authors' rate on a ViT.
+    "eata": 2,  # 2 has the published settings for the number of classes.
+    "rmt": 2,  # 2 averages the logits of its two networks, which 1 added.
+    "roid": 2,  # 2 keeps the scale of the logits in its prior correction.
+    # 2 finds the top layers in the networks of torchvision and `transformers`. 3 scales the
+    # recovery loss by the number of classes, and has the authors' rate on a ViT.
+    "sar": 3,
+    "shot": 2,  # 2 counts the rate's steps from 1.
+    "ucon-sfda": 2,  # 2 has the authors' strong view, counts from 1, and seeds its candidates.
+}
+"""A method that is absent has version 1."""
+
+# A method is known by these options where a plugin inherits them. The first match counts.
+_TELLING_OPTIONS = {
+    "cng-sfda": {"clean_temperature", "mixup_weighting", "strong_view"},
+    "adacontrast": {"warmup", "teacher_momentum", "strong_view", "statistics"},
+    "ucon-sfda": {"uncertain_ratio", "dispersion_decay", "strong_view"},
+    "aad": {"dispersion_decay", "horizon", "lr_decay", "head_lr_factor"},
+    "shot": {"pseudo_label_weight", "lr_decay", "head_lr_factor", "flip"},
+    "sar": {"recovery_loss", "radius", "frozen_layers", "head_lr_factor"},
+    "deyo": {"plpd_threshold", "weight_margin", "frozen_layers", "head_lr_factor"},
+    "eata": {"similarity_margin", "fisher_weight", "head_lr_factor"},
+}
+_DELETED_OPTIONS = {
+    "aad": {"first_step"},
+    "cng-sfda": {"refresh"},
+    "shot": {"first_step"},
+    "ucon-sfda": {"first_step", "seed_candidates"},
+}
+_WITH_STRONG_VIEW = ("adacontrast", "cng-sfda", "ucon-sfda")
+
+# Both releases had these defaults, each of which is `auto` today.
+_FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "deyo": {"lr": 2.5e-4},
+    "eata": {"similarity_margin": 0.1, "fisher_weight": 2000},
+    "sar": {"lr": 2.5e-4, "recovery_loss": 0.2},
+}
+# The first release lacked these options, and behaved as these values do.
+_LATER_OPTIONS: dict[str, dict[str, Any]] = {
+    "aad": {"dispersion_weight": 1},
+    "rmt": {
+        "projection_width": None,
+        "replay_weight": 1,
+        "replay_size": 10_000,
+        "warmup_samples": 50_000,
+    },
+    "tent": {"steps": 1},
+    "ucon-sfda": {"dispersion_weight": 1},
+}
+
+
+def method_version(method: str, option_names: Collection[str]) -> int:
+    """Return today's version of a built-in method or a plugin, given all its options' names."""
+    return METHOD_VERSIONS.get(_built_in(method, option_names), 1)
+
+
+def upgrade_options(method: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Return stored options under today's names and values, without the deleted ones."""
+    built_in = _built_in(method, options)
+    deleted = _DELETED_OPTIONS.get(built_in, ())
+    options = {name: value for name, value in options.items() if name not in deleted}
+    if built_in in _WITH_STRONG_VIEW and options.get("strong_view") == "full":
+        options["strong_view"] = "authors"
+    return options
+
+
+def released_options(record: dict[str, Any]) -> dict[str, Any]:
+    """Return all the options of a format-1 run, upgraded, with those that its release lacked."""
+    method, options = record["settings"]["method"], record["settings"]["options"]
+    return _LATER_OPTIONS.get(_built_in(method, options), {}) | upgrade_options(method, options)
+
+
+def released_defaults(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the defaults of a format-1 run's options, or at least those that have changed."""
+    method, options = record["settings"]["method"], record["settings"]["options"]
+    if defaults := record.get("defaults"):
+        return upgrade_options(method, defaults)
+    return dict(_FORMER_DEFAULTS.get(_built_in(method, options), {}))
+
+
+def released_version(record: dict[str, Any]) -> int:
+    """Return the version of the behaviour that a format-1 run had.
+
+    It is today's where the record proves that no later change would have touched the run.
+    """
+    settings = record["settings"]
+    method = _built_in(settings["method"], settings["options"])
+    if method == "sar" and _trained_top_layers(record):
+        return 1
+    return METHOD_VERSIONS.get(method, 1) - _differs_from_today(method, record)
+
+
+def _built_in(method: str, option_names: Collection[str]) -> str:
+    """Return the built-in method whose options these are, or else `method` itself."""
+    if method in METHOD_VERSIONS:
+        return method
+    names = set(option_names)
+    return next((name for name, telling in _TELLING_OPTIONS.items() if telling <= names), method)
+
+
+def _differs_from_today(method: str, record: dict[str, Any]) -> bool:
+    settings = record["settings"]
+    options, offline = settings["options"], bool(settings.get("epochs"))
+    full_view = options.get("strong_view") == "full"
+    from_zero = not options.get("first_step")
+    rescaled = "confidence as a probability" in record.get("corrections", ())
+    match method:
+        case "adacontrast":
+            return full_view
+        case "cng-sfda":
+            return full_view or (offline and options.get("refresh") != "epoch")
+        case "aad":
+            return from_zero and options["lr_decay"] > 0
+        case "shot":
+            return offline and from_zero and options["lr_decay"] > 0
+        case "ucon-sfda":
+            decays = options["lr_decay"] > 0 or options["dispersion_decay"] > 0
+            unseeded = offline and not options.get("seed_candidates")
+            return full_view or (from_zero and decays) or unseeded
+        case "roid":
+            return options["prior_correction"] and not rescaled
+        case "rmt":
+            return not rescaled
+    former = _FORMER_DEFAULTS.get(method, {})
+    return any(
+        options[name] == value and not _auto_gives_former_default(name, record)
+        for name, value in former.items()
+    )
+
+
+def _auto_gives_former_default(option: str, record: dict[str, Any]) -> bool:
+    model = record["settings"]["model"]
+    subset = model.get("subset")
+    classes = len(subset if isinstance(subset, list) else record.get("class_names") or ())
+    return {
+        "lr": any(name in (model["arch"] or "") for name in ("resnet", "resnext", "wrn")),
+        "recovery_loss": classes == 1000,
+        "similarity_margin": 100 <= classes <= 126,
+        "fisher_weight": classes >= 126 or not record["settings"]["source_data"],
+    }[option]
+
+
+def _trained_top_layers(record: dict[str, Any]) -> bool:
+    """Return whether SAR may have missed `frozen_layers`, in a network with other layer names."""
+    if "the top layers that sar freezes" in record.get("corrections", ()):
+        return False
+    if not record["settings"]["options"]["frozen_layers"]:
+        return False
+    arch: str | None = record["settings"]["model"]["arch"]
+    if arch is None:  # It was a live model, which may have been of either library.
+        return not record.get("defaults")
+    return arch.startswith(("transformers/", "torchvision/vit", "vit_"))
