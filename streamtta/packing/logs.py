@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from streamtta.errors import InputError, unknown
 from streamtta.files import system_path
+from streamtta.packing import headers
 from streamtta.packing.items import Collection, Item
 from streamtta.packing.log_labels import is_name, read_labels
 from streamtta.packing.numbering import Numbering
@@ -26,10 +27,6 @@ from streamtta.vision.decode import UnreadableImageError
 log = logging.getLogger(__name__)
 
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
-_OTHER_NAMES = {
-    "label": ("labels", "class", "target", "category", "cls"),
-    "time": ("timestamp", "datetime", "date"),
-}
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,8 @@ def from_logs(
 ) -> Collection:
     """The files are parts of one log."""
     sheets = [
-        _with_our_names(read_sheet(file, named.path or "path"), file, named) for file in files
+        _with_our_names(read_sheet(file, named.path or "path", headers.names_paths), file, named)
+        for file in files
     ]
     sizes = [len(sheet.columns["path"]) for sheet in sheets]
     starts, parts = np.cumsum([0, *sizes]).tolist(), np.repeat(range(len(files)), sizes).tolist()
@@ -85,18 +83,16 @@ def from_logs(
 
 
 def _with_our_names(sheet: Sheet, file: Path, named: LogColumns) -> Sheet:
-    columns, ours = dict(sheet.columns), {}
-    for role, given in ("path", named.path), ("label", named.label), ("time", named.time):
-        if found := column_named(given or role, columns):
-            ours[role] = columns.pop(found)
-        elif given or role == "path":
-            problem = unknown("column", given or role, sheet.columns)
-            raise InputError(f"{file}: {problem}")
-        elif likely := [name for name in columns if name.casefold() in _OTHER_NAMES[role]]:
-            log.warning(
-                f"{file} has no column `{role}`; if {likely[0]!r} is that, pack again with "
-                f"--{role}-column {likely[0]}"
-            )
+    columns = dict(sheet.columns)
+    try:
+        found = {
+            "path": headers.path_column(columns, named.path),
+            "label": headers.label_column(columns, named.label),
+            "time": headers.time_column(columns, named.time),
+        }
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    ours = {role: columns.pop(name) for role, name in found.items() if name}
     for name, cells in columns.items():
         ours[f"log.{name}" if name.casefold() in ("path", "label", "time", KEY) else name] = cells
     return Sheet(ours, sheet.place)

@@ -7,8 +7,10 @@ from pathlib import Path
 from natsort import natsorted
 
 from streamtta.errors import InputError, some
-from streamtta.packing import lists, parquet, sheets, tars
+from streamtta.packing import parquet, sheets, tars
+from streamtta.packing.headers import names_paths
 from streamtta.packing.walk import Tree, walk, warn_of_left_out
+from streamtta.shards.columns import column_named
 from streamtta.shards.gaps import COUNT_FILE, warn_of_gaps
 
 _BY_SUFFIX = {".npy": "arrays", ".parquet": "Parquet files", **dict.fromkeys(tars.OPENERS, "tars")}
@@ -26,12 +28,26 @@ class Source:
 def recognise(given: Sequence[Path], path_column: str | None) -> Source:
     found = _by_kind_of_file(given)
     if found.layout == "list files":
-        is_log = sheets.has_column(found.files[0], path_column or "path")
-        if is_log and len(found.files) > 1:  # as lists, they are a domain each
-            is_log = not all(map(lists.is_list, found.files))
+        is_log = _are_a_log(found.files, path_column)
     else:
         is_log = found.layout == "Parquet files" and parquet.is_log(found.files[0], path_column)
     return replace(found, layout="logs") if is_log else found
+
+
+def _are_a_log(files: Sequence[Path], path_column: str | None) -> bool:
+    """Tell a log from list files, which hold only paths and the numbers of their true classes."""
+    try:
+        header = sheets.read_sheet(files[0], path_column or "path", names_paths).header
+    except sheets.NoHeaderError:
+        return False
+    if len(files) == 1 and (path_column or column_named("path", header)):
+        return True
+    try:
+        for file in files:
+            sheets.read_list(file)
+    except InputError:
+        return True
+    return False
 
 
 def _by_kind_of_file(given: Sequence[Path]) -> Source:

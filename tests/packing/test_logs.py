@@ -165,7 +165,7 @@ def test_labels_are_names_or_numbers():
         ('path,note\nim/a.png,"one\nim/b.png,two', "log.csv:2 opens a quote"),
         ("path,Note,note\nim/a.png,,", "two columns called 'note'"),
         ("path,note\nim/a.png,\n,total", "log.csv:3: the row has no path"),
-        ("file,camera\nim/a.png,north", "a log needs a header with a column `path`"),
+        ("where,camera\nim/a.png,north", "a log needs a header with a column `path`"),
         ("path,label\n", "holds no images"),
     ],
 )
