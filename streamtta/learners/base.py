@@ -102,6 +102,10 @@ class Learner(Stateful, ABC):
     """If so, it gets the `source_data` unasked, and is refused where there is none."""
     uses_source_data_by_default: ClassVar[bool] = False
     """If so, it gets any declared `source_data` unless its entry says `source_data: false`."""
+    takes_single_images: ClassVar[bool] = False
+    """If so, it learns well at any batch size, and an `Adapter` does not gather batches for it."""
+    exportable: ClassVar[bool] = True
+    """If not, `export` refuses it, even where a frozen network happens to answer as it does."""
 
     def __init__(self, model: Classifier, options: Any) -> None:
         super().__init__()

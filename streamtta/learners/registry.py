@@ -42,5 +42,8 @@ def methods() -> Mapping[str, type[Learner]]:
 
 def method_named(name: str) -> type[Learner]:
     if name not in _METHODS:
-        raise InputError(unknown("learner", name, _METHODS))
+        raise InputError(
+            f"{unknown('learner', name, _METHODS)} (for a learner of your own, give its file with "
+            "--plugin, or in Python as `plugins=`)"
+        )
     return _METHODS[name]
