@@ -1,48 +1,134 @@
-"""Image bytes to RGB pixels, as a viewer shows them."""
+"""This module turns an image's bytes into RGB pixels of 8 bits, as a viewer shows them."""
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from streamtta.errors import InputError
 
 # Pillow knows many more formats, and some of them start other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 SUFFIXES = frozenset({"jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm"})
 RARE_SUFFIXES = frozenset(
     {"jpe", "jfif", "jfi", "jif", "pjpeg", "pjp", "mpo", "apng", "dib", "pnm", "pbm", "pfm", "btf"}
+    | {"avif"}
     # These cannot be read. They count as images so that they are reported, and not passed over.
-    | {"heic", "heif", "avif", "jxl", "jp2"}
+    | {"heic", "heif", "jxl", "jp2"}
 )
 MAX_PIXELS = 80_000_000
 
 PixelRange = tuple[float, float]
 """The values that stand for black and white, in images of more than 8 bits a channel."""
 
+FULL_RANGE: PixelRange = (0.0, 65535.0)
+_SENSOR_BITS = (8, 10, 12, 14, 32)
+_OVERSHOOT = 0.05
+"""Resampling leaves floating-point values a little beyond black and white."""
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
 
 class UnreadableImageError(Exception):
     pass
 
 
+class Spread(NamedTuple):
+    """The lowest and highest values in images of more than 8 bits."""
+
+    low: float
+    high: float
+    bright: float
+    """The 99th percentile, which a few hot pixels do not move."""
+    is_float: bool
+
+
 def decode(data: bytes, pixel_range: PixelRange | None = None) -> Image.Image:
+    """Return the image in a file's bytes, upright and in RGB.
+
+    An image of more than 8 bits needs a `pixel_range`, unless its own values allow only one.
+    """
     with _reading():
-        if pixel_range and (values := deep_values(data)) is not None:
-            return _flattened(_rescaled(values, pixel_range))
-        return _flattened(_upright(open_image(data)))
+        image = open_image(data)
+        if (values := _deep_values(image, data)) is None:
+            return _flattened(_upright(image))
+        return _flattened(_rescaled(values, pixel_range))
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
-    """What `decode` gives for the file of an open image, which is left as it is."""
+def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.Image:
+    """Return what `decode` gives for the file of an open image, which is left as it is."""
     with _reading():
-        return _flattened(ImageOps.exif_transpose(image))
+        if image.mode.startswith(("I", "F")):
+            return _flattened(_rescaled(_grey_values(image), pixel_range))
+        return _flattened(_upright(image))
+
+
+def deep_values(data: bytes) -> NDArray[Any] | None:
+    with _reading():
+        return _deep_values(open_image(data), data)
+
+
+def size_of(data: bytes) -> tuple[int, int] | None:
+    """Return the (height, width) of the upright image, or None if it is unreadable."""
+    try:
+        return decode(data, FULL_RANGE).size[::-1]
+    except UnreadableImageError:
+        return None
+
+
+def spread_of(data: bytes) -> Spread | None:
+    """Return the spread of an image of more than 8 bits, and None for any other."""
+    with _reading():
+        values = _deep_values(open_image(data), data)
+    return None if values is None else _spread(values)
+
+
+def settled_ranges(domains: Mapping[str, Sequence[Spread]]) -> dict[str, PixelRange]:
+    """Return the range of each domain that has deep images, or stop if the values leave it open.
+
+    Domains share one range for integers and one for floats. A dark domain therefore stays dark,
+    and is not taken for a sensor of fewer bits.
+    """
+    ranges: dict[str, PixelRange] = {}
+    for is_float in False, True:
+        # One range cannot serve both kinds, so `decode` judges each image of a mixed domain.
+        pooled = {
+            name: _pooled(spreads)
+            for name, spreads in domains.items()
+            if {spread.is_float for spread in spreads} == {is_float}
+        }
+        filled = {found: name for name, each in pooled.items() if (found := _filled_range(each))}
+        if len(filled) > 1:
+            (one, first), (other, second), *_ = filled.items()
+            raise InputError(
+                f"the values of domain {first!r} run up to {one[1]:.10g} and those of {second!r} "
+                f"up to {other[1]:.10g}, so one is darker or has fewer bits. Set `pixel_range` on "
+                "each domain, or pack with --pixel-range"
+            )
+        shared = next(iter(filled), None)
+        for name, spread in pooled.items():
+            if shared and _fits(spread, shared):
+                ranges[name] = shared
+            elif spread.low != spread.high or not _own_range(spread):  # a plain image needs none
+                raise InputError(f"domain {name!r} has {_unclear_range(spread)}")
+    return ranges
 
 
 def open_image(data: bytes) -> ImageFile.ImageFile:
-    """It reads the header alone."""
+    """Read an image's header, and refuse what cannot be decoded safely."""
     with _reading():
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
@@ -55,24 +141,26 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
         return image
 
 
-def deep_values(data: bytes) -> NDArray[Any] | None:
-    """The stored values of an image of more than 8 bits a channel, or None for any other."""
-    with _reading():
-        image = open_image(data)
-        if image.mode.startswith(("I", "F")):
-            tags = getattr(image, "tag_v2", None)
-            signed = tags is None or tags.get(ExifTags.Base.SampleFormat) == (2,)
-            values = np.asarray(_upright(image))
-            # Pillow takes all 32-bit integers for signed ones.
-            return values if signed or image.mode != "I" else values.view(np.uint32)
-        if ";16" not in (layout := _layout(image)) or not layout.startswith(("RGB", "LA")):
-            return None
-        if layout == "LA;16B":  # its four bytes fit in one RGBA pixel
-            return _read_as(image, "RGBA").view(">u2")
-        # Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low.
-        little = layout.endswith("L") or (layout.endswith("N") and sys.byteorder == "little")
-        low = _read_as(open_image(data), layout[:-1] + ("B" if little else "L"))
-        return _read_as(image, layout).astype(np.uint16) << 8 | low
+def _deep_values(image: ImageFile.ImageFile, data: bytes) -> NDArray[Any] | None:
+    """Return the stored values of an image of more than 8 bits a channel, and None otherwise."""
+    if image.mode.startswith(("I", "F")):
+        return _grey_values(image)
+    if ";16" not in (layout := _layout(image)) or not layout.startswith(("RGB", "LA")):
+        return None
+    if layout == "LA;16B":  # its four bytes fit in one RGBA pixel
+        return _read_as(image, "RGBA").view(">u2")
+    # Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low.
+    little = layout.endswith("L") or (layout.endswith("N") and sys.byteorder == "little")
+    low = _read_as(open_image(data), layout[:-1] + ("B" if little else "L"))
+    return _read_as(image, layout).astype(np.uint16) << 8 | low
+
+
+def _grey_values(image: Image.Image) -> NDArray[Any]:
+    tags = getattr(image, "tag_v2", None)
+    signed = tags is None or tags.get(ExifTags.Base.SampleFormat) == (2,)
+    values = np.asarray(_upright(image))
+    # Pillow takes all 32-bit integers for signed ones.
+    return values if signed or image.mode != "I" else values.view(np.uint32)
 
 
 @contextmanager
@@ -84,12 +172,12 @@ def _reading() -> Iterator[None]:
             f"not an image in {', '.join(FORMATS)} format, or a TIFF of a kind that Pillow lacks, "
             "such as 64-bit or floating-point colour"
         ) from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError) as error:
         raise UnreadableImageError(str(error)) from None
 
 
 def _layout(image: ImageFile.ImageFile) -> str:
-    """How a PNG or TIFF file stores a pixel: Pillow's raw mode, such as `RGB;16B`."""
+    """Return how a PNG or TIFF file stores a pixel: Pillow's raw mode, such as `RGB;16B`."""
     arguments: Any = image.tile[0][3] if image.format in ("PNG", "TIFF") and image.tile else ""
     return arguments if isinstance(arguments, str) else arguments[0]
 
@@ -103,22 +191,85 @@ def _read_as(image: ImageFile.ImageFile, layout: str) -> NDArray[np.uint8]:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    ImageOps.exif_transpose(image, in_place=True)
-    return image
+    """Pillow's `exif_transpose` also rewrites the tags, and fails on any of an unusual type."""
+    image.load()  # a TIFF is turned as it loads, and then has no such tag
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
-def _rescaled(values: NDArray[Any], pixel_range: PixelRange) -> Image.Image:
+def _flattened(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _rescaled(values: NDArray[Any], pixel_range: PixelRange | None) -> Image.Image:
+    if pixel_range is None:
+        spread = _spread(values)
+        if (pixel_range := _own_range(spread)) is None:
+            raise InputError(f"an image has {_unclear_range(spread)}")
     low, high = pixel_range
     levels = np.nan_to_num((values.astype(np.float64) - low) * (256 / (high - low)))
     pixels = levels.clip(0, 255).astype(np.uint8)
-    if values.shape[2:] in ((2,), (4,)):  # opacity has a range of its own
+    if _has_opacity(values):  # it has a range of its own
         pixels[..., -1] = values[..., -1] >> 8
     return Image.fromarray(pixels)
 
 
-def _flattened(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _has_opacity(values: NDArray[Any]) -> bool:
+    return values.shape[2:] in ((2,), (4,))
+
+
+def _spread(values: NDArray[Any]) -> Spread:
+    values = values[..., :-1] if _has_opacity(values) else values
+    finite = values[np.isfinite(values)]
+    ends = np.percentile(finite, [0, 100, 99], method="higher") if finite.size else np.zeros(3)
+    low, high, bright = ends.tolist()
+    return Spread(low, high, bright, values.dtype.kind == "f")
+
+
+def _pooled(spreads: Iterable[Spread]) -> Spread:
+    lows, highs, brights, kinds = zip(*spreads, strict=True)
+    return Spread(min(lows), max(highs), max(brights), kinds[0])
+
+
+def _fits(spread: Spread, pixel_range: PixelRange) -> bool:
+    white = pixel_range[1]
+    if spread.is_float:
+        return spread.low >= -_OVERSHOOT * white and spread.bright <= (1 + _OVERSHOOT) * white
+    return spread.low >= 0 and spread.high <= white
+
+
+def _own_range(spread: Spread) -> PixelRange | None:
+    """Return the one usual range that these values allow, however dark the image is."""
+    if spread.is_float:
+        pixel_range = (0.0, 255.0 if spread.bright > 64 else 1.0)
+        return pixel_range if _fits(spread, pixel_range) else None
+    needs_16_bits = spread.bright >= 2**14 or spread.high == 0
+    return FULL_RANGE if needs_16_bits and _fits(spread, FULL_RANGE) else None
+
+
+def _filled_range(spread: Spread) -> PixelRange | None:
+    """Return the range that a whole domain's values fill, if there is one."""
+    if spread.is_float:
+        return _own_range(spread) if spread.high > 0 else None
+    # Values that stop just short of a power of two come from a sensor of that many bits.
+    tops = (2.0**bits - 1 for bits in _SENSOR_BITS)
+    white = next((top for top in tops if 0.9 * top <= spread.high <= top), FULL_RANGE[1])
+    is_filled = _fits(spread, (0, white)) and spread.bright - spread.low >= white / 3
+    return (0.0, white) if is_filled else None
+
+
+def _unclear_range(spread: Spread) -> str:
+    """Describe the values, and suggest a sensor's whole range if they suit one."""
+    top = spread.bright if 0 < 4 * spread.bright < spread.high else spread.high
+    if spread.low < 0 or top / 2 < spread.low < top:
+        low, high = spread.low, max(top, spread.low + 1)
+    else:
+        low, high = 0, 2 ** int(top).bit_length() - 1
+    return (
+        f"{'floating-point' if spread.is_float else '16-bit or 32-bit'} values from "
+        f"{spread.low:.10g} to {spread.high:.10g}, which do not show what is black and what is "
+        f"white. State that, as with `pixel_range: [{low:.10g}, {high:.10g}]` or "
+        f"`pack --pixel-range {low:.10g} {high:.10g}`"
+    )

@@ -1,19 +1,18 @@
-"""`render` in other processes, since Python's threads take turns with each other and the network.
+"""This module runs `render` in other processes.
 
-They are plain subprocesses. Those of `multiprocessing` would either fork a program that has
-threads, or run its main module again, which a script without a guard does not survive.
+Threads would not do, since they take turns with each other and with the network. The workers
+are plain subprocesses. Those of `multiprocessing` would either fork a program that has threads, or
+run its main module again, which a script without a guard does not survive.
 """
 
 import atexit
 import io
-import logging
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,11 +21,10 @@ from typing import Any, cast
 import numpy as np
 from PIL import ImageFile
 
+from streamtta.errors import InputError
 from streamtta.vision.decode import UnreadableImageError
 from streamtta.vision.preprocessing import Preprocessing
 from streamtta.vision.render import Original, Rendered, render, renderer_version
-
-log = logging.getLogger(__name__)
 
 _Packed = tuple[tuple[int, ...], bytes] | UnreadableImageError
 
@@ -57,7 +55,9 @@ class _Worker:
             self._channel = _channel(ours)
         try:
             if self._receive() != renderer_version():
-                raise OSError("streamtta or a library has changed since this program started")
+                raise OSError(
+                    "streamtta or a library has changed since this program started, so restart it"
+                )
         except OSError:
             self.stop()
             raise
@@ -89,17 +89,14 @@ class _Worker:
 
 _idle: list[_Worker] = []
 """They wait for the next run, since one takes a third of a second to start."""
-_cannot_start = threading.Event()
 
 
 def render_in_process(
     originals: Iterable[Original], preprocessing: Preprocessing, size: tuple[int, int]
 ) -> Iterator[Rendered]:
-    """As `render`. Each thread that calls it at the same time gets a process of its own."""
+    """Do as `render` does. Each thread that calls this at one time gets a process of its own."""
     for group in _groups(originals):
-        if (worker := _free_worker()) is None:
-            yield from render(group, preprocessing, size)
-            continue
+        worker = _free_worker()
         try:
             yield from worker.render(group, preprocessing, size)
         except BaseException:  # its next caller would get the rest of these images
@@ -108,22 +105,21 @@ def render_in_process(
         _idle.append(worker)
 
 
-def _free_worker() -> _Worker | None:
+def _free_worker() -> _Worker:
     with suppress(IndexError):
         while not (worker := _idle.pop()).is_alive:
             worker.stop()
         return worker
     try:
-        return None if _cannot_start.is_set() else _Worker()
+        return _Worker()
     except OSError as error:
-        if not _cannot_start.is_set():
-            _cannot_start.set()
-            log.warning(f"images are loaded on threads, which is slower, since: {error}")
-        return None
+        raise InputError(
+            f"cannot start a process to load images: {error}. `workers: 0` needs none"
+        ) from None
 
 
 def _groups(originals: Iterable[Original]) -> Iterator[list[Original]]:
-    """So that a batch of large files is not in memory all at once."""
+    """Split a batch, so that its large files are not in memory all at once."""
     group, held = [], 0
     for original in originals:
         group.append(original)
@@ -139,7 +135,9 @@ def _packed(rendered: Rendered) -> _Packed:
     return (rendered.shape, rendered.tobytes()) if isinstance(rendered, np.ndarray) else rendered
 
 
-def _unpacked(packed: _Packed) -> Rendered:
+def _unpacked(packed: _Packed | InputError) -> Rendered:
+    if isinstance(packed, InputError):
+        raise packed
     return np.ndarray(packed[0], np.uint8, packed[1]) if isinstance(packed, tuple) else packed
 
 
@@ -167,8 +165,11 @@ def _serve() -> None:
         while True:
             channel.flush()
             ImageFile.LOAD_TRUNCATED_IMAGES, originals, settings = pickle.load(channel)
-            for rendered in render(originals, *settings):
-                pickle.dump(_packed(rendered), channel, 5)
+            try:
+                for rendered in render(originals, *settings):
+                    pickle.dump(_packed(rendered), channel, 5)
+            except InputError as error:
+                pickle.dump(error, channel)
 
 
 if __name__ == "__main__":

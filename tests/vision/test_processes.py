@@ -1,13 +1,15 @@
+import io
 import os
 import signal
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
 from helpers import REPOSITORY, encoded, write
+from PIL import Image
 
+from streamtta import InputError
 from streamtta.vision import processes
 from streamtta.vision.corruptions import EVERY_KIND, Corruption
 from streamtta.vision.decode import UnreadableImageError
@@ -59,14 +61,27 @@ def test_a_process_outlasts_the_signals_that_a_run_defers():
     assert worker.is_alive
 
 
-def test_other_code_on_disk_is_not_used(monkeypatch, caplog):
+def test_other_code_on_disk_is_not_used(monkeypatch):
     monkeypatch.setattr(processes, "_idle", [])
-    monkeypatch.setattr(processes, "_cannot_start", threading.Event())
     monkeypatch.setattr(processes, "renderer_version", lambda: "as it was on import")
-    assert agrees()
-    assert agrees()
+    with pytest.raises(InputError, match="has changed since this program started, so restart it"):
+        agrees()
     assert not processes._idle
-    assert caplog.text.count("has changed since this program started") == 1
+
+
+def test_a_process_that_cannot_start_is_an_error(monkeypatch):
+    monkeypatch.setattr(processes, "_idle", [])
+    monkeypatch.setattr(sys, "executable", "missing-python")
+    with pytest.raises(InputError, match=r"cannot start a process .* `workers: 0` needs none"):
+        agrees()
+
+
+def test_an_unclear_range_stops_the_run_and_is_no_image_to_skip():
+    file = io.BytesIO()
+    Image.fromarray(np.full((4, 4), 3000, np.uint16)).save(file, "PNG")
+    with pytest.raises(InputError, match=r"`pixel_range: \[0, 4095\]`"):
+        list(render_in_process([Original(file.getvalue(), None, [], 0)], *SIZING))
+    assert agrees()
 
 
 def test_a_script_needs_no_guard_and_its_kill_leaves_no_process():
