@@ -1,15 +1,15 @@
-"""What `pack` records beside a domain's shards."""
+"""The manifest, in which `pack` records what a domain's shards hold."""
 
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from streamtta.errors import InputError
-from streamtta.files import check_format
+from streamtta.files import atomic_write, check_format
+from streamtta.migrate.manifests import upgrade_manifest
 from streamtta.vision.decode import PixelRange
 
-FORMAT = 3
+FORMAT = 4
 NAME = "streamtta.json"
 
 
@@ -23,27 +23,35 @@ class Manifest:
     pixel_range: PixelRange | None = None
     is_log: bool = False
     """Whether a table of the samples' columns lies beside the shards."""
+    settled: bool | None = None
+    """Whether the user or the source fixed how the classes are numbered, if `pack` said so."""
 
     def write(self, folder: Path) -> None:
-        """In the lowest format that says it all, so that older releases can read the shards."""
-        content: dict[str, Any] = {"format": 1, "classes": self.classes, "shards": self.shards}
-        if self.unlabelled or self.pixel_range or self.is_log:
-            content.update(format=2, unlabelled=self.unlabelled, pixel_range=self.pixel_range)
-        if self.is_log:
-            content.update(format=FORMAT, log=True)
-        (folder / NAME).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        content = {
+            "format": FORMAT,
+            "classes": self.classes,
+            "settled": self.settled,
+            "shards": self.shards,
+            "unlabelled": self.unlabelled,
+            "pixel_range": self.pixel_range,
+            "log": self.is_log,
+        }
+        with atomic_write(folder / NAME) as file:
+            file.write(json.dumps(content, indent=1).encode() + b"\n")
 
 
 def parse_manifest(data: bytes, where: object) -> Manifest:
     try:
-        content = json.loads(data)
-        if content["format"] not in (1, 2):
-            check_format(where, content["format"], FORMAT)
-        classes = content["classes"] and tuple(map(str, content["classes"]))
-        shards = {Path(name).name: int(count) for name, count in content["shards"].items()}
-        unlabelled = {name: int(count) for name, count in content.get("unlabelled", {}).items()}
-        ends = content.get("pixel_range")
-        pixel_range = ends and (float(ends[0]), float(ends[1]))
-        return Manifest(classes, shards, unlabelled, pixel_range, bool(content.get("log")))
+        content = upgrade_manifest(json.loads(data))
+        check_format(where, content["format"], FORMAT)
+        ends = content["pixel_range"]
+        return Manifest(
+            classes=content["classes"] and tuple(map(str, content["classes"])),
+            shards={Path(name).name: int(count) for name, count in content["shards"].items()},
+            unlabelled={name: int(count) for name, count in content["unlabelled"].items()},
+            pixel_range=ends and (float(ends[0]), float(ends[1])),
+            is_log=bool(content["log"]),
+            settled=content["settled"],
+        )
     except (ValueError, LookupError, TypeError, AttributeError):
         raise InputError(f"{where} is damaged; pack the domain again") from None

@@ -38,6 +38,16 @@ class Sample(NamedTuple):
     """The one that it was packed with."""
 
 
+class RangeEnd(NamedTuple):
+    """Where an open range, such as `{00000..99999}.tar`, was found to end."""
+
+    pattern: str
+    """The range as it was written, without secrets."""
+    last: str
+    """The file name of its last shard."""
+    shards: int
+
+
 class Samples:
     """Local shards are indexed at once, and remote ones when they are first needed."""
 
@@ -60,12 +70,20 @@ class Samples:
 
         named: list[Shard] = []
         self._shards: list[Shard] = []
+        self.range_ends: list[RangeEnd] = []
         root = Location(root).with_secrets
         for pattern in (Location(each).with_secrets for each in patterns):
             shards = [shard_at(location) for location in locate(pattern, root)]
             named += shards
             open_ended = is_open_ended(pattern) and shards[0].is_remote
-            self._shards += survey.present(shards) if open_ended else shards
+            self._shards += (shards := survey.present(shards) if open_ended else shards)
+            if is_open_ended(pattern):
+                self.range_ends.append(RangeEnd(urls.public(pattern), shards[-1].name, len(shards)))
+        claims = {packed and packed.settled for packed in manifests.values()}
+        self.settled = False if False in claims else None if None in claims else True
+        """Whether the numbering of the classes is fixed. It is None unless the manifests say."""
+        self.whole = self
+        """The samples before any were left out by `only` or `listed_in`."""
         self.class_names = agreed_classes(
             {urls.public(folder): packed.classes for folder, packed in manifests.items() if packed}
         )
@@ -79,6 +97,11 @@ class Samples:
 
     def __len__(self) -> int:
         return self.reach(2**62)
+
+    @property
+    def locations(self) -> list[str]:
+        """Each shard's path or URL, without secrets."""
+        return [str(shard) for shard in self._shards]
 
     @property
     def size_is_known(self) -> bool:
