@@ -41,7 +41,7 @@ def watched(
 def _judge(share: float, effort: Effort, workers: int) -> None:
     if share >= _WORTH_TELLING and (advice := _advice(effort, workers)) not in _given:
         _given.add(advice)
-        log.warning(f"this run is waiting for its images {share:.0%} of the time. {advice}")
+        log.info(f"This run is waiting for its images {share:.0%} of the time. {advice}")
 
 
 def _advice(effort: Effort, workers: int) -> str:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from torch.autograd.graph import register_multi_grad_hook
 
 from streamtta.learners.base import Learner
 from streamtta.models.classifier import Classifier, Prediction
@@ -39,9 +40,13 @@ class Meter:
 
     def _note(self, seen: Prediction) -> None:
         if self._on:
-            self._add("forward", len(seen.logits))
-            if seen.logits.requires_grad:
-                seen.logits.register_hook(lambda gradient: self._add("backward", len(gradient)))
+            images = len(seen.logits)
+            self._add("forward", images)
+            # A backward pass counts once, whether its loss uses the logits, the features or both.
+            if outputs := [each for each in (seen.logits, seen.features) if each.requires_grad]:
+                register_multi_grad_hook(
+                    outputs, lambda _: self._add("backward", images), mode="any"
+                )
 
     def _add(self, kind: str, images: int) -> None:
         self.counts[kind] += images

@@ -10,14 +10,15 @@ DECODING = Effort(seconds=1, files=0.1)
 
 
 @pytest.fixture(autouse=True)
-def four_cores_and_no_advice_yet(monkeypatch):
+def four_cores_and_no_advice_yet(monkeypatch, caplog):
+    caplog.set_level("INFO", "streamtta")
     monkeypatch.setattr(bottleneck, "usable_cores", lambda: 4)
     monkeypatch.setattr(bottleneck, "_given", set())
 
 
 @pytest.fixture
 def play(monkeypatch, caplog):
-    """The warnings of a run with these waits, whose steps take a second each."""
+    """The advice in a run with these waits, whose steps take a second each."""
     clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(bottleneck, "time", clock)
 
