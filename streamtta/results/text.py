@@ -1,20 +1,33 @@
-"""Users' names, where a locale, a terminal or a font cannot show every character."""
+"""These functions keep users' text as text, in a terminal, a table or a plot."""
 
-from collections.abc import Callable
+import re
+from pathlib import Path
 
-from anyascii import anyascii
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+"""They move the cursor, break the line or reverse the direction of the text after them."""
 
 
 def readable(text: str) -> str:
-    """A file name or an argument as it was typed. In the C locale Python leaves it undecoded."""
+    """Return a file name or an argument as it was typed. The C locale leaves it undecoded."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def escape_csv_formula(text: str) -> str:
-    """For a cell of a CSV file, which a spreadsheet might otherwise run as a formula."""
+def printable(text: str) -> str:
+    r"""Write each control character as its backslash escape, such as `\n` or `\x1b`."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def csv_cell(text: str) -> str:
+    """Return the text on one line, so that no spreadsheet runs it as a formula."""
+    text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def spelt(text: str, can_show: Callable[[str], bool]) -> str:
-    """With Latin letters for the characters that cannot be shown: 噪声 becomes ZaoSheng."""
-    return "".join(each if can_show(each) else anyascii(each) for each in text)
+def render_page(template: Path, **values: object) -> str:
+    """Fill in an HTML template. No value is taken for markup."""
+    import jinja2  # Every command imports this module, and few of them write a page.
+
+    page = template.read_text(encoding="utf-8")
+    return jinja2.Template(
+        page, autoescape=True, finalize=lambda value: printable(str(value))
+    ).render(values)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from helpers import CNG
 from made_up import AWKWARD, make_up
-from matplotlib import font_manager
 
 import streamtta
 from streamtta import InputError, plot
@@ -51,16 +50,14 @@ def test_a_pdf_fits_a_column_has_real_text_and_leaves_the_callers_settings_alone
     assert b"/Type3" not in written
 
 
-def test_long_names_and_names_that_no_font_has_stay_legible(monkeypatch):
-    shipped = [f for f in font_manager.fontManager.ttflist if matplotlib.get_data_path() in f.fname]
-    monkeypatch.setattr(font_manager.fontManager, "ttflist", shipped)
-    for learner in "方法", "の", "long " * 60:  # the STIX fonts have の, and DejaVu Sans does not
+def test_long_names_and_names_that_no_font_has_stay_legible():
+    for learner in "\U00010fff", "Ωж", "a\nb\x1b[2J", "long " * 60:  # No font has the first.
         make_up("out", learner, [1, 7], domain="很长的名字" * 20)
     for width in 3.3, 9.5:
         figure = plot("out", "error.png", width=width)
         figure.draw_without_rendering()
         (axes,) = figure.axes
-        assert {"FangFa: 20.0%", "の: 20.0%"} < set(legend(axes))
+        assert {r"\U00010fff: 20.0%", "Ωж: 20.0%", r"a\nb\x1b[2J: 20.0%"} < set(legend(axes))
         assert (axes.bbox.size / figure.dpi > [0.45 * width, 1.4]).all()
         assert figure.bbox.padded(1).count_contains(axes.get_tightbbox().corners()) == 4
 

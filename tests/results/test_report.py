@@ -109,6 +109,25 @@ def test_names_stay_text_in_every_format(capsys):
     assert "http" not in page
 
 
+def test_control_characters_stay_text_in_every_format(capsys):
+    cell = "a\x1b[2J\r\n\nb\u202e"
+    for learner in "source", "mine":
+        make_up("out", learner, [5, 5], domain=cell, record={"class_names": ["cat", cell]})
+    report("out")
+    assert r"a\x1b[2J\r\n\nb\u202e" in capsys.readouterr().out
+    expected = {
+        "md": r"a\\x1b\[2J\\r\\n\\nb\\u202e",
+        "tex": r"a\textbackslash{}x1b[2J\textbackslash{}r",
+        "html": r"a\x1b[2J\r\n\nb\u202e",
+        "csv": r"a\x1b[2J\r\n\nb\u202e",
+    }
+    for suffix, shown in expected.items():
+        report("out", f"report.{suffix}", by="domain")
+        text = Path(f"report.{suffix}").read_bytes().decode()
+        assert shown in text
+        assert not set("\x1b\r\u202e") & set(text)
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_report_compiles():
     make_up("out", "source", [5, 5])
@@ -220,6 +239,21 @@ def test_what_sets_a_learner_apart_is_marked(learner, settings, mark):
     assert f"| {learner} | {mark} | **10.0** |" in markdown("out")
 
 
+def test_a_learner_that_hardly_learnt_is_marked():
+    make_up("out", "source", [5, 5], record={"cost": {"backward": 0}})
+    make_up("out", "picky", [1, 1], steps={"chosen_share": [0.12] + [0] * 11})
+    make_up("out", "keen", [1, 1], steps={"chosen_share": [None, 0.02] * 6})
+    make_up("out", "single", [1, 1], steps={"chosen_share": [1] + [0] * 11})
+    make_up("out", "undone", [1, 1], steps={"chosen_share": [1] * 12, "recovered": [1] * 12})
+    make_up("out", "plugin", [1, 1], record={"cost": {"backward": 0.04}})
+    report("out", "report.csv")
+    with open("report.csv") as file:
+        marked = {r["learner"] for r in csv.DictReader(file) if "hardly learnt" in r["protocol"]}
+    assert marked == {"picky", "undone", "plugin"}
+    assert float(figures("out")["picky", "metric", "learnt from"]) == pytest.approx(0.01)
+    assert "| picky | helps | hardly learnt | +40.0 |" in markdown("out")
+
+
 def test_samples_without_a_label_are_counted_and_never_graded():
     unlabelled = [*range(100, 700), *range(1000, 1200)]
     make_up("out", "source", [5, 5], unlabelled=unlabelled)
@@ -250,7 +284,7 @@ def test_names_that_are_not_ascii_print_in_the_c_locale():
     plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
     command = [sys.executable, "-m", "streamtta", "report", ".", "--baseline", "方法"]
     printed = subprocess.check_output(command, env=plain, cwd="结果").decode()
-    assert all(word in printed for word in ("JieGuo", "beat FangFa?", "Wu", "+-"))
+    assert all(word in printed for word in (r"\u7ed3\u679c", r"beat \u65b9\u6cd5?", r"\u96fe"))
 
 
 def test_a_wide_table_is_split_in_html_so_that_nothing_is_clipped():

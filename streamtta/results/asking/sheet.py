@@ -11,7 +11,7 @@ from streamtta.errors import InputError
 from streamtta.files import atomic_write
 from streamtta.packing.sheets import MISSING, read_sheet
 from streamtta.results.store.record import Record
-from streamtta.results.text import escape_csv_formula
+from streamtta.results.text import csv_cell
 from streamtta.stream.labels import UNKNOWN, numbers_of
 
 COLUMNS = ("id", "key", "path", "label")
@@ -63,10 +63,8 @@ def write_rows(path: Path, rows: list[Row]) -> None:
     names = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row.cells)]))
     buffer = io.StringIO()
     writer = csv.writer(buffer)
-    writer.writerow(map(escape_csv_formula, names))
-    writer.writerows(
-        [escape_csv_formula(row.cells.get(name, "")) for name in names] for row in rows
-    )
+    writer.writerow(map(csv_cell, names))
+    writer.writerows([csv_cell(row.cells.get(name, "")) for name in names] for row in rows)
     text = buffer.getvalue()
     with atomic_write(path) as file:  # Excel needs the mark to read more than ASCII
         file.write(text.encode("ascii" if text.isascii() else "utf-8-sig"))

@@ -12,6 +12,7 @@ from streamtta.results.metrics import series, unlabelled
 from streamtta.results.metrics.diagnostics import labelled_in
 from streamtta.results.metrics.evidence import Finding, Part
 from streamtta.results.metrics.groups import Group
+from streamtta.results.metrics.marks import chosen_shares
 from streamtta.results.metrics.verdict import Verdict
 from streamtta.results.store.folder import count_errors, graded
 from streamtta.results.store.runs import Run
@@ -94,7 +95,7 @@ def ms_per_sample(run: Run) -> float:
 
 
 def _working_ms(run: Run) -> float:
-    """Without the wait for images, which the first release did not record."""
+    """Return the time of all steps, less the wait for their images."""
     seconds = pc.sum(run.table("steps", ["seconds"])["seconds"]).as_py() or 0
     return 1000 * (seconds - run.record.cost.get("waited_seconds", 0))
 
@@ -144,12 +145,13 @@ def _add_steps(scores: Scores, run: Run) -> None:
     def total(column: str, table: pa.Table = steps) -> float:
         return pc.sum(table[column]).as_py() or 0
 
-    settings, cost = run.record.settings, run.record.cost
+    settings, cost, chosen = run.record.settings, run.record.cost, chosen_shares(run)
     costs = {
         **{name: cost.get(key) for key, name in _COSTS.items()},
         "ms per sample": ms_per_sample(run),
         "ms per step": _working_ms(run) / len(steps),
         "adapted on": total("adapted") / len(steps) if settings.budget else None,
+        "learnt from": float(chosen.mean()) if len(chosen) else None,
         "alarms": total("alarm") if settings.guard else None,
         "non-finite": total("nonfinite") or None,
         "skipped": total("skipped") or None,

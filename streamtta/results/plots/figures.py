@@ -17,7 +17,7 @@ from matplotlib.text import Text
 
 from streamtta.errors import InputError
 from streamtta.files import atomic_write
-from streamtta.results.plots.fonts import families_for
+from streamtta.results.plots.fonts import font_families
 
 # Okabe and Ito's colours, less the yellow that vanishes on white.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -46,7 +46,7 @@ def apply_style(axes: Axes, font_size: float) -> None:
 def style_texts(artist: Artist) -> None:
     for text in artist.findobj(Text):
         # A name may hold dollar signs.
-        text.set(parse_math=False, usetex=False, fontfamily=families_for(text.get_text()))
+        text.set(parse_math=False, usetex=False, fontfamily=font_families())
 
 
 def save_figure(figure: Figure, path: Path) -> None:

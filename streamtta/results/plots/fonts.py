@@ -1,36 +1,35 @@
-"""Users' names as legible text: in a font that has their characters, and of a length that fits."""
+"""These functions make users' names legible in a plot, and short enough to fit."""
 
-import logging
 import textwrap
 from functools import cache
 
 from matplotlib import font_manager
-from matplotlib.ft2font import FT2Font
 from rich.cells import cell_len
 
-from streamtta.results.text import spelt
+from streamtta.results.text import printable
 
-log = logging.getLogger(__name__)
+_FAMILIES = (
+    *("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "WenQuanYi Zen Hei"),
+    *("Noto Sans Devanagari", "Noto Sans Thai", "PingFang SC", "Arial Unicode MS"),
+    *("Microsoft YaHei", "Malgun Gothic", "Nirmala UI"),
+)
+"""The first comes with Matplotlib. The others cover further scripts on Linux, macOS and Windows."""
 
-_USUAL = "DejaVu Sans"
-"""It comes with Matplotlib."""
 
-
-def families_for(text: str) -> list[str]:
-    """Installed fonts that between them have the characters of `text`."""
-    return list(dict.fromkeys([_USUAL, *filter(None, map(_family_with, text))]))
+@cache
+def font_families() -> list[str]:
+    """List the installed families. Matplotlib draws each character in the first that has it."""
+    installed = font_manager.get_font_names()
+    return [family for family in _FAMILIES if family in installed]
 
 
 def legible(text: str) -> str:
-    """Characters that no installed font has are spelt in Latin letters, not drawn as boxes."""
-    shown = spelt(text, lambda character: bool(_family_with(character)))
-    if shown != text:
-        _warn_once()
-    return shown
+    """Write the characters that would be drawn as empty boxes as backslash escapes."""
+    return "".join(c if ord(c) in _drawable() else ascii(c)[1:-1] for c in printable(text))
 
 
 def shortened(name: str, width: int) -> str:
-    """Cut in the middle, since names often differ at their ends. Wide characters count twice."""
+    """Cut a name in the middle, since names often differ at their ends."""
     name = legible(name)
     if cell_len(name) <= width:
         return name
@@ -43,32 +42,7 @@ def wrapped(text: str, width: int) -> str:
     return textwrap.fill(text, width * len(text) // max(cell_len(text), 1) or 1)
 
 
-def _family_with(character: str) -> str | None:
-    if character.isascii():
-        return _USUAL
-    fonts = sorted(
-        font_manager.fontManager.ttflist, key=lambda font: (font.name != _USUAL, font.name)
-    )
-    for font in fonts:
-        upright = font.style == "normal" and font.weight in (400, "normal")
-        # Last Resort fonts claim every character, and draw it as a box.
-        placeholder = "lastresort" in font.name.lower().replace(" ", "")
-        if upright and not placeholder and ord(character) in _characters(font.fname):
-            return font.name
-    return None
-
-
 @cache
-def _characters(path: str) -> frozenset[int]:
-    try:
-        return frozenset(FT2Font(path).get_charmap())
-    except OSError:  # Matplotlib's list outlives a font that was removed
-        return frozenset()
-
-
-@cache
-def _warn_once() -> None:
-    log.warning(
-        "no installed font has all the characters of some names, so plots spell them in Latin "
-        "letters; install one, such as Noto Sans CJK, and delete Matplotlib's fontlist cache"
-    )
+def _drawable() -> set[int]:
+    fonts = (font_manager.get_font(font_manager.findfont(family)) for family in font_families())
+    return {code for font in fonts for code in font.get_charmap()}

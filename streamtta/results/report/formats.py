@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import jinja2
 import rich.box
 import rich.table
 from rich.console import Console
@@ -22,7 +21,7 @@ from streamtta.results.metrics.scores import Scores
 from streamtta.results.metrics.verdict import judge
 from streamtta.results.report.table import Cell, Table
 from streamtta.results.report.verdicts import part_name
-from streamtta.results.text import escape_csv_formula, spelt
+from streamtta.results.text import csv_cell, printable, render_page
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -72,6 +71,7 @@ def print_table(console: Console, whole: Table) -> None:
 
 
 def print_text(console: Console, text: str) -> None:
+    """Print one line, which may be wrapped."""
     console.print(Text(_printable(console, text)))
 
 
@@ -85,13 +85,12 @@ def print_report(console: Console, report: Report) -> None:
 
 
 def _printable(console: Console, text: str) -> str:
-    """What the terminal's encoding lacks is spelt in ASCII."""
-    return spelt(text, lambda character: bool(character.encode(console.encoding, "ignore")))
+    return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def markdown(report: Report) -> str:
     def escaped(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~#$]|:(?=/))", r"\\\1", " ".join(text.split()))
+        return re.sub(r"([\\`*_\[\]<>|&~#$]|:(?=/))", r"\\\1", printable(text).strip())
 
     def line(cells: list[Cell]) -> str:
         texts = (f"**{escaped(text)}**" if best else escaped(text) for text, best in cells)
@@ -114,14 +113,17 @@ def markdown(report: Report) -> str:
 def latex(report: Report) -> str:
     """A whole document, whose tables need only booktabs."""
 
+    def escaped(text: str) -> str:
+        return printable(text).translate(_LATEX)
+
     def line(cells: list[Cell]) -> str:
         # The braces keep a name that starts with [ or * from joining the line break before it.
-        texts = ("\\textbf" * best + f"{{{text.translate(_LATEX)}}}" for text, best in cells)
+        texts = ("\\textbf" * best + f"{{{escaped(text)}}}" for text, best in cells)
         return " & ".join(texts) + r" \\"
 
     lines = [r"\documentclass{article}", r"\usepackage[T1]{fontenc}", r"\usepackage{booktabs}"]
     lines += [r"\usepackage[landscape,margin=2cm]{geometry}", r"\begin{document}"]
-    lines += [rf"\noindent {warning.translate(_LATEX)}\par" for warning in report.warnings]
+    lines += [rf"\noindent {escaped(warning)}\par" for warning in report.warnings]
     for section in report.sections:
         for table in (
             part for whole in section.tables if whole.rows for part in whole.split(_LATEX_WIDTH)
@@ -129,7 +131,7 @@ def latex(report: Report) -> str:
             caption = f"{section.title}: {table.title}. {table.note}".replace("?.", "?").strip()
             columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
             lines += ["", r"\begin{table}[!ht]", r"\centering\small"]
-            lines += [rf"\caption{{{caption.translate(_LATEX)}}}\smallskip"]
+            lines += [rf"\caption{{{escaped(caption)}}}\smallskip"]
             lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
             lines += [line(list(map(Cell, table.header))), r"\midrule", *map(line, table.rows)]
             lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
@@ -138,56 +140,41 @@ def latex(report: Report) -> str:
 
 
 def csv_text(report: Report) -> str:
-    """One figure to a row, unrounded, with shares from 0 to 1."""
+    """Write one figure to a row, unrounded, with shares from 0 to 1."""
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerow(["stream", "learner", "protocol", "table", "column", "value", "deviation", "n"])
-    for section in report.sections:
-        for scores in section.scores:
-            marks = ", ".join(scores.group.protocol)
-            who = [
-                escape_csv_formula(section.title),
-                escape_csv_formula(scores.group.name),
-                escape_csv_formula(marks),
-            ]
-            for column, value in scores.verdict._asdict().items() if scores.verdict else ():
-                writer.writerow([*who, "verdict", column, value, "", len(scores.group.runs)])
-            if scores.baseline:
-                writer.writerow(
-                    [*who, "verdict", "baseline", escape_csv_formula(scores.baseline.name), "", ""]
-                )
-                writer.writerow([*who, "verdict", "metric", report.question.metric, "", ""])
-            writer.writerows([*who, *row, "", ""] for row in _parts(scores, report.question.by))
-            for (table, column), values in scores.values.items():
-                deviation = statistics.stdev(values) if len(values) > 1 else ""
-                figures = [statistics.fmean(values), deviation, len(values)]
-                writer.writerow([*who, table, escape_csv_formula(column), *figures])
-    for learner in report.standings:
-        for column, value in learner.summary.items():
-            writer.writerow(
-                [
-                    "",
-                    escape_csv_formula(learner.name),
-                    "",
-                    "across",
-                    column,
-                    value,
-                    "",
-                    len(learner.on),
-                ]
-            )
-    writer.writerows(
-        ["", "", "", "warning", "", escape_csv_formula(text), "", ""] for text in report.warnings
-    )
+    for row in _csv_rows(report):
+        writer.writerow(csv_cell(cell) if isinstance(cell, str) else cell for cell in row)
     return buffer.getvalue()
 
 
-def _parts(scores: Scores, by: str | None) -> Iterator[tuple[str, str, object]]:
+def _csv_rows(report: Report) -> Iterator[tuple[object, ...]]:
+    yield "stream", "learner", "protocol", "table", "column", "value", "deviation", "n"
+    for section in report.sections:
+        for scores in section.scores:
+            who = section.title, scores.group.name, ", ".join(scores.group.protocol)
+            yield from ((*who, *row) for row in _learner_rows(scores, report.question))
+    for learner in report.standings:
+        for column, value in learner.summary.items():
+            yield "", learner.name, "", "across", column, value, "", len(learner.on)
+    for text in report.warnings:
+        yield "", "", "", "warning", "", text, "", ""
+
+
+def _learner_rows(scores: Scores, question: Question) -> Iterator[tuple[object, ...]]:
+    for column, value in scores.verdict._asdict().items() if scores.verdict else ():
+        yield "verdict", column, value, "", len(scores.group.runs)
+    if scores.baseline:
+        yield "verdict", "baseline", scores.baseline.name, "", ""
+        yield "verdict", "metric", question.metric, "", ""
     for part in scores.hurt:
-        yield "hurt", escape_csv_formula(part_name(scores, part)), part.gain and part.gain.value
-    for part in scores.parts_by(by):
+        yield "hurt", part_name(scores, part), part.gain and part.gain.value, "", ""
+    for part in scores.parts_by(question.by):
         for figure, value in judge(part.gain)._asdict().items() if part.gain else ():
-            yield f"by:{figure}", escape_csv_formula(part_name(scores, part)), value
+            yield f"by:{figure}", part_name(scores, part), value, "", ""
+    for (table, column), values in scores.values.items():
+        deviation = statistics.stdev(values) if len(values) > 1 else ""
+        yield table, column, statistics.fmean(values), deviation, len(values)
 
 
 def html(report: Report) -> str:
@@ -198,7 +185,5 @@ def html(report: Report) -> str:
         draw_errors([scores.group for scores in section.scores]).savefig(buffer, format="svg")
         return base64.b64encode(buffer.getvalue()).decode()
 
-    page = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
-    return jinja2.Template(page, autoescape=True).render(
-        report=report, picture=picture, width=_HTML_WIDTH
-    )
+    template = Path(__file__).with_name("report.html")
+    return render_page(template, report=report, picture=picture, width=_HTML_WIDTH)

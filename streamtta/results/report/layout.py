@@ -24,7 +24,11 @@ _COSTS = {
 _COUNTS = ("recovery", "collapse at", "alarms", "non-finite", "skipped", "unlabelled", "unknown")
 _PLAIN_NUMBERS = _COSTS | dict.fromkeys(_COUNTS, ",.0f")
 """All other figures are shares, and are shown in percent."""
-_UNITS = {"recovery": "recovery, samples", "adapted on": "adapted on, %"}
+_UNITS = {
+    "recovery": "recovery, samples",
+    "adapted on": "adapted on, %",
+    "learnt from": "learnt from, %",
+}
 _MAX_MOMENTS = 12
 
 
@@ -57,7 +61,7 @@ def figure_tables(scores: list[Scores]) -> list[Table]:
         return figures(title, scores, [("metric", name) for name in names])
 
     means = (f"mean over {units}" for units in ("domains", "samples", "classes"))
-    events = ("adapted on", "alarms", "non-finite", "skipped", "unlabelled")
+    events = ("adapted on", "learnt from", "alarms", "non-finite", "skipped", "unlabelled")
     cost = metrics("Cost", *_COSTS)
     if "forward passes" in cost.header:
         cost = cost.with_notes("Passes are those of the network, for each sample learnt from.")

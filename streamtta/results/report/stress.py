@@ -55,7 +55,8 @@ def print_stress(
         *([sentence(learner, outcomes, skips, breaks or [])] for learner in learners),
     ]
     for lines in filter(None, paragraphs):
-        print_text(console, "\n".join(["", *lines]))
+        for line in "", *lines:
+            print_text(console, line)
 
 
 def sentence(
