@@ -61,6 +61,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def some(names: Sequence[object], limit: int = 5) -> str:
-    """The first few of a list that may be long."""
-    shown = ", ".join(map(str, names[:limit]))
+    """List the first few names. One with a newline or an escape character is quoted and escaped."""
+    shown = ", ".join(
+        text if text.isprintable() else repr(text) for text in map(str, names[:limit])
+    )
     return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown

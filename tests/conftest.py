@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch starts its threads; tests run side by side
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -65,3 +66,11 @@ def usual_logging():
     log = logging.getLogger("streamtta")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts a background job with SIGINT ignored, so each test sets the usual handler."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)

@@ -78,6 +78,11 @@ def plain_tasks(
         yield Task(segment, rows, step, segment.number, position, more=tuple(more))
 
 
+def probe_seed(run_seed: int) -> int:
+    """Return the seed that picks a run's probed images, which are the same at every probe."""
+    return derive_seed(run_seed, "probe")
+
+
 @dataclass(frozen=True)
 class Schedule:
     data: StreamData
@@ -160,5 +165,5 @@ class Schedule:
 
     def _probes(self, step: int, number: int, position: int) -> Iterator[Task]:
         for data in self.probe_data:
-            for task in plain_tasks(data, derive_seed(self.seed, "probe"), self.rules.batch_size):
+            for task in plain_tasks(data, probe_seed(self.seed), self.rules.batch_size):
                 yield Task(task.segment, task.rows, step, number, position, probed=True)

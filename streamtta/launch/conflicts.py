@@ -14,8 +14,6 @@ from streamtta.runs.claim import REDO, locked
 
 log = logging.getLogger(__name__)
 
-OTHER_CODE = "made by other built-in code"
-
 
 def settle_conflicts(
     planned: list[Planned], out: Path, overwrite: bool, redo: Collection[str]
@@ -36,7 +34,7 @@ def settle_conflicts(
                 conflicts[f"\n  {run.record.learner}: {some(changes)}"] = None
                 marks[folder] = run, {"outdated": some(changes, 2)}
         elif plan:
-            marks[folder] = run, _refreshed(run.record, plan.record)
+            marks[folder] = run, _refreshed(plan.record)
     if conflicts and not overwrite:
         raise InputError(
             f"{out} holds runs that were made otherwise, or are damaged:{''.join(conflicts)}\n"
@@ -44,7 +42,9 @@ def settle_conflicts(
         )
     for folder, (run, update) in marks.items():
         _mark(folder, run, update)
-    _warn_of_older_code([run.record.model_copy(update=to) for run, to in marks.values() if run])
+    _warn_of_other_versions(
+        [run.record.model_copy(update=to) for run, to in marks.values() if run and run.finished]
+    )
 
 
 def mark_for_redoing(run: Run) -> None:
@@ -79,14 +79,9 @@ def _changes(run: Run, planned: list[Planned]) -> list[str]:
     return min((differences(run.record, plan.record, same) for plan in planned), key=len)
 
 
-def _refreshed(old: Record, new: Record) -> dict[str, Any]:
-    """A change in our own code may be an upgrade, so it is told and does not outdate the run."""
-    notes = list(new.notes)
-    before, now = (record.own_code or "" for record in (old, new))
-    if before != now and before.partition(":")[0] == now.partition(":")[0]:
-        notes.append(OTHER_CODE)
-    told = {"notes": tuple(notes), "tuning": new.tuning, "published": new.published}
-    return {"outdated": None, **told}
+def _refreshed(new: Record) -> dict[str, Any]:
+    """Return the fields to update in the record of a stored run that is kept."""
+    return {"outdated": None, "tuning": new.tuning, "published": new.published}
 
 
 def _mark(folder: Path, run: Run | None, update: dict[str, Any]) -> None:
@@ -99,11 +94,10 @@ def _mark(folder: Path, run: Run | None, update: dict[str, Any]) -> None:
             (folder / "run.json").unlink()
 
 
-def _warn_of_older_code(records: list[Record]) -> None:
-    by_note: dict[str, dict[str, None]] = {}
-    for record in records:
-        for note in record.notes:
-            if note.startswith(OTHER_CODE) and not record.outdated:
-                by_note.setdefault(note, {})[record.learner] = None
-    for note, learners in by_note.items():
-        log.warning(f"{some(list(learners))} was {note}; it is kept, unless you name it in --redo")
+def _warn_of_other_versions(records: list[Record]) -> None:
+    marked = [each.learner for each in records if each.version_mark and not each.outdated]
+    if learners := some(list(dict.fromkeys(marked))):
+        log.warning(
+            f"Another version of streamtta made the stored runs of {learners}. They are kept, "
+            "marked, and never pooled with new runs; --redo LEARNER replaces them"
+        )

@@ -1,6 +1,5 @@
 """From a scenario to its jobs, finding all that can be found wrong before any adapting starts."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,9 +8,10 @@ from typing import Any
 
 import torch
 
-from streamtta.adapt.recipe import can_use_source_data, options_of, with_needed_source_data
-from streamtta.errors import InputError, some, unknown
+from streamtta.adapt.recipe import options_of, with_needed_source_data
+from streamtta.errors import InputError, unknown
 from streamtta.evaluate.experiment import Experiment, ExperimentCache
+from streamtta.evaluate.leakage import without_graded_source_images
 from streamtta.files import PathLike
 from streamtta.launch.memory import refuse_absurd_state
 from streamtta.learners.base import studies_labels
@@ -27,8 +27,6 @@ from streamtta.scenario.load import Point, load_points
 from streamtta.scenario.messages import located
 from streamtta.scenario.schema import LearnerEntry
 from streamtta.stream.definition import Stream
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,10 @@ def plan_jobs(
                 _try_building(first, experiment)
                 _check_source_labels(learner, experiment)
             for job in (replace(first, seed=seed) for seed in point.scenario.seeds):
+                if learner.source_data:
+                    with located(point.tree, "source_data"):  # it raises if too few are left
+                        without_graded_source_images(experiment, job.seed)
                 planned.append(Planned(job, record_for(job, experiment)))
-    _warn_of_source_data(planned)
     return planned
 
 
@@ -119,25 +119,3 @@ def _try_building(job: Job, experiment: Experiment) -> None:
     with recipe.seeded("start"):
         refuse_absurd_state(recipe, experiment.loader.size)
         recipe.build_learner(recipe.classifier(experiment.loader.size))
-
-
-def _warn_of_source_data(planned: list[Planned]) -> None:
-    def labels(plans: Iterable[Planned]) -> str:
-        return some(list(dict.fromkeys(plan.job.label for plan in plans)))
-
-    if withheld := labels(
-        plan
-        for plan in planned
-        if plan.job.scenario.source_data
-        and can_use_source_data(plan.job.learner)
-        and "source_data" not in plan.job.learner.model_fields_set
-    ):
-        log.warning(
-            f"{withheld} could use the scenario's `source_data`, and runs without it; give it "
-            "`source_data: true`, or `false` to confirm that"
-        )
-    for note in dict.fromkeys(note for plan in planned for note in plan.record.notes):
-        log.warning(
-            f"{labels(plan for plan in planned if note in plan.record.notes)}: {note}, so the "
-            "learner sees them beforehand; name a domain of other images in `source_data`"
-        )

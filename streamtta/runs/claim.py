@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -12,7 +13,7 @@ from streamtta.errors import InputError, some
 from streamtta.evaluate.experiment import Experiment
 from streamtta.files import remove_partial_files
 from streamtta.results.store.differences import differences
-from streamtta.results.store.record import Record
+from streamtta.results.store.record import EarlierPart, Record, same_behaviour
 from streamtta.results.store.runs import read_run
 from streamtta.results.store.tables import SCHEMAS, parts_of
 from streamtta.runs import resume
@@ -43,7 +44,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def claim(job: Job, experiment: Experiment) -> Record | None:
-    """Write the run's record, unless it has finished. The folder must be locked."""
+    """Make a locked folder ready for a run, and return its record, or None if it has finished."""
     record, earlier = record_for(job, experiment), read_run(job.folder)
     if earlier is None or earlier.record.outdated:
         earlier = None
@@ -66,11 +67,38 @@ def claim(job: Job, experiment: Experiment) -> Record | None:
             "deterministic": scenario.deterministic,
         },
     }
-    if earlier and (job.folder / resume.NAME).exists():  # its first part stays as it was made
-        update |= earlier.record.model_dump(include={"own_code", "notes"})
     record = record.model_copy(update=update)
-    record.write(job.folder)
+    if earlier and (job.folder / resume.NAME).exists():
+        # The stored record still describes the steps so far, until `record_resumption` adds to it.
+        update_record(job.folder, status="running", error=None)
+    else:
+        record.write(job.folder)
     return record
+
+
+def record_resumption(folder: Path, record: Record, step: int) -> None:
+    """Write the record of a run that resumes at `step`. It keeps how earlier steps were made."""
+    stored = _stored_record(folder)
+    parts = stored.earlier_parts
+    unchanged = (
+        same_behaviour(stored.behaviour, record.behaviour)
+        and stored.device == record.device
+        and stored.arithmetic.items() <= record.arithmetic.items()
+    )
+    if not unchanged and step > max((part.until_step for part in parts), default=0):
+        made = stored.model_dump(include={"behaviour", "versions", "device", "arithmetic"})
+        parts = (*parts, EarlierPart(until_step=step, **made))
+    record.model_copy(update={"earlier_parts": parts, "notes": stored.notes}).write(folder)
+
+
+def update_record(folder: Path, **fields: Any) -> None:
+    _stored_record(folder).model_copy(update=fields).write(folder)
+
+
+def _stored_record(folder: Path) -> Record:
+    if (run := read_run(folder)) is None:
+        raise InputError(f"{folder / 'run.json'} was deleted during the run")
+    return run.record
 
 
 def _clear(folder: Path) -> None:

@@ -25,14 +25,14 @@ from streamtta.plugins import is_installed
 
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _BUILT_IN = ("streamtta.learners.", "streamtta.vision.")
-_EDITION = 2
-"""A release that edits built-in code and keeps its results raises this, so that the runs of
-earlier editions are not compared with it, and not marked."""
+_EDITION = 3
+"""A release that edits the built-in learners raises this. Their code is compared only within one
+edition, so that a user's edit is noticed and an upgrade is not taken for one."""
 
 
 def plugin_file(method: type) -> str | None:
-    """The first release's digest, which stored runs are compared by."""
-    if not _is_ours(method):
+    """Return a digest of the file that defines a plugin's learner."""
+    if not is_ours(method):
         with suppress(OSError, TypeError):  # a class typed into a notebook has no file
             return _digest([Path(inspect.getfile(method)).read_bytes().hex()])
     return None
@@ -40,7 +40,7 @@ def plugin_file(method: type) -> str | None:
 
 def of_learner(method: type) -> dict[str, str]:
     """For a plugin: each module of the user's that it imports, and its code as it is loaded."""
-    if _is_ours(method):
+    if is_ours(method):
         return {}
     package = method.__module__.partition(".")[0]
 
@@ -58,7 +58,7 @@ def of_network(network: nn.Module, versions: dict[str, str]) -> dict[str, str]:
     """For a network that the user put together, since the same weights fit many."""
     parts, seen = [], set[int]()
     for name, module in network.named_modules():
-        if not _is_ours(type(module)):
+        if not is_ours(type(module)):
             fixed = {
                 key: module._buffers[key] for key in sorted(module._non_persistent_buffers_set)
             }
@@ -72,21 +72,22 @@ def of_network(network: nn.Module, versions: dict[str, str]) -> dict[str, str]:
     return {f"the model's code ({_PYTHON}, {libraries})": _digest(parts)}
 
 
-def built_in(method: type) -> str | None:
-    """Of the built-in code that a learner runs, unless that is installed, and so not edited."""
+def of_built_in(method: type) -> dict[str, str]:
+    """Digest the built-in code that a learner runs, if this is a clone that a user might edit."""
     if is_installed(Path(__file__)):
-        return None
-    ours = next(kind for kind in method.__mro__ if _is_ours(kind))
+        return {}
+    ours = next(kind for kind in method.__mro__ if is_ours(kind))
     modules = _imported(ours.__module__, lambda name, _: name.startswith(_BUILT_IN))
-    return f"{_PYTHON}, edition {_EDITION}: {_digest(sorted(modules.values()))}"
+    name = f"the built-in learner's code ({_PYTHON}, edition {_EDITION})"
+    return {name: _digest(sorted(modules.values()))}
 
 
-def _is_ours(thing: Any) -> bool:
+def is_ours(thing: Any) -> bool:
     return bool(thing.__module__.startswith("streamtta."))
 
 
 def _is_users(thing: Any) -> bool:
-    if not isinstance(thing.__module__, str) or _is_ours(thing):
+    if not isinstance(thing.__module__, str) or is_ours(thing):
         return False
     file = getattr(sys.modules.get(thing.__module__), "__file__", None)
     builtin = thing.__module__.partition(".")[0] in sys.stdlib_module_names - {"__main__"}

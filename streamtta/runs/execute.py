@@ -15,6 +15,7 @@ from streamtta import devices
 from streamtta.errors import InputError
 from streamtta.evaluate import cost
 from streamtta.evaluate.experiment import Experiment, ExperimentCache
+from streamtta.evaluate.leakage import without_graded_source_images
 from streamtta.evaluate.loop import Simulation
 from streamtta.evaluate.schedule import Schedule
 from streamtta.plugins import load_plugins
@@ -22,11 +23,12 @@ from streamtta.results.store.record import Record
 from streamtta.results.store.runs import Run
 from streamtta.results.store.tables import SCHEMAS
 from streamtta.runs import resume
-from streamtta.runs.claim import MODEL, LockedError, claim, locked
+from streamtta.runs.claim import MODEL, LockedError, claim, locked, record_resumption, update_record
 from streamtta.runs.job import Job
 from streamtta.runs.recorder import Recorder, Tally
 from streamtta.runs.signals import deferred_stops
 from streamtta.shards.remote import DownloadCancelledError
+from streamtta.shards.urls import redact
 
 log = logging.getLogger(__name__)
 
@@ -68,8 +70,8 @@ def execute(
 def _failure(error: Exception) -> Failure:
     if isinstance(error, InputError | OSError):
         bad_input = isinstance(error, InputError) and not isinstance(error, LockedError)
-        return Failure(str(error), bad_input)
-    return Failure("".join(traceback.format_exception(error)).rstrip())
+        return Failure(redact(str(error)), bad_input)
+    return Failure(redact("".join(traceback.format_exception(error)).rstrip()))
 
 
 def _run_and_mark(
@@ -81,11 +83,10 @@ def _run_and_mark(
     except DownloadCancelledError:
         ending = {"status": "stopped"}
     except Exception as error:
-        failed = {"status": "failed", "error": _failure(error).message}
         with suppress(OSError):  # on a full disk it stays `running`, which is unfinished too
-            record.model_copy(update=failed).write(job.folder)
+            update_record(job.folder, status="failed", error=_failure(error).message)
         raise
-    record.model_copy(update=ending).write(job.folder)
+    update_record(job.folder, **ending)
     if ending["status"] == "finished":
         (job.folder / resume.NAME).unlink(missing_ok=True)
     else:
@@ -95,8 +96,10 @@ def _run_and_mark(
 def _run(
     job: Job, record: Record, experiment: Experiment, listener: Listener | None, stops: list[int]
 ) -> dict[str, Any]:
-    """Returns what the record says in the end."""
+    """Play the stream, and return the fields to update in run.json."""
     scenario, device = job.scenario, torch.device(record.device)
+    if job.learner.source_data:
+        experiment = without_graded_source_images(experiment, job.seed)
     cost.reset_peak_memory(device)
     workers = devices.default_workers(device) if scenario.workers is None else scenario.workers
     simulation = Simulation(
@@ -108,6 +111,8 @@ def _run(
     tally = resume.load_state(job.folder, simulation, schedule)
     recorder = Recorder(job, tally)
     _check_earlier_rows(Run(job.folder, record), tally)
+    if (job.folder / resume.NAME).exists():
+        record_resumption(job.folder, record, tally.rows.get("steps", 0))
     total = experiment.data.size and experiment.data.size * schedule.passes
 
     def show_progress() -> None:

@@ -7,22 +7,18 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import numpy as np
 from pydantic_core import to_jsonable_python
 
 from streamtta.adapt.recipe import options_of
 from streamtta.evaluate.experiment import Experiment
-from streamtta.learners.registry import method_named
+from streamtta.learners.registry import method_named, methods
 from streamtta.models.architectures import is_registered
-from streamtta.results.store.record import Hashes, Record, RunSettings
+from streamtta.results.store.record import Hashes, Record, RunSettings, current_behaviour
 from streamtta.runs import code
 from streamtta.runs.job import Job
 from streamtta.shards.urls import public
 from streamtta.stream.data import StreamData
 from streamtta.stream.definition import Stream
-
-SAME_IMAGES = "source data are graded images"
-CLEAN_IMAGES = "source data are graded images, corrupted otherwise"
 
 _VERSIONED = ("streamtta", "torch", "numpy", "pillow", "scipy")
 
@@ -40,7 +36,7 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         "source_data": scenario.source_data if source_data else None,
         "record": job.recorded,
         "model": experiment.model.identity,
-        "stream": scenario.stream.portable(),
+        "stream": experiment.data.stream.portable(),
     }
     hashes = {
         "stream": experiment.data.digest,
@@ -62,13 +58,18 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         versions={"python": platform.python_version(), **_versions(_VERSIONED)},
         defaults=to_jsonable_python(defaults, fallback=str),
         evidence=_evidence(method, experiment, source_data),
-        own_code=code.built_in(method),
-        notes=_source_data_notes(experiment) if source_data else (),
+        behaviour=current_behaviour(_built_in_ancestor(method)),
         tuning=job.learner.model_dump(mode="json")["tuned"],
         published=scenario.model_dump(mode="json")["published"],
         data=_without_secrets(scenario.stream),
     )
     return Record.model_validate_json(record.model_dump_json())  # as it will be read back
+
+
+def _built_in_ancestor(method: type) -> str | None:
+    """Return the name of the built-in method that this one is, or else most directly extends."""
+    names = {kind: name for name, kind in methods().items() if code.is_ours(kind)}
+    return next((names[kind] for kind in method.__mro__ if kind in names), None)
 
 
 def _evidence(
@@ -81,7 +82,7 @@ def _evidence(
         for whose, data in read
         for what, mark in data.content_marks.items()
     }
-    model, evidence = experiment.model, remote | code.of_learner(method)
+    model, evidence = experiment.model, remote | code.of_learner(method) | code.of_built_in(method)
     if model.arch is None or is_registered(model.arch):
         libraries = _versions(("torch", "torchvision", "timm", "transformers"))
         evidence |= code.of_network(model.network, libraries)
@@ -91,30 +92,11 @@ def _evidence(
 def _without_secrets(stream: Stream) -> dict[str, Any]:
     """Run folders get shared, and a URL may hold a password or a signature."""
     definition = stream.model_dump(mode="json", exclude_unset=True)
-    definition["root"] = public(stream.root)
+    definition["root"] = public(str(stream.root))
     for domain in definition["domains"].values():
         if "shards" in domain:
             domain["shards"] = list(map(public, domain["shards"]))
     return definition
-
-
-def _source_data_notes(experiment: Experiment) -> tuple[str, ...]:
-    """Whether the learner sees beforehand the images that it is graded on."""
-    stream, source = experiment.data, experiment.source_data
-    assert source is not None
-    ((name, studied),) = source.samples.items()
-    shared = [
-        domain
-        for domain, samples in stream.samples.items()
-        if stream.stream.lineage(domain)[0] == source.stream.lineage(name)[0]
-        or (
-            not (samples.is_remote or studied.is_remote)
-            and np.isin(studied.checksums, samples.checksums).any()
-        )
-    ]
-    if any(stream.corruptions[domain] == source.corruptions[name] for domain in shared):
-        return (SAME_IMAGES,)
-    return (CLEAN_IMAGES,) if shared else ()
 
 
 def _digest(*parts: str) -> str:

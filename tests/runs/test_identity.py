@@ -45,14 +45,11 @@ def learners(table):
     return set(table["learner"].to_pylist())
 
 
-@pytest.mark.parametrize("counted", [True, False], ids=["now", "as released"])
 @pytest.mark.parametrize("table", ["predictions", "steps"])
-def test_a_run_that_lost_a_part_is_named_left_out_and_can_be_redone(scenario, table, counted):
+def test_a_run_that_lost_a_part_is_named_left_out_and_can_be_redone(scenario, table):
     scenario |= {"learners": ["source", "bn"], "checkpoint_seconds": 0}
     whole = run(scenario, "out").predictions()
     Path(f"out/bn/seed-0/{table}/part-000000000003.parquet").unlink()
-    if not counted:
-        edit_record("out/bn/seed-0", lambda record: record.pop("rows"))
     assert learners(load_results("out").domains()) == {"source"}
     with pytest.raises(InputError, match=f"bn: its {table}/ holds"):
         run(scenario, "out")
@@ -127,75 +124,31 @@ def test_a_live_model_with_the_same_weights_and_other_layers_is_noticed(scenario
         run(scenario, model=nn.Sequential(nn.Flatten(), first, nn.Tanh(), last))
 
 
-def test_edited_built_in_code_is_told_of_and_outdates_nothing(scenario, monkeypatch, caplog):
+def test_edited_built_in_code_is_noticed(scenario, monkeypatch):
     scenario["learners"] = ["source", "tent"]
-    before = run(scenario, "out").steps()
+    run(scenario, "out")
     tent = sys.modules["streamtta.learners.tent"]
     edited = write("tent.py", Path(tent.__file__).read_text().replace(".mean()", ".sum()"))
     monkeypatch.setattr(tent, "__file__", str(edited.absolute()))
-    assert run(scenario, "out").steps() == before
-    assert "tent was made by other built-in code" in caplog.text
-    assert "source" not in caplog.text
-    assert "other built-in code" in Path("out/tent/seed-0/run.json").read_text()
-    run(scenario, "out", redo="tent")
-    assert "other built-in code" not in Path("out/tent/seed-0/run.json").read_text()
+    with pytest.raises(
+        InputError, match=r"damaged:\n  tent: the built-in learner's code .* changed"
+    ):
+        run(scenario, "out")
+    assert learners(run(scenario, "out", redo="tent").domains()) == {"source", "tent"}
 
 
-def test_a_run_from_before_a_correction_is_kept_and_marked(scenario, caplog):
-    scenario["learners"] = ["bn", "roid"]
-    before = run(scenario, "out").steps()
-    for name in scenario["learners"]:
-        edit_record(f"out/{name}/seed-0", lambda record: record.pop("corrections"))
-    assert run(scenario, "out").steps() == before
-    assert [message.split(";")[0] for message in caplog.messages] == [
-        "roid was made before a correction: confidence as a probability"
-    ]
-    streamtta.report("out", "report.md")
-    assert "made before a correction" in Path("report.md").read_text()
-
-
-def test_a_learners_warning_comes_once_however_many_runs_it_has(scenario, caplog):
-    run(scenario | {"learners": ["sar"], "seeds": [0, 1]})
-    assert len(caplog.messages) == len(set(caplog.messages)) > 0
-
-
-def test_what_a_stored_run_lacks_counts_as_the_released_behaviour(scenario):
-    def as_released(record):
+def test_an_option_that_a_stored_run_lacks_counts_as_its_default(scenario):
+    def without_lr(record):
         del record["settings"]["options"]["lr"], record["settings"]["gather"], record["defaults"]
 
     scenario["learners"] = ["tent"]
     before = run(scenario, "out").steps()
-    edit_record("out/tent/seed-0", as_released)
+    edit_record("out/tent/seed-0", without_lr)
     assert run(scenario, "out").steps() == before
     with pytest.raises(InputError, match=r"options.lr was 0.00025 and is now 1"):
         run(scenario, "out", overrides={"learners.tent.lr": 1})
     with pytest.raises(InputError, match="gather was unset and is now 16"):
         run(scenario, "out", overrides={"gather": 16})
-
-
-@pytest.mark.parametrize(
-    ("domain", "note"),
-    [
-        ("b", "source data are graded images"),
-        ("copy", "source data are graded images"),
-        ("a", "source data are graded images, corrupted otherwise"),
-        ("c", None),
-    ],
-)
-def test_source_data_that_the_stream_grades_is_warned_of_and_marked(scenario, caplog, domain, note):
-    scenario["stream"]["domains"]["copy"] = {"shards": "b/1.tar"}
-    scenario["stream"]["sequence"] = ["noisy", "b"]
-    learner = {"method": "eata", "source_data": True}
-    run(scenario | {"source_data": {"domain": domain}, "learners": [learner]}, "out")
-    notes = json.loads(Path("out/eata/seed-0/run.json").read_text())["notes"]
-    assert notes == [note] * bool(note)
-    assert (f"eata: {note}, so" in caplog.text) == bool(note)
-
-
-@pytest.mark.parametrize(("entry", "told"), [({}, True), ({"source_data": False}, False)])
-def test_source_data_is_not_withheld_without_a_word(scenario, caplog, entry, told):
-    run(scenario | {"source_data": {"domain": "c"}, "learners": ["bn", {"method": "eata"} | entry]})
-    assert ("eata could use the scenario's `source_data`" in caplog.text) == told
 
 
 def test_a_run_records_its_cost_and_arithmetic_and_moves_no_generator(scenario):

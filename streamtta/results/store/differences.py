@@ -1,10 +1,10 @@
-"""What differs between two runs, which decides whether they may be resumed or pooled."""
+"""This module compares the records of two runs, to decide on resuming and on pooling seeds."""
 
 import json
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from streamtta.results.store.record import Record
+from streamtta.results.store.record import Record, same_behaviour
 
 _HASHED = {
     "stream": "the stream's data",
@@ -15,16 +15,29 @@ _HASHED = {
 }
 
 
+def can_pool(one: Record, other: Record) -> bool:
+    """Return whether two runs differ in nothing but their seed."""
+    return (
+        same_behaviour(one.behaviour, other.behaviour)
+        and one.behaviour_changes == other.behaviour_changes
+        and not differences(one, other)
+    )
+
+
 def differences(old: Record, new: Record, only: Collection[str] | None = None) -> list[str]:
-    """`only` limits them to the `stream`, the `model` or both."""
+    """Describe what differs in the settings, data, weights and code. An upgrade is no difference.
+
+    Args:
+        old: The stored run's record.
+        new: The record of the run to compare it with.
+        only: `stream`, `model` or both, to leave out all other differences.
+    """
     found: dict[str, list[str]] = {}
     old_settings, new_settings = (each.settings.model_dump(mode="json") for each in (old, new))
+    old_settings["options"], new_settings["options"] = _chosen_options(old, new)
     for key, before in old_settings.items():
-        after = new_settings[key]
-        if key == "options":
-            before, after = _options(old, new), _options(new, old)
         if only is None or key in only:
-            found[key] = list(_changes(key, before, after))
+            found[key] = list(_changes(key, before, new_settings[key]))
     for key, name in _HASHED.items():
         relevant = only is None or {"weights": "model"}.get(key, key) in only
         if relevant and not found.get(key) and getattr(old.hashes, key) != getattr(new.hashes, key):
@@ -39,10 +52,20 @@ def differences(old: Record, new: Record, only: Collection[str] | None = None) -
     return [change for key in sorted(found) for change in found[key]]
 
 
-def _options(record: Record, other: Record) -> dict[str, Any]:
-    """A run from before an option existed ran as that option's default does."""
-    known = record.settings.options
-    return {key: value for key, value in other.defaults.items() if key not in known} | known
+def _chosen_options(old: Record, new: Record) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return both runs' options, without those that both left at their own release's default.
+
+    A release that changes a default also raises the method's version, which keeps the runs apart.
+    A run from before an option existed counts as having that option's default.
+    """
+    old_defaults, new_defaults = new.defaults | old.defaults, old.defaults | new.defaults
+    before, after = old_defaults | old.settings.options, new_defaults | new.settings.options
+    chosen = [
+        name
+        for name in before | after
+        if before.get(name) != old_defaults.get(name) or after.get(name) != new_defaults.get(name)
+    ]
+    return {name: before.get(name) for name in chosen}, {name: after.get(name) for name in chosen}
 
 
 def _changes(key: str, before: Any, after: Any) -> Iterator[str]:

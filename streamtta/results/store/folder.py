@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,13 +71,15 @@ class Results:
     def _joined(self, read: Callable[[Run], pa.Table], schema: pa.Schema) -> pa.Table:
         runs = [run for run in find_runs(self.folder) if run.finished]
         per_run = {
-            "learner": pa.array([run.record.learner for run in runs], pa.string()),
+            "learner": pa.array(_names_that_keep_versions_apart(runs), pa.string()),
             "seed": pa.array([run.record.seed for run in runs], pa.int64()),
         }
         for key in dict.fromkeys(key for run in runs for key in run.record.sweep):
             per_run[key] = _typed(
                 pa.array([run.record.sweep.get(key) for run in runs], pa.string())
             )
+        if any(marks := [run.record.version_mark for run in runs]):
+            per_run["version_mark"] = pa.array(marks, pa.string())
         tables = []
         for number, run in enumerate(runs):
             table = read(run)
@@ -89,6 +92,19 @@ class Results:
             tables.append(table)
         empty = pa.schema([("learner", pa.string()), ("seed", pa.int64()), *schema]).empty_table()
         return pa.concat_tables([empty, *tables], promote_options="default")
+
+
+def _names_that_keep_versions_apart(runs: list[Run]) -> list[str]:
+    """Return each run's learner, with its version mark if that learner's seeds differ in it."""
+    marks: dict[str, set[str | None]] = defaultdict(set)
+    for run in runs:
+        marks[run.record.learner].add(run.record.version_mark)
+    return [
+        f"{record.learner} [{record.version_mark}]"
+        if record.version_mark and len(marks[record.learner]) > 1
+        else record.learner
+        for record in (run.record for run in runs)
+    ]
 
 
 def load_results(folder: PathLike) -> Results:

@@ -7,11 +7,28 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from streamtta.files import atomic_write
+from streamtta.migrate.methods import METHOD_VERSIONS
+from streamtta.migrate.records import ENGINE, ENGINE_VERSION
 from streamtta.scenario.schema import Probes, Rules, SourceData
 
 FORMAT = 2
 
 Status = Literal["running", "stopped", "failed", "finished"]
+
+Behaviour = dict[str, int]
+"""This gives the version of the engine, and of the built-in method that a learner is or extends.
+
+A version rises when a release changes the results that the same settings give.
+"""
+
+
+def current_behaviour(built_in_method: str | None) -> Behaviour:
+    method = {built_in_method: METHOD_VERSIONS.get(built_in_method, 1)} if built_in_method else {}
+    return {ENGINE: ENGINE_VERSION, **method}
+
+
+def same_behaviour(one: Behaviour, other: Behaviour) -> bool:
+    return all(one.get(name, 1) == other.get(name, 1) for name in one | other)
 
 
 class RunSettings(Rules):
@@ -45,6 +62,19 @@ class Hashes(BaseModel):
     """This covers the file that defines a plugin's learner."""
 
 
+class EarlierPart(BaseModel):
+    """This describes steps that were made before a run resumed with another version or device."""
+
+    model_config = ConfigDict(frozen=True)
+
+    until_step: int
+    """This is the first step of the next part."""
+    behaviour: Behaviour
+    versions: dict[str, str]
+    device: str
+    arithmetic: dict[str, Any]
+
+
 class Record(BaseModel):
     """This is the content of `run.json`. A run that was killed still says `running`."""
 
@@ -63,17 +93,19 @@ class Record(BaseModel):
     fingerprint: str
     """This is a digest of the stream's definition, its data and the seed."""
     class_names: tuple[str, ...] | None = None
+    behaviour: Behaviour = current_behaviour(None)
     versions: dict[str, str] = {}
+    """These are the versions of Python and of the main packages."""
     device: str = "cpu"
     threads: int | None = None
     arithmetic: dict[str, Any] = {}
     """This gives the device's name, and says whether TF32 or deterministic algorithms were on."""
+    earlier_parts: tuple[EarlierPart, ...] = ()
+    """`behaviour`, `versions`, `device` and `arithmetic` hold for the steps after these parts."""
     defaults: dict[str, Any] = {}
     """These were the defaults of the method's options when the run was made."""
     evidence: dict[str, str] = {}
     """These digests of code and of remote data are compared only where both runs have them."""
-    own_code: str | None = None
-    """In a clone, this is a digest of the built-in code that the learner runs."""
     notes: tuple[str, ...] = ()
     """A report shows these beside the learner's name."""
     outdated: str | None = None
@@ -91,6 +123,28 @@ class Record(BaseModel):
     def task(self) -> str:
         """Return a text that is the same for runs on the same stream with the same model."""
         return json.dumps([self.hashes.stream, self.hashes.weights, self.settings.model])
+
+    @property
+    def behaviour_changes(self) -> list[int]:
+        """Return the steps at which the run resumed with another version of the behaviour."""
+        following = [part.behaviour for part in self.earlier_parts[1:]] + [self.behaviour]
+        return [
+            part.until_step
+            for part, behaviour in zip(self.earlier_parts, following, strict=False)
+            if not same_behaviour(part.behaviour, behaviour)
+        ]
+
+    @property
+    def version_mark(self) -> str | None:
+        """Return the mark of a run that today's code would not repeat, or None if it would."""
+        today = METHOD_VERSIONS | {ENGINE: ENGINE_VERSION}
+        if any(version < today.get(name, 1) for name, version in self.behaviour.items()):
+            return "older version"
+        if any(version > today.get(name, 1) for name, version in self.behaviour.items()):
+            return "newer version"
+        if steps := self.behaviour_changes:
+            return f"older version until step {steps[-1]:,}"
+        return None
 
     def write(self, folder: Path) -> None:
         with atomic_write(folder / "run.json") as file:

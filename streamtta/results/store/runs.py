@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamtta.errors import InputError
@@ -33,27 +32,19 @@ class Run:
         if self.record.status != "finished":
             return None
         try:
-            return self.missing_rows(self.record.rows or self._implied_rows())
+            return self.missing_rows(self.record.rows)
         except InputError:
             return "one of its Parquet files is unreadable"
 
     def missing_rows(self, expected: dict[str, int]) -> str | None:
+        found = {table: self.count_rows(table) for table in SCHEMAS}
         for table, wanted in expected.items():
-            if (found := self.count_rows(table)) != wanted:
-                return f"its {table}/ holds {found:,} rows, where {wanted:,} were written"
+            if found[table] != wanted:
+                return f"its {table}/ holds {found[table]:,} rows, where {wanted:,} were written"
         return None
 
     def count_rows(self, table: str) -> int:
         return sum(_open_part(path).metadata.num_rows for path in parts_of(self.folder / table))
-
-    def _implied_rows(self) -> dict[str, int]:
-        """The first release did not count its rows, but its steps tell how many there were."""
-        settings, steps = self.record.settings, self.table("steps", ["step", "samples"])
-        passes = settings.epochs + 1 if settings.epochs else 1 + (settings.score == "frozen")
-        return {
-            "steps": (pc.max(steps["step"]).as_py() or 0) + 1,
-            "predictions": (pc.sum(steps["samples"]).as_py() or 0) // passes,
-        }
 
     def parts(self, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
         """One part at a time. Of `columns`, those that the table lacks are left out."""
