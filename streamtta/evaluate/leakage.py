@@ -1,4 +1,4 @@
-"""A learner must not study the images that it is graded on, so they are left out of its source data.
+"""This module leaves the images that a learner is graded on out of its source data.
 
 An image counts as graded if the stream or a probe plays it, under any corruption or any key.
 """
@@ -22,7 +22,7 @@ _NO_MATCH = -1
 
 
 def without_graded_source_images(experiment: Experiment, seed: int) -> Experiment:
-    """Return the experiment with only those source images that the run of this seed never grades."""
+    """Return the experiment with only the source images that this seed's run never grades."""
     if (source := experiment.source_data) is None:
         return experiment
     ((name, samples),) = source.samples.items()

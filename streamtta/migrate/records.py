@@ -1,5 +1,6 @@
 """This module upgrades the content of `run.json`, and says which behaviour a released run had."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,12 +8,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from streamtta.migrate.methods import (
+    METHOD_VERSIONS,
+    released_defaults,
+    released_options,
+    released_version,
+)
 from streamtta.migrate.methods import _built_in as built_in_method
-from streamtta.migrate.methods import released_defaults, released_options, released_version
 
-ENGINE = "engine"
-ENGINE_VERSION = 2
-"""This is the version of all that is not a method: reading data and models, and grading."""
+ENGINE, SOURCE_DATA = "engine", "source data"
+VERSIONS = METHOD_VERSIONS | {ENGINE: 2, SOURCE_DATA: 2}
+"""These are today's versions of all that decides a result. A name that is absent has version 1.
+
+The engine is what every learner shares: reading the data and the model, and grading. Its version
+2 maps classes by name, plays a log in its own order, and preprocesses as the model's library does.
+Version 2 of the source data leaves the graded images out.
+"""
 
 
 def upgrade_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -24,10 +35,13 @@ def upgrade_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     settings, method = record["settings"], record["settings"]["method"]
-    behaviour = {
-        ENGINE: 1 if _may_have_met_engine_fault(record) else 2,
-        built_in_method(method, settings["options"]): released_version(record),
-    }
+    behaviour = {ENGINE: 1 if _may_have_met_engine_fault(record, folder) else 2}
+    if (built_in := built_in_method(method, settings["options"])) in METHOD_VERSIONS:
+        behaviour[built_in] = released_version(record)
+    elif "code" not in record["hashes"]:  # only a plugin's record has that hash
+        behaviour[method] = 1
+    if settings["source_data"]:
+        behaviour[SOURCE_DATA] = 1 if _may_have_studied_graded_images(record) else 2
     rows = record.get("rows", {})
     if record["status"] == "finished" and not rows:
         rows = _rows_implied_by_steps(settings, folder)
@@ -48,20 +62,43 @@ def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     }
 
 
-def _may_have_met_engine_fault(record: dict[str, Any]) -> bool:
+def _may_have_met_engine_fault(record: dict[str, Any], folder: Path) -> bool:
     """Return whether version 2 of the engine could give this run other results than it has."""
-    return _may_have_studied_graded_images(record)
+    return _may_have_mapped_classes_otherwise(record) or _shuffled_a_log_unasked(record, folder)
+
+
+def _may_have_mapped_classes_otherwise(record: dict[str, Any]) -> bool:
+    """Releases masked a library model's other classes, or numbered its classes as the data did."""
+    model, names = record["settings"]["model"], record.get("class_names") or ()
+    if "classes matched by name" in record.get("corrections", ()):
+        return True
+    is_part_of_imagenet = len(names) < 1000 and all(re.fullmatch(r"n\d{8}", each) for each in names)
+    return bool(names) and model["subset"] is None and is_part_of_imagenet
+
+
+def _shuffled_a_log_unasked(record: dict[str, Any], folder: Path) -> bool:
+    stream = record.get("data")
+    if not stream or _states_an_order(stream):
+        return False
+    try:  # only the predictions on a log have a column `path`
+        return "path" in pq.read_schema(folder / "predictions/part-000000000000.parquet").names
+    except (pa.ArrowInvalid, OSError):
+        return False
+
+
+def _states_an_order(entry: dict[str, Any]) -> bool:
+    inner = entry.get("sequence")
+    return bool(entry.get("order") or (inner and all(map(_states_an_order, inner))))
 
 
 def _may_have_studied_graded_images(record: dict[str, Any]) -> bool:
-    settings = record["settings"]
-    if not settings["source_data"]:
-        return False
-    # Release 8e4625a noted an overlap with the stream but not with probes. d952483 noted neither.
-    notes = record.get("notes")
-    noted = notes is None or any(note.startswith("source data are graded") for note in notes)
-    return noted or settings["source_data"]["domain"] in (settings["probes"] or {}).get(
-        "domains", ()
+    """Release 8e4625a noted an overlap with the stream but not with probes. d952483 noted none."""
+    settings, notes = record["settings"], record.get("notes")
+    probed = (settings["probes"] or {}).get("domains", ())
+    return (
+        notes is None
+        or any(note.startswith("source data are graded") for note in notes)
+        or settings["source_data"]["domain"] in probed
     )
 
 

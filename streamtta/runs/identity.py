@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from streamtta.adapt.recipe import options_of
 from streamtta.evaluate.experiment import Experiment
 from streamtta.learners.registry import method_named, methods
+from streamtta.migrate.records import SOURCE_DATA
 from streamtta.models.architectures import is_registered
 from streamtta.results.store.record import Hashes, Record, RunSettings, current_behaviour
 from streamtta.runs import code
@@ -58,7 +59,7 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         versions={"python": platform.python_version(), **_versions(_VERSIONED)},
         defaults=to_jsonable_python(defaults, fallback=str),
         evidence=_evidence(method, experiment, source_data),
-        behaviour=current_behaviour(_built_in_ancestor(method)),
+        behaviour=current_behaviour(*_versioned_parts(method, source_data is not None)),
         tuning=job.learner.model_dump(mode="json")["tuned"],
         published=scenario.model_dump(mode="json")["published"],
         data=_without_secrets(scenario.stream),
@@ -66,10 +67,14 @@ def record_for(job: Job, experiment: Experiment) -> Record:
     return Record.model_validate_json(record.model_dump_json())  # as it will be read back
 
 
-def _built_in_ancestor(method: type) -> str | None:
-    """Return the name of the built-in method that this one is, or else most directly extends."""
-    names = {kind: name for name, kind in methods().items() if code.is_ours(kind)}
-    return next((names[kind] for kind in method.__mro__ if kind in names), None)
+def _versioned_parts(method: type, uses_source_data: bool) -> list[str]:
+    """Return the names of what decides a learner's results, apart from the engine.
+
+    A plugin's results also depend on the built-in method that it most directly extends.
+    """
+    built_in = {kind: name for name, kind in methods().items() if code.is_ours(kind)}
+    nearest = [built_in[kind] for kind in method.__mro__ if kind in built_in][:1]
+    return [*nearest, SOURCE_DATA] if uses_source_data else nearest
 
 
 def _evidence(

@@ -130,9 +130,7 @@ def test_edited_built_in_code_is_noticed(scenario, monkeypatch):
     tent = sys.modules["streamtta.learners.tent"]
     edited = write("tent.py", Path(tent.__file__).read_text().replace(".mean()", ".sum()"))
     monkeypatch.setattr(tent, "__file__", str(edited.absolute()))
-    with pytest.raises(
-        InputError, match=r"damaged:\n  tent: the built-in learner's code .* changed"
-    ):
+    with pytest.raises(InputError, match=r":\n  tent: the built-in learner's code .* changed"):
         run(scenario, "out")
     assert learners(run(scenario, "out", redo="tent").domains()) == {"source", "tent"}
 

@@ -8,7 +8,7 @@ from helpers import rows
 
 import streamtta
 from streamtta import run
-from streamtta.migrate.methods import METHOD_VERSIONS
+from streamtta.migrate.records import VERSIONS
 from streamtta.results.store.runs import read_run
 from streamtta.runs.recorder import Recorder
 
@@ -17,7 +17,7 @@ from streamtta.runs.recorder import Recorder
 def upgrade_tent(scenario, monkeypatch):
     """Calling this acts as a release that changes what Tent does."""
     scenario["learners"] = ["source", "tent"]
-    return lambda: monkeypatch.setitem(METHOD_VERSIONS, "tent", METHOD_VERSIONS.get("tent", 1) + 1)
+    return lambda: monkeypatch.setitem(VERSIONS, "tent", VERSIONS.get("tent", 1) + 1)
 
 
 def stop_after_three_steps(scenario):

@@ -42,6 +42,9 @@ def differences(old: Record, new: Record, only: Collection[str] | None = None) -
         relevant = only is None or {"weights": "model"}.get(key, key) in only
         if relevant and not found.get(key) and getattr(old.hashes, key) != getattr(new.hashes, key):
             found[key] = [f"{name} changed"]
+    names = old.class_names, new.class_names
+    if not any(found.values()) and all(names) and (only is None or "model" in only):
+        found["classes"] = list(_changes("the model's classes", *names))
     if not any(found.values()):
         found["evidence"] = [
             f"{what} changed"

@@ -7,8 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from streamtta.files import atomic_write
-from streamtta.migrate.methods import METHOD_VERSIONS
-from streamtta.migrate.records import ENGINE, ENGINE_VERSION
+from streamtta.migrate.records import ENGINE, VERSIONS
 from streamtta.scenario.schema import Probes, Rules, SourceData
 
 FORMAT = 2
@@ -16,15 +15,15 @@ FORMAT = 2
 Status = Literal["running", "stopped", "failed", "finished"]
 
 Behaviour = dict[str, int]
-"""This gives the version of the engine, and of the built-in method that a learner is or extends.
+"""This gives the version of each thing that decided a run's results, such as its method.
 
 A version rises when a release changes the results that the same settings give.
 """
 
 
-def current_behaviour(built_in_method: str | None) -> Behaviour:
-    method = {built_in_method: METHOD_VERSIONS.get(built_in_method, 1)} if built_in_method else {}
-    return {ENGINE: ENGINE_VERSION, **method}
+def current_behaviour(*names: str) -> Behaviour:
+    """Return today's versions of the engine and of the named things."""
+    return {name: VERSIONS.get(name, 1) for name in (ENGINE, *names)}
 
 
 def same_behaviour(one: Behaviour, other: Behaviour) -> bool:
@@ -93,7 +92,7 @@ class Record(BaseModel):
     fingerprint: str
     """This is a digest of the stream's definition, its data and the seed."""
     class_names: tuple[str, ...] | None = None
-    behaviour: Behaviour = current_behaviour(None)
+    behaviour: Behaviour = current_behaviour()
     versions: dict[str, str] = {}
     """These are the versions of Python and of the main packages."""
     device: str = "cpu"
@@ -122,7 +121,8 @@ class Record(BaseModel):
     @property
     def task(self) -> str:
         """Return a text that is the same for runs on the same stream with the same model."""
-        return json.dumps([self.hashes.stream, self.hashes.weights, self.settings.model])
+        engine = self.behaviour[ENGINE]
+        return json.dumps([self.hashes.stream, self.hashes.weights, self.settings.model, engine])
 
     @property
     def behaviour_changes(self) -> list[int]:
@@ -137,10 +137,9 @@ class Record(BaseModel):
     @property
     def version_mark(self) -> str | None:
         """Return the mark of a run that today's code would not repeat, or None if it would."""
-        today = METHOD_VERSIONS | {ENGINE: ENGINE_VERSION}
-        if any(version < today.get(name, 1) for name, version in self.behaviour.items()):
+        if any(version < VERSIONS.get(name, 1) for name, version in self.behaviour.items()):
             return "older version"
-        if any(version > today.get(name, 1) for name, version in self.behaviour.items()):
+        if any(version > VERSIONS.get(name, 1) for name, version in self.behaviour.items()):
             return "newer version"
         if steps := self.behaviour_changes:
             return f"older version until step {steps[-1]:,}"
