@@ -1,5 +1,6 @@
 """A stream's definition joined with its shards, and checked against them."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from streamtta.cache import cache_limit
 from streamtta.errors import InputError, under
@@ -17,7 +19,7 @@ from streamtta.stream.arrangement import apportion, class_shares
 from streamtta.stream.definition import Entry, Stream
 from streamtta.stream.domains import DomainCache
 from streamtta.stream.labels import Names, relabelling, shared_names
-from streamtta.stream.orders import Markov
+from streamtta.stream.orders import Markov, Order
 from streamtta.stream.selection import text_column
 
 _MARKED_BYTES = 1e9
@@ -31,6 +33,8 @@ class StreamData:
         owners = {name: stream.lineage(name)[0] for name in stream.used_domains}
         self.packed = {owner: self._open(owner) for owner in dict.fromkeys(owners.values())}
         self.samples = {name: self.packed[owner] for name, owner in owners.items()}
+        self.stream = stream = stream.with_default_order(lambda name: bool(self.samples[name].log))
+        """The definition, with the default order filled in."""
         self.corruptions = {name: stream.corruptions(name) for name in owners}
         self.walks = {name: ccc for name in owners if (ccc := stream.ccc_of(name))}
         self.pixel_ranges = {name: stream.domains[owners[name]].pixel_range for name in owners}
@@ -71,6 +75,17 @@ class StreamData:
             for name, samples in self.packed.items()
             for kind, mark in samples.content_marks(budget).items()
         }
+
+    def only(self, numbers: NDArray[np.int64]) -> "StreamData":
+        """Return this stream of a single domain, with only these of the domain's samples."""
+        chosen = copy.copy(self)
+        ((owner, samples),) = self.packed.items()
+        chosen.packed = {owner: samples.only(numbers)}
+        chosen.samples = dict.fromkeys(self.samples, chosen.packed[owner])
+        chosen._domain_columns = {owner: chosen._domain_column(owner)}
+        for cached in "digest", "content_marks":
+            vars(chosen).pop(cached, None)
+        return chosen
 
     def inspect_pixels(self, name: str, start: int = 0) -> None:
         owner = self._owners[name]
@@ -118,9 +133,14 @@ class StreamData:
             return entry.samples or sum(self.counts(entry))
         return None
 
+    def order_of(self, entry: Entry) -> Order:
+        order = entry.order or self.stream.order
+        assert order, "the default order is filled in when the shards are opened"
+        return order
+
     def is_sequential(self, entry: Entry) -> bool:
         """Whether a segment reads one domain from front to back."""
-        stored = (entry.order or self.stream.order) == "stored"
+        stored = self.order_of(entry) == "stored"
         plain = not (entry.imbalance or self.stream.imbalance or self.is_endless(entry))
         return stored and len(entry.domains) == 1 and plain
 
@@ -161,7 +181,7 @@ class StreamData:
             for name in entry.domains:
                 self.samples[name].require_random_access()
         imbalanced = entry.imbalance or self.stream.imbalance
-        if imbalanced or (entry.order or self.stream.order) not in ("shuffled", "stored"):
+        if imbalanced or self.order_of(entry) not in ("shuffled", "stored"):
             for name in entry.domains:
                 if unlabelled := (self.samples[name].labels == NO_LABEL).sum():
                     raise InputError(
@@ -169,7 +189,7 @@ class StreamData:
                         "arranged by class; give it `order: shuffled` or `stored`, and no "
                         "`imbalance`"
                     )
-        order = entry.order or self.stream.order
+        order = self.order_of(entry)
         if isinstance(order, Markov):  # it reuses samples, so it can be of any length
             self._check_chain(entry, order.markov, imbalanced.ratio if imbalanced else 1)
             return

@@ -1,22 +1,34 @@
 """The stream language, as settings. docs/streams.md describes it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from streamtta.errors import KeyPath, unknown
+from streamtta.errors import InputError, KeyPath, unknown
 from streamtta.settings import Name, OneOrMore, Settings, mistake
 from streamtta.stream.ccc import CCC, Ccc, Scale, Severity
 from streamtta.stream.orders import Imbalance, Order
+from streamtta.times import parse_certain_time
 from streamtta.vision.corruptions import EVERY_KIND, Corruption
 
 MAX_SEGMENTS = 1_000_000
 MAX_SEGMENT_SAMPLES = 100_000_000
 
 _FORMS = ("domain", "mix", "ramp", "markov", "cdc", "sequence")
+
+
+def _parsed_time(value: object) -> object:
+    """Read a time as a log's are read. Pydantic would take 20241027 for seconds since 1970."""
+    try:
+        return parse_certain_time(str(value)) if isinstance(value, str | int | float) else value
+    except InputError as error:
+        raise mistake(str(error)) from None
+
+
+Time = Annotated[datetime, BeforeValidator(_parsed_time)]
 
 
 class Domain(Settings):
@@ -36,9 +48,9 @@ class Domain(Settings):
     """A file that lists the samples to keep."""
     where: Annotated[dict[str, OneOrMore[str]], Field(min_length=1)] | None = None
     """Of a log: columns, and the values to keep of each."""
-    since: datetime | None = None
+    since: Time | None = None
     """Of a log: the first time to keep."""
-    before: datetime | None = None
+    before: Time | None = None
     """Of a log: the first time to leave out."""
     domain_column: str | None = None
     """Of a log: the column that names each sample's domain in the results."""
@@ -165,7 +177,8 @@ class Stream(Settings):
     """The folder or URL that `shards` start from."""
     domains: Annotated[dict[Name, Domain], Field(min_length=1)]
     sequence: Entries
-    order: Order = "shuffled"
+    order: Order | None = None
+    """Left out, a log plays in its own order, and other shards are shuffled."""
     imbalance: Imbalance | None = None
     unknown: OneOrMore[str] | None = None
     """Classes that the model lacks: their names, or numbers where the shards have no names."""
@@ -212,7 +225,41 @@ class Stream(Settings):
     def only(self, domain: str, samples: int | None) -> "Stream":
         """One of the domains alone, in shuffled order."""
         sequence = (Entry(domain=domain, samples=samples),)
-        return Stream(root=self.root, domains=self.domains, sequence=sequence, unknown=self.unknown)
+        return Stream(
+            root=self.root,
+            domains=self.domains,
+            sequence=sequence,
+            order="shuffled",
+            unknown=self.unknown,
+        )
+
+    def with_default_order(self, is_log: Callable[[str], bool]) -> "Stream":
+        """Fill in the `order` where it was left out. `is_log` tells which domains are logs."""
+        if self.order:
+            return self
+
+        def settled(entry: Entry, at: KeyPath) -> Entry:
+            if entry.sequence:
+                return entry.model_copy(update={"sequence": all_settled(entry.sequence, at)})
+            logs = list(filter(is_log, entry.domains))
+            if entry.order or not logs:
+                return entry
+            if len(logs) < len(entry.domains) or entry.imbalance or self.imbalance:
+                raise InputError(
+                    f"{logs[0]!r} is a log, which plays in its own order, but other shards and "
+                    "an `imbalance` are shuffled; give `order: stored` or `order: shuffled`",
+                    at,
+                )
+            return entry.model_copy(update={"order": "stored"})
+
+        def all_settled(entries: tuple[Entry, ...], at: KeyPath) -> tuple[Entry, ...]:
+            return tuple(settled(e, (*at, "sequence", n)) for n, e in enumerate(entries))
+
+        sequence = all_settled(self.sequence, ())
+        unordered = [entry for _, entry, _ in self.segments() if not entry.order]
+        if unordered and all(is_log(entry.domains[0]) for entry in unordered):
+            return self.model_copy(update={"order": "stored"})
+        return self.model_copy(update={"order": "shuffled", "sequence": sequence})
 
     @property
     def used_domains(self) -> list[str]:
@@ -221,7 +268,11 @@ class Stream(Settings):
         )
 
     def portable(self) -> dict[str, Any]:
-        """The definition, less defaults, unused domains, calibrations and where the data lie."""
+        """Describe the stream without defaults, unused domains, calibrations and data's places.
+
+        A description that has no `order` is of a shuffled stream. So describe `StreamData.stream`,
+        in which a log's order has been filled in.
+        """
         needed = {made for name in self.used_domains for made in self.lineage(name)}
         left_out: Any = {"shards": True, "keys": True, "ccc": {"paths", "calibrated_for"}}
         domains = {
@@ -229,7 +280,8 @@ class Stream(Settings):
             for name, domain in self.domains.items()
             if name in needed
         }
-        rest = self.model_dump(mode="json", exclude={"root", "domains"}, exclude_defaults=True)
+        implied = {"root", "domains", *(["order"] if self.order == "shuffled" else [])}
+        rest = self.model_dump(mode="json", exclude=implied, exclude_defaults=True)
         return {"domains": domains, **rest}
 
 

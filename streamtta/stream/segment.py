@@ -130,7 +130,7 @@ class Segment:
         """Each row's domain, and its number in that domain."""
         turns, names = self._turns, self.entry.domains
         rows_of = np.split(turns.argsort(kind="stable"), np.cumsum(self.counts)[:-1])
-        numbers, order = np.empty(len(turns), np.int64), self.entry.order or self.data.stream.order
+        numbers, order = np.empty(len(turns), np.int64), self.data.order_of(self.entry)
         if isinstance(order, Markov):
             labels = self._class_chain(order.markov)
             for name, rows in zip(names, rows_of, strict=True):
@@ -204,11 +204,11 @@ class Segment:
 
     @property
     def _is_unarranged(self) -> bool:
-        return (self.entry.order or self.data.stream.order) in ("shuffled", "stored")
+        return self.data.order_of(self.entry) in ("shuffled", "stored")
 
     @property
     def _is_stored(self) -> bool:
-        return (self.entry.order or self.data.stream.order) == "stored"
+        return self.data.order_of(self.entry) == "stored"
 
 
 @lru_cache(maxsize=2)  # a long walk asks for the same pass in batch after batch

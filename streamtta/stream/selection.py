@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from streamtta.errors import InputError, under, unknown
 from streamtta.shards.columns import KEY, column_named
 from streamtta.stream.definition import Domain
+from streamtta.times import in_zone
 
 
 def select(table: pa.Table | None, domain: Domain) -> NDArray[np.int64]:
@@ -54,7 +55,9 @@ def _holds(column: pa.ChunkedArray, name: str, values: tuple[str, ...]) -> pa.Ch
 def _times(table: pa.Table | None) -> pa.ChunkedArray:
     if table is None or "time" not in table.column_names:
         raise InputError("these shards have no times; pack them from a log with a column `time`")
-    return table["time"]
+    # A row without a time goes with the row above it, or with the first that has one.
+    times = pc.fill_null_backward(pc.fill_null_forward(table["time"]))
+    return pc.if_else(table[KEY].is_valid(), times, table["time"])
 
 
 def _in_zone_of(times: pa.ChunkedArray, bound: datetime) -> pa.Scalar:
@@ -62,5 +65,5 @@ def _in_zone_of(times: pa.ChunkedArray, bound: datetime) -> pa.Scalar:
     if bound.tzinfo and not times.type.tz:
         raise InputError("the log's times have no zone; write this as 2024-03-01 14:30:00")
     if times.type.tz and not bound.tzinfo:
-        bound = bound.replace(tzinfo=pa.scalar(0, times.type).as_py().tzinfo)
+        bound = in_zone(bound, pa.scalar(0, times.type).as_py().tzinfo)
     return pa.scalar(bound, times.type)

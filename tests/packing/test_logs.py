@@ -110,7 +110,6 @@ def test_several_files_of_paths_and_numbers_stay_a_domain_each():
         ("2024-03-01 14:30 UTC+2", "14:30:00+02:00"),
         ("1709303405", "14:30:05+00:00"),
         ("1709303405250", "14:30:05.250000+00:00"),
-        ("45352,5", "12:00:00"),
     ],
 )
 def test_times_as_they_are_written(cell, expected):

@@ -1,0 +1,209 @@
+"""Read a date and time as people and programs write it, for a log's cells and for settings.
+
+The grammar is strict on purpose. Lenient parsers fill in a missing year, swap the day and the month
+from one cell to the next, and invert the sign of `UTC+2`.
+"""
+
+import re
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from decimal import Decimal
+from functools import cache, lru_cache
+from typing import Literal, NamedTuple, get_args
+from unicodedata import normalize
+from zoneinfo import ZoneInfo, available_timezones
+
+from streamtta.errors import InputError
+
+DateOrder = Literal["dmy", "mdy", "ymd"]
+TimeUnit = Literal["seconds", "milliseconds", "days"]
+
+_MONTHS = (
+    *("january", "february", "march", "april", "may", "june", "july"),
+    *("august", "september", "october", "november", "december"),
+)
+_MONTH = "|".join([*_MONTHS, "sept", *(name[:3] for name in _MONTHS)])
+_YEAR = r"(?:19|20)\d\d"
+# Two digits after a month's name must stand apart, or the hour of `Mar 1 14:10:05` is a year.
+_LAST_FIELD = rf"(?:{_YEAR}(?!\d)|\d\d?(?=[\s,t_]|$))"
+_DATE = rf"""(?P<date>
+      {_YEAR} \d{{4}}
+    | {_YEAR} (?P<mark>[-/.:_\s]) \s? \d\d? (?P=mark) \s? \d\d? (?!\d)
+    | \d\d? (?P<other_mark>[-/.]) \s? \d\d? (?P=other_mark) \s? (?:{_YEAR}|\d\d?) (?!\d)
+    | (?:{_YEAR}|\d\d?) [-/.\s]* (?:{_MONTH}) [-/.,\s]* {_LAST_FIELD}
+    | (?:{_MONTH}) [-/.\s]* \d\d? [-/.,\s]+ {_LAST_FIELD}
+)"""
+_CLOCK = r"""(?P<clock>
+      \d\d? : \d\d? (?: : \d\d? (?:[.,]\d+)? )?
+    | \d\d? (?P<stop>[-._h]) \d\d (?: (?P=stop) \d\d (?:[.,]\d+)? )? (?!-)
+    | \d{4} (?: \d\d (?:[.,]\d+)? )?
+    | \d\d? (?=\s?[ap]\.?\s?m)
+    | (?<=[t\s]) \d\d (?=z|$)
+) (?: \s? (?P<half>[ap]) \.? \s? m \.? )?"""
+_ZONE = r"""
+    (?: \s? (?P<zone>[a-z]{1,5}) )?
+    (?: \s? (?P<sign>[-+]) (?P<hours>\d\d?) (?: :? (?P<minutes>[0-5]\d) )?
+        (?: \s? (?: \([a-z\s]+\) | \[[\w/]+\] | [a-z]{3,5} ) )? )?"""
+_FORMS = (
+    re.compile(rf"{_DATE} (?: \.? | [-\s,.:t_]* {_CLOCK} {_ZONE} )", re.VERBOSE | re.ASCII),
+    re.compile(rf"(?=\d\d?:) {_CLOCK} {_ZONE} [\s,]+ {_DATE}", re.VERBOSE | re.ASCII),
+)
+_FILLERS = re.compile(
+    r"\b(?:(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?\b[.,]*|at\b|of\b)"
+    r"|(?<=\d)(?:st|nd|rd|th)\b"
+)
+_YEAR_AFTER_CLOCK = re.compile(rf"^((?:{_MONTH}) \d\d?) (\d\d?:.*) ({_YEAR})$")
+_NUMBER = re.compile(r"[0-9]{1,19}(?:[.,][0-9]+)?")
+_DIGITS_OF_A_DATE = re.compile(r"(?:199\d|20\d\d)(?:0[1-9]|1[0-2])[0-3]\d(?:\d\d){0,3}")
+_UNIX_SECONDS = range(631_152_000, 2_208_988_800)  # These are the years 1990 to 2039.
+_UNIX_START = datetime(1970, 1, 1, tzinfo=UTC)
+_SPREADSHEET_START = datetime(1899, 12, 30)
+
+
+class WrittenTime(NamedTuple):
+    """What one text says, before the order of its date and its zone are settled."""
+
+    dates: dict[DateOrder, date]
+    """The date in each order of day, month and year in which it exists."""
+    clock: time
+    """It has a `tzinfo` if the text gives an offset from UTC."""
+    zone_name: str | None = None
+    """An abbreviation without an offset, such as `IST`, which several zones may share."""
+
+    def moment(self, order: DateOrder) -> datetime:
+        return datetime.combine(self.dates[order], self.clock)
+
+
+def parse_time(text: str, unit: TimeUnit | None = None) -> WrittenTime:
+    """Read a text in every way that it allows. `unit` is what it counts if it is a number."""
+    with suppress(ValueError, OverflowError):
+        is_date = _DIGITS_OF_A_DATE.fullmatch(text) and not unit
+        if is_date and unix_ticks_per_second(text):
+            raise InputError(
+                f"{text} may be a date and an hour, or seconds since 1970; write dates as "
+                "2024-03-01 14:00, or give --time-unit seconds"
+            )
+        if _NUMBER.fullmatch(text) and not is_date:
+            moment = _from_number(text, unit)
+            return WrittenTime(dict.fromkeys(get_args(DateOrder), moment.date()), moment.timetz())
+        plain = _plain(text)
+        found = _FORMS[0].fullmatch(plain) or _FORMS[1].fullmatch(plain)
+        if found and (dates := _dates(found["date"])):
+            offset = _offset(found, next(iter(dates.values())).year)
+            name = found["zone"].upper() if found["zone"] and not offset else None
+            return WrittenTime(dates, _clock(found).replace(tzinfo=offset), name)
+    raise InputError(f"{text!r} is no date and time; write it as 2024-03-01 14:30:00")
+
+
+def parse_certain_time(text: str) -> datetime:
+    """Read a text that has only one meaning, as a setting must."""
+    with suppress(InputError):
+        written = parse_time(text.strip())
+        if len(set(written.dates.values())) == 1 and not written.zone_name:
+            return written.moment(next(iter(written.dates)))
+    raise InputError(
+        f"{text!r} is no certain date; write it as 2024-03-01, 2024-03-01 14:30 or "
+        "2024-03-01 14:30+02:00"
+    )
+
+
+def in_zone(moment: datetime, zone: tzinfo, name: str | None = None) -> datetime:
+    """Place a local time in a zone. A `name` such as `CEST` must be the zone's at that time."""
+    readings = [moment.replace(tzinfo=zone, fold=fold) for fold in (0, 1)]
+    named = [reading for reading in readings if name in (None, reading.tzname())]
+    if not named:
+        problem = f"the zone {zone} is called {readings[0].tzname()} and not {name} at {moment}"
+    elif len({reading.utcoffset() for reading in named}) > 1:
+        problem = f"the clocks of {zone} skip or repeat {moment}"
+    else:
+        return named[0]
+    raise InputError(f"{problem}; write it with its offset, as in 2024-10-27 02:30:00+02:00")
+
+
+def unix_ticks_per_second(text: str) -> int | None:
+    """Return the unit in which a number is a Unix time of our era, if there is one."""
+    if not _NUMBER.fullmatch(text):
+        return None
+    whole = int(re.split("[.,]", text)[0])
+    return next((10**n for n in (0, 3, 6, 9) if whole // 10**n in _UNIX_SECONDS), None)
+
+
+def _from_number(text: str, unit: TimeUnit | None) -> datetime:
+    number = Decimal(text.replace(",", "."))
+    if unit == "days":
+        return _SPREADSHEET_START + timedelta(seconds=round(number * 86400))
+    ticks = {"seconds": 1, "milliseconds": 1000}[unit] if unit else unix_ticks_per_second(text)
+    if ticks is None:
+        raise InputError(
+            f"{text} may count seconds, or a spreadsheet's days since 1900; say which with "
+            "--time-unit seconds, milliseconds or days, or give --time-column none if the column "
+            "does not say when the images came"
+        )
+    return _UNIX_START + timedelta(microseconds=int(number * 10**6 / ticks))
+
+
+def _plain(text: str) -> str:
+    """Put a text in lower case with single spaces, and drop the words that say nothing."""
+    if not text.isascii():
+        text = re.sub("[年月] ?|[\u2010-\u2015\u2212]", "-", normalize("NFKC", text))
+        text = text.replace("日", " ")
+    text = " ".join(_FILLERS.sub("", text.lower().removeprefix("'")).split())
+    return _YEAR_AFTER_CLOCK.sub(r"\1 \3 \2", text)
+
+
+@lru_cache(4096)
+def _dates(text: str) -> dict[DateOrder, date]:
+    fields = [text[:4], text[4:6], text[6:]] if text.isdigit() else re.findall(r"\d+|[a-z]+", text)
+    # These forms have one order, whatever is said of the others in their column.
+    own_order = None
+    if fields[0].isalpha():
+        own_order = "mdy"
+    elif len(fields[0]) == 4:
+        own_order = "ymd"
+    elif fields[1].isalpha() and len(fields[2]) == 4:
+        own_order = "dmy"
+    dates = {}
+    for order in get_args(DateOrder):
+        parts = dict(zip(own_order or order, fields, strict=True))
+        year, month, day = (parts[letter] for letter in "ymd")
+        if month.isalpha():
+            month = str([name[:3] for name in _MONTHS].index(month[:3]) + 1)
+        with suppress(ValueError):
+            form = "%Y %m %d" if len(year) == 4 else "%y %m %d"
+            dates[order] = datetime.strptime(f"{year} {month} {day}", form).date()
+    return dates
+
+
+def _clock(found: re.Match[str]) -> time:
+    hours, minutes, seconds, fraction, *_ = *re.findall(r"\d\d?", found["clock"] or ""), *"0000"
+    if decimals := re.search(r"(?:\d{6}|\d\D\d+\D\d+)[.,](\d+)$", found["clock"] or ""):
+        fraction = decimals[1]
+    hour = int(hours)
+    if found["half"] == "a" and hour > 12:
+        raise ValueError
+    if found["half"] and hour <= 12:
+        hour = hour % 12 + 12 * (found["half"] == "p")
+    return time(hour, int(minutes), int(seconds), int(fraction.ljust(6, "0")[:6]))
+
+
+def _offset(found: re.Match[str], year: int) -> timezone | None:
+    names_utc = found["zone"] in ("z", "utc", "gmt")
+    if not found["sign"]:
+        return UTC if names_utc else None
+    offset = timedelta(hours=int(found["hours"]), minutes=int(found["minutes"] or 0))
+    offset = -offset if found["sign"] == "-" else offset
+    # POSIX writes EST+5 for what others write as EST-0500, so the name has to agree.
+    is_plain = names_utc or not found["zone"]
+    if abs(offset) > timedelta(hours=14) or not (
+        is_plain or (found["zone"].upper(), offset) in _abbreviations(year)
+    ):
+        raise ValueError
+    return timezone(offset)
+
+
+@cache
+def _abbreviations(year: int) -> set[tuple[str | None, timedelta | None]]:
+    """List the names that zones have in winter and in summer, each with its offset."""
+    zones = map(ZoneInfo, available_timezones())
+    moments = (datetime(year, month, 15, tzinfo=zone) for zone in zones for month in (1, 7))
+    return {(moment.tzname(), moment.utcoffset()) for moment in moments}
