@@ -65,7 +65,7 @@ def options_of(learner: LearnerEntry) -> LearnerOptions:
     """Raises for an unknown method, an unknown option, and source data that it cannot use."""
     options = method_named(learner.method).Options
     for key in learner.options:
-        if key not in options.model_fields:
+        if key not in options.model_fields and key not in getattr(options, "fixed", ()):
             known = [*options.model_fields, *LearnerEntry.model_fields]
             raise InputError(unknown(f"{learner.method} option", key, known), at=(key,))
     if learner.source_data and not can_use_source_data(learner):
