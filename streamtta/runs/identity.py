@@ -60,6 +60,11 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         defaults=to_jsonable_python(defaults, fallback=str),
         evidence=_evidence(method, experiment, source_data),
         behaviour=current_behaviour(*_versioned_parts(method, source_data is not None)),
+        range_ends={
+            domain: tuple(samples.range_ends)
+            for domain, samples in experiment.data.packed.items()
+            if samples.range_ends
+        },
         tuning=job.learner.model_dump(mode="json")["tuned"],
         published=scenario.model_dump(mode="json")["published"],
         data=_without_secrets(scenario.stream),

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from streamtta.files import atomic_write
 from streamtta.migrate.records import ENGINE, VERSIONS
 from streamtta.scenario.schema import Probes, Rules, SourceData
+from streamtta.shards.samples import RangeEnd
 
 FORMAT = 2
 
@@ -105,6 +106,8 @@ class Record(BaseModel):
     """These were the defaults of the method's options when the run was made."""
     evidence: dict[str, str] = {}
     """These digests of code and of remote data are compared only where both runs have them."""
+    range_ends: dict[str, tuple[RangeEnd, ...]] = {}
+    """For each domain whose shards are an open range, this says where the range ended."""
     notes: tuple[str, ...] = ()
     """A report shows these beside the learner's name."""
     outdated: str | None = None

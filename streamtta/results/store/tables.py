@@ -46,7 +46,7 @@ LEARNED = pa.schema([field for field in PROBES if field.name not in ("prediction
 """Samples that were learnt from and not graded. The learner's recorded outputs follow."""
 SCHEMAS = {"predictions": PREDICTIONS, "steps": STEPS, "probes": PROBES, "learned": LEARNED}
 SHARD = pa.field("shard", pa.string())
-"""It follows the columns of a table of samples, except in runs that the first release began."""
+"""This follows the columns of a table of samples. A resumed table that lacks it stays so."""
 UNKNOWN = pa.field("unknown", pa.bool_())
 """It comes next where the stream declares unknown classes. Those rows have no label."""
 _OURS = (*PROBES.names, SHARD.name, UNKNOWN.name, "learner", "seed", "logits", "features")
