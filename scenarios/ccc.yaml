@@ -6,6 +6,6 @@ model:
 learners:
   - source
   - tent
-  - {method: eata, name: rdumb, similarity_margin: 0.05, reset_every: 1000}
+  - {method: eata, name: rdumb, similarity_margin: 0.05, reset_every: 1000, source_data: false}
   - roid
   - {method: cng-sfda, strong_view: light}

@@ -5,4 +5,4 @@ model:
 learners:
   - source
   - bn
-  - {method: cng-sfda, strong_view: light, statistics: batch}
+  - {method: cng-sfda, strong_view: light}

@@ -5,5 +5,5 @@ model:
 learners:
   - source
   - bn
-  - {method: cng-sfda, strong_view: light, statistics: batch}
+  - {method: cng-sfda, strong_view: light}
 probes: {domains: clean, every: 80, samples: 1000}

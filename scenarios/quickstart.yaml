@@ -5,5 +5,5 @@ model:
 learners:
   - source
   - bn
-  # The light view is usual on corruptions, and batch statistics follow a shift at once, as in bn.
-  - {method: cng-sfda, strong_view: light, statistics: batch}
+  # This is the method as published, with the light view that is usual on corruptions.
+  - {method: cng-sfda, strong_view: light}

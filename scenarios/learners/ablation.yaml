@@ -1,5 +1,5 @@
 # CNG-SFDA's Table 6 adds one part in each row, and its Table 9 changes the mix-up's weights.
-- &whole {method: cng-sfda, strong_view: authors, refresh: epoch}
+- &whole {method: cng-sfda}
 - &instance {<<: *whole, name: with-instance, prototype_weight: 0}
 - &diversity {<<: *instance, name: with-diversity, instance_weight: 0}
 - &compactness {<<: *diversity, name: with-compactness, diversity_weight: 0}

@@ -3,7 +3,7 @@
 - bn
 - tent
 - {method: eata, similarity_margin: 0.05}
-- {method: eata, name: rdumb, similarity_margin: 0.05, reset_every: 1000}
+- {method: eata, name: rdumb, similarity_margin: 0.05, reset_every: 1000, source_data: false}
 - sar
 - roid
 - cotta

@@ -17,12 +17,12 @@ cases:
 batch_size: 128
 learners:
   - source
-  - {method: adacontrast, strong_view: authors, score: after}
+  - {method: adacontrast, score: after}
   - cotta
   - sar
   - rotta
   - rmt
-  - {method: cng-sfda, strong_view: authors, score: after, batch_size: 64}
+  - {method: cng-sfda, score: after, batch_size: 64}
 published:
   title: CNG-SFDA, Table 7
   metric: error

@@ -7,9 +7,9 @@ batch_size: 128
 epochs: 15
 learners:
   - {method: source, epochs: 0, score: frozen}
-  - {method: shot, first_step: 1, batch_size: 64}
-  - {method: adacontrast, strong_view: authors}
-  - {method: cng-sfda, strong_view: authors, refresh: epoch}
+  - {method: shot, batch_size: 64}
+  - adacontrast
+  - cng-sfda
 published:
   title: CNG-SFDA, Table 3, offline
   columns: [from-real/clipart, from-real/painting, from-painting/clipart, from-clipart/sketch,

@@ -8,8 +8,8 @@ score: frozen
 learners:
   - source
   - tent
-  - {method: adacontrast, strong_view: authors}
-  - {method: cng-sfda, strong_view: authors}
+  - adacontrast
+  - cng-sfda
 published:
   title: CNG-SFDA, Table 3, online
   columns: [from-real/clipart, from-real/painting, from-painting/clipart, from-clipart/sketch,

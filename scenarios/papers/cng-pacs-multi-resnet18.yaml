@@ -7,7 +7,7 @@ cases:
     stream.sequence: [$target]
 batch_size: 32
 score: frozen
-learners: [source, {method: cng-sfda, strong_view: authors}]
+learners: [source, {method: cng-sfda}]
 published:
   title: CNG-SFDA, Table 8, ResNet-18
   columns: [to-art, to-cartoon, to-photo, to-sketch]

@@ -9,8 +9,8 @@ batch_size: 32
 epochs: 50
 learners:
   - {method: source, epochs: 0, score: frozen}
-  - {method: shot, first_step: 1, epochs: 15, batch_size: 64}
-  - {method: cng-sfda, strong_view: authors, refresh: epoch}
+  - {method: shot, epochs: 15, batch_size: 64}
+  - cng-sfda
 published:
   title: CNG-SFDA, Table 5
   columns: [to-art, to-cartoon, to-photo, to-sketch]

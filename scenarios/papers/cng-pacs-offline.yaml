@@ -6,7 +6,7 @@ batch_size: 32
 epochs: 50
 learners:
   - {method: source, epochs: 0, score: frozen}
-  - {method: cng-sfda, strong_view: authors, refresh: epoch}
+  - cng-sfda
 published:
   title: CNG-SFDA, Table 4, offline
   columns: [from-photo/art, from-photo/cartoon, from-photo/sketch,

@@ -5,11 +5,10 @@ batch_size: 128
 epochs: 30
 learners:
   - {method: source, epochs: 0, score: frozen}
-  - {method: shot, first_step: 1, epochs: 15, batch_size: 64, lr: 1e-4}
-  - {method: aad, first_step: 1, epochs: 15, batch_size: 64, lr_decay: 0.75, neighbours: 5,
-    dispersion_decay: 5}
-  - {method: adacontrast, strong_view: authors, epochs: 15}
-  - {method: cng-sfda, strong_view: authors, refresh: epoch}
+  - {method: shot, epochs: 15, batch_size: 64, lr: 1e-4}
+  - {method: aad, epochs: 15, batch_size: 64, lr_decay: 0.75, neighbours: 5, dispersion_decay: 5}
+  - {method: adacontrast, epochs: 15}
+  - cng-sfda
 published:
   title: CNG-SFDA, Table 2, offline
   metric: class accuracy

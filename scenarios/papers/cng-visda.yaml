@@ -7,8 +7,8 @@ learners:
   - source
   - tent
   - {method: shot, lr: 1e-4}
-  - {method: adacontrast, strong_view: authors}
-  - {method: cng-sfda, strong_view: authors}
+  - adacontrast
+  - cng-sfda
 published:
   title: CNG-SFDA, Table 2, online
   metric: class accuracy

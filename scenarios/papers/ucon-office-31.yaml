@@ -17,9 +17,6 @@ learners:
   - {method: source, epochs: 0, score: frozen}
   - &fixed
     method: ucon-sfda
-    strong_view: authors
-    seed_candidates: true
-    first_step: 1
     lr: 1e-4
     head_lr_factor: 10
     lr_decay: 0

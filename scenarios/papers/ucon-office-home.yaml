@@ -20,9 +20,6 @@ learners:
   - {method: source, epochs: 0, score: frozen}
   - &fixed
     method: ucon-sfda
-    strong_view: authors
-    seed_candidates: true
-    first_step: 1
     lr: 5e-4
     head_lr_factor: 2
     lr_decay: 0.75

@@ -6,9 +6,6 @@ learners:
   - {method: source, epochs: 0, score: frozen}
   - &fixed
     method: ucon-sfda
-    strong_view: authors
-    seed_candidates: true
-    first_step: 1
     lr: 5e-5
     head_lr_factor: 20
     lr_decay: 0

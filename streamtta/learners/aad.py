@@ -29,7 +29,7 @@ class Aad(Learner):
         super().__init__(model, options)
         self.optimizer = make_optimizer(model, model.parameters(), options)
         self.views = Views(model.size, options.flip)
-        self.neighbourhood = Neighbourhood(model, options)
+        self.neighbourhood = Neighbourhood(model, options, first_dispersion_step=0)
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Prediction:

@@ -1,6 +1,6 @@
 """CNG-SFDA (Cho et al., ACCV 2024). docs/method.md says where this departs from paper and code."""
 
-from typing import Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -16,7 +16,7 @@ from streamtta.learners.parts.clean_probability import (
 from streamtta.learners.parts.feature_bank import FeatureBank
 from streamtta.learners.parts.key_queue import KeyQueue
 from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step
-from streamtta.learners.parts.options import Count, VotingOptions
+from streamtta.learners.parts.options import Count, FixedOptions, VotingOptions
 from streamtta.learners.parts.teacher import frozen_copy, update_ema
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
@@ -27,17 +27,16 @@ from streamtta.vision.views import Views
 LOSSES = ("clean", "compactness", "diversity", "prototype", "instance")
 
 
-class CngOptions(VotingOptions):
+class CngOptions(FixedOptions, VotingOptions):
     """The defaults are the paper's, and where it is silent, those of its authors' code."""
+
+    fixed: ClassVar[dict[str, Any]] = {"refresh": "epoch"}
 
     clean_probability: Literal["mixture", "paper", "none"] = "mixture"
     """`paper` is Eq. 5 to 7 taken literally; with `none`, every sample is clean."""
     clean_threshold: Share = 0.5
     clean_temperature: PositiveFloat = 0.25
     """Of the prototype scores that the mixture is fitted to."""
-    refresh: Literal["step", "epoch"] = "step"
-    """Offline, when clean probabilities are computed. `epoch`, as in the authors' code, also
-    rebuilds the bank with a frozen pass before each epoch."""
     key_neighbours: Count = 10
     """A key is no negative if one of this many nearest keys has the sample's pseudo-label."""
     mixup_alpha: PositiveFloat = 1
@@ -92,14 +91,13 @@ class CngSfda(Learner):
         return self.model(images, self.options.prediction_mode)
 
     def survey(self, batches: Target) -> None:
-        bank, by_epoch = self.votes, self.options.refresh == "epoch"
-        if by_epoch or batches.epoch == 0:
-            bank.fill(batches, self.predict)
+        """Rebuild the bank with a frozen pass, and fix each clean probability for the epoch."""
+        bank = self.votes
+        bank.fill(batches, self.predict)
         self.mixture.refit(bank)
-        if by_epoch:
-            self.epoch_clean_probability = self._clean_probability(
-                bank.prototypes(), bank.directions * bank.lengths, bank.probabilities.argmax(1)
-            )
+        self.epoch_clean_probability = self._clean_probability(
+            bank.prototypes(), bank.directions * bank.lengths, bank.probabilities.argmax(1)
+        )
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
         options = self.options

@@ -9,14 +9,9 @@ from torch.nn import functional as F
 
 from streamtta.errors import InputError
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner
-from streamtta.learners.parts.layer_names import TOP_LAYERS, is_in, warn_of_unmatched
 from streamtta.learners.parts.losses import entropy
-from streamtta.learners.parts.optimizer import (
-    OptimizerOptions,
-    make_optimizer,
-    norm_parameters,
-    optimizer_step,
-)
+from streamtta.learners.parts.lower_norms import LowerNormOptions, lower_norms, with_rate_for
+from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step
 from streamtta.learners.parts.options import Count
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
@@ -25,8 +20,7 @@ from streamtta.vision.draws import to_device
 from streamtta.vision.views import Views
 
 
-class DeyoOptions(OptimizerOptions):
-    nesterov: bool = False
+class DeyoOptions(LowerNormOptions):
     entropy_margin: PositiveFloat = 0.5
     """A sample is reliable below this share of the highest possible entropy."""
     weight_margin: PositiveFloat = 0.4
@@ -35,8 +29,6 @@ class DeyoOptions(OptimizerOptions):
     """Shuffling a sample's patches must lower its class's probability by more than this."""
     patches: Count = 4
     """Along each side."""
-    frozen_layers: tuple[str, ...] = TOP_LAYERS
-    """The layers to leave alone, as for SAR."""
 
 
 @register_learner("deyo")
@@ -56,14 +48,10 @@ class Deyo(Learner):
 
     def __init__(self, model: Classifier, options: DeyoOptions) -> None:
         super().__init__(model, options)
-        norms = norm_parameters(model)
-        trained = [norms[name] for name in norms if not is_in(name, options.frozen_layers)]
-        if not trained:
-            raise InputError("`frozen_layers` leaves it no normalisation layer to train")
+        trained = lower_norms(model, options.frozen_layers)
         if not 2 <= options.patches <= min(model.size):
             raise InputError(f"`patches` must be from 2 to {min(model.size)}, the images' side")
-        warn_of_unmatched("deyo", options.frozen_layers, list(norms))
-        self.optimizer = make_optimizer(model, trained, options)
+        self.optimizer = make_optimizer(model, trained, with_rate_for(model, options))
         self.views = Views(model.size)
 
     def predict(self, images: Tensor) -> Prediction:

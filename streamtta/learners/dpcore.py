@@ -1,6 +1,5 @@
 """DPCore (Zhang et al., ICML 2025)."""
 
-import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,18 +8,17 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from streamtta.errors import InputError
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner, LearnerOptions
 from streamtta.learners.parts.losses import entropy
 from streamtta.learners.parts.optimizer import optimizer_step
 from streamtta.learners.parts.options import Count
 from streamtta.learners.parts.prompts import PromptedVit
 from streamtta.learners.parts.ring_buffer import RingBuffer
-from streamtta.learners.parts.spread import SingleImages, mean_and_spread, source_statistics
+from streamtta.learners.parts.spread import mean_and_spread, source_statistics
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Share
-
-log = logging.getLogger(__name__)
 
 
 class DpCoreOptions(LearnerOptions):
@@ -88,11 +86,11 @@ class DpCore(Learner):
     Options = DpCoreOptions
     options: DpCoreOptions
     needs_source_data = True
+    exportable = False
 
     def __init__(self, model: Classifier, options: DpCoreOptions) -> None:
         super().__init__(model, options)
         self._vit = PromptedVit(model, options.prompts)
-        self._single_images = SingleImages("dpcore")
         self.first_prompts = self._vit.prompts.detach().clone()
         self.coreset = Coreset(options.coreset_size, self.first_prompts)
         self.source = torch.empty(0)
@@ -106,11 +104,16 @@ class DpCore(Learner):
             plain.append(self._vit.run(batch.images, self.first_prompts[:0])[1][-1])
             # The authors judge an image under the untrained prompts.
             entropies.append(entropy(self.model(batch.images).logits))
+        margin = self.options.entropy_margin * math.log(self.model.classes)
         tokens = torch.cat(plain)
-        sure = torch.cat(entropies) < self.options.entropy_margin * math.log(self.model.classes)
-        if too_few := sure.sum() < 2:
-            log.warning("dpcore: hardly any source image is within `entropy_margin`, so all count")
-        self.source = source_statistics(tokens if too_few else tokens[sure])
+        sure = tokens[torch.cat(entropies) < margin]
+        if len(sure) < 2 <= len(tokens):
+            raise InputError(
+                "dpcore needs two source images within its `entropy_margin`, and the model is "
+                f"that sure of {len(sure)} of the {len(tokens)}; give it more `source_data`, "
+                "or raise `entropy_margin`, which at 1 takes them all"
+            )
+        self.source = source_statistics(sure)
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Prediction:
@@ -129,8 +132,8 @@ class DpCore(Learner):
         )
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
-        if self._single_images.is_one(batch.images):
-            return {}
+        if len(batch.images) == 1:  # A single image has no spread to learn from.
+            return {"chosen_share": 0.0}
         found = current()
         assert isinstance(found, Lookup)
         start = self.coreset.mixed(found.weights) if found.known else self.first_prompts
@@ -149,7 +152,8 @@ class DpCore(Learner):
         else:
             self.coreset.add(found.statistics, prompts.detach())
         self.latest = found.statistics
-        return {"loss": loss, "known": found.known, "domains": self.coreset.size}
+        domains = self.coreset.size
+        return {"chosen_share": 1.0, "loss": loss, "known": found.known, "domains": domains}
 
     def _run(self, images: Tensor, prompts: Tensor) -> tuple[Prediction, Tensor]:
         output, layers = self._vit.run(images, prompts)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
@@ -20,14 +22,41 @@ from streamtta.learners.parts.teacher import snapshot
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 
+# The published settings are those for CIFAR-10, CIFAR-100, DomainNet-126 and ImageNet. The first
+# and the last are the authors', and the others are those of the benchmark in docs/learners.md.
+_CLASSES = np.array([10, 100, 126, 1000])
+_SIMILARITY_MARGINS = np.array([0.4, 0.1, 0.1, 0.05])
+_FISHER_WEIGHTS = np.array([1, 1, 2000, 2000])
+
 
 class EataOptions(OptimizerOptions):
     entropy_margin: PositiveFloat = 0.4
     """A sample is reliable below this share of the highest possible entropy."""
-    similarity_margin: PositiveFloat = 0.1
-    """A sample is redundant from this cosine with the mean of those learnt from."""
-    fisher_weight: NonNegativeFloat = 2000
-    """Takes effect only with `source_data`."""
+    similarity_margin: PositiveFloat | Literal["auto"] = "auto"
+    """A sample is redundant from this cosine with the mean of those learnt from. `auto` follows
+    the number of classes, from 0.4 for 10 to 0.05 for 1,000."""
+    fisher_weight: NonNegativeFloat | Literal["auto"] = "auto"
+    """This takes effect only with `source_data`. `auto` is 1 for up to 100 classes, and 2,000
+    from 126."""
+
+
+def published_similarity_margin(classes: int) -> float:
+    """Return the published margin for this many classes, or one in line with those.
+
+    A confident prediction has a cosine of 1 / sqrt(classes) with a balanced mean, so a margin far
+    below that rejects every sample. Each published margin is from 1 to 1.6 times that cosine.
+    """
+    return _interpolate(classes, _SIMILARITY_MARGINS * np.sqrt(_CLASSES)) / math.sqrt(classes)
+
+
+def published_fisher_weight(classes: int) -> float:
+    """Return the published weight for this many classes, or one between the nearest two."""
+    return _interpolate(classes, _FISHER_WEIGHTS)
+
+
+def _interpolate(classes: int, values: np.ndarray) -> float:
+    """Interpolate on logarithmic scales, and keep the nearest value beyond either end."""
+    return math.exp(np.interp(math.log(classes), np.log(_CLASSES), np.log(values)))
 
 
 @register_learner("eata")
@@ -43,9 +72,16 @@ class Eata(Learner):
 
     Options = EataOptions
     options: EataOptions
+    uses_source_data_by_default = True
 
     def __init__(self, model: Classifier, options: EataOptions) -> None:
         super().__init__(model, options)
+        margin, weight = options.similarity_margin, options.fisher_weight
+        classes = model.classes
+        self._similarity_margin = (
+            published_similarity_margin(classes) if margin == "auto" else margin
+        )
+        self._fisher_weight = published_fisher_weight(classes) if weight == "auto" else weight
         self._trained = list(norm_parameters(model).values())
         self._source = snapshot(self._trained)
         self.optimizer = make_optimizer(model, self._trained, options)
@@ -71,7 +107,7 @@ class Eata(Learner):
         chosen = entropies < margin
         if self.mean_probabilities is not None:
             similarity = F.cosine_similarity(self.mean_probabilities[None], probabilities)
-            chosen &= similarity < self.options.similarity_margin
+            chosen &= similarity < self._similarity_margin
         rows = chosen.nonzero()[:, 0]  # the step's one wait for the device
         if not len(rows):
             return {"chosen_share": 0.0}
@@ -80,6 +116,6 @@ class Eata(Learner):
         self.mean_probabilities = mean if earlier is None else earlier.lerp(mean, 0.1)
         loss = (entropies * (margin - entropies.detach()).exp())[rows].mean()
         for fisher, now, source in zip(self.fisher, self._trained, self._source, strict=False):
-            loss = loss + self.options.fisher_weight * (fisher * (now - source) ** 2).sum()
+            loss = loss + self._fisher_weight * (fisher * (now - source) ** 2).sum()
         optimizer_step(self.optimizer, loss)
         return {"chosen_share": chosen.float().mean(), "loss": loss}

@@ -13,7 +13,7 @@ from streamtta.learners.parts.cma import CmaEs
 from streamtta.learners.parts.losses import entropy
 from streamtta.learners.parts.options import Count
 from streamtta.learners.parts.prompts import PromptedVit
-from streamtta.learners.parts.spread import SingleImages, mean_and_spread, source_statistics
+from streamtta.learners.parts.spread import mean_and_spread, source_statistics
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 
@@ -50,7 +50,6 @@ class Foa(Learner):
         if model.class_weights() is None or getattr(head, "bias", None) is None:
             raise InputError("it shifts the input of one linear last layer, and the model has none")
         self._head, self._bias = [head], head.bias.detach().clone()
-        self._single_images = SingleImages("foa")
         self.search = CmaEs(self._vit.prompts.numel(), options.population, model.device)
         self.source_tokens, self.source_features = torch.empty(0), torch.empty(0)
         self.mean_features: Tensor | None = None
@@ -71,8 +70,8 @@ class Foa(Learner):
 
     @torch.no_grad()
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
-        if self._single_images.is_one(batch.images):
-            return {}
+        if len(batch.images) == 1:  # A single image has no spread to learn from.
+            return {"chosen_share": 0.0}
         prompts, head = self._vit.prompts, self._head[0]
         candidates = torch.cat([self.search.ask(), prompts.view(1, -1)])
         head.bias.copy_(self._bias)  # candidates are judged without the shift
@@ -87,7 +86,7 @@ class Foa(Learner):
             shift = self.options.shift_weight * (self.source_features - earlier)
             head.bias += head.weight.flatten(1) @ shift
         self.mean_features = mean if earlier is None else earlier.lerp(mean, 0.1)
-        return {"loss": losses.min(), "step_size": self.search.step_size}
+        return {"chosen_share": 1.0, "loss": losses.min(), "step_size": self.search.step_size}
 
     def _try(self, images: Tensor, prompts: Tensor) -> tuple[Tensor, Tensor]:
         """A candidate's loss, and the mean of the features that it gives."""

@@ -57,6 +57,7 @@ class Rmt(Learner):
 
     Options = RmtOptions
     options: RmtOptions
+    uses_source_data_by_default = True
 
     def __init__(self, model: Classifier, options: RmtOptions) -> None:
         super().__init__(model, options)

@@ -49,6 +49,7 @@ class Rotta(Learner):
 
     Options = RottaOptions
     options: RottaOptions
+    takes_single_images = True
 
     def __init__(self, model: Classifier, options: RottaOptions) -> None:
         super().__init__(model, options)

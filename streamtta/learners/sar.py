@@ -1,39 +1,29 @@
 """SAR (Niu et al., ICLR 2023)."""
 
-import logging
 import math
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from streamtta.errors import InputError
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner
-from streamtta.learners.parts.layer_names import TOP_LAYERS, is_in, warn_of_unmatched
 from streamtta.learners.parts.losses import entropy, mean_where
-from streamtta.learners.parts.optimizer import (
-    OptimizerOptions,
-    make_optimizer,
-    norm_parameters,
-    optimizer_step,
-)
+from streamtta.learners.parts.lower_norms import LowerNormOptions, lower_norms, with_rate_for
+from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step
 from streamtta.learners.parts.teacher import restore, snapshot
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 
-log = logging.getLogger(__name__)
 
-
-class SarOptions(OptimizerOptions):
-    nesterov: bool = False
+class SarOptions(LowerNormOptions):
     entropy_margin: PositiveFloat = 0.4
     """A sample is reliable below this share of the highest possible entropy."""
     radius: NonNegativeFloat = 0.05
-    """Of the sharpness-aware step."""
-    recovery_loss: NonNegativeFloat = 0.2
-    """The weights return to the source when the running loss falls below this."""
-    frozen_layers: tuple[str, ...] = TOP_LAYERS
-    """The layers to leave alone, by timm's names or the model's: the top of a ResNet or a ViT."""
+    """This is the length of the sharpness-aware step."""
+    recovery_loss: NonNegativeFloat | Literal["auto"] = "auto"
+    """The weights return to the source when the running loss falls below this. `auto` scales the
+    authors' 0.2 for 1,000 classes with the highest possible entropy, as they scale the margin."""
 
 
 @register_learner("sar")
@@ -52,23 +42,13 @@ class Sar(Learner):
 
     def __init__(self, model: Classifier, options: SarOptions) -> None:
         super().__init__(model, options)
-        norms, layers = norm_parameters(model), options.frozen_layers
-        # Layers that match only under timm's names stay in the optimiser, frozen, so that the
-        # states of the first release, which trained them, still load.
-        starts = tuple(f"{layer}." for layer in layers)
-        held = [name for name in norms if not name.removeprefix("encoder.0.").startswith(starts)]
-        frozen = [name for name in held if is_in(name, layers)]
-        self._trained = [norms[name] for name in held if name not in frozen]
-        if not self._trained:
-            raise InputError("`frozen_layers` leaves it no normalisation layer to train")
+        self._trained = lower_norms(model, options.frozen_layers)
         self._source = snapshot(self._trained)
-        self.optimizer = make_optimizer(model, [norms[name] for name in held], options)
-        for name in frozen:
-            norms[name].requires_grad_(False)
-        warn_of_unmatched("sar", layers, list(norms))
-        self._warn_of_recovery_loss()
-        self.running_loss: Tensor | float | None = None
-        """Infinite while there is none. The first release saved a float or None."""
+        self.optimizer = make_optimizer(model, self._trained, with_rate_for(model, options))
+        scaled = 0.2 * (math.log(model.classes) / math.log(1000))
+        self._recovery_loss = scaled if options.recovery_loss == "auto" else options.recovery_loss
+        self.running_loss = torch.tensor(math.inf, device=model.device)
+        """This is infinite until a sample has been reliable."""
 
     def predict(self, images: Tensor) -> Prediction:
         return self.model(images, "batch")
@@ -92,13 +72,14 @@ class Sar(Learner):
 
     @torch.no_grad()
     def _recover(self, loss: Tensor, counts: Tensor) -> Tensor:
-        """Decided on the device. The optimiser's momentum survives, as in the benchmark's SAR."""
+        """Reset the weights if the loss has collapsed, without waiting for the device.
+
+        The optimiser's momentum survives, as in the benchmark's SAR.
+        """
         earlier = self.running_loss
-        if not isinstance(earlier, Tensor):
-            earlier = torch.full_like(loss, math.inf if earlier is None else earlier)
         updated = torch.where(earlier.isinf(), loss, 0.9 * earlier + 0.1 * loss)
         running = torch.where(counts, updated, earlier)
-        collapsed = running < self.options.recovery_loss
+        collapsed = running < self._recovery_loss
         for now, source in zip(self._trained, self._source, strict=True):
             now.copy_(torch.where(collapsed, source, now))
         self.running_loss = running.masked_fill(collapsed, math.inf)
@@ -111,13 +92,3 @@ class Sar(Learner):
         with torch.no_grad():
             for parameter, gradient in zip(self._trained, gradients, strict=True):
                 parameter.addcmul_(gradient, scale)
-
-    def _warn_of_recovery_loss(self) -> None:
-        # Every sample in the loss is below the margin, and most are far below it.
-        highest = math.log(self.model.classes)
-        if self.options.recovery_loss > self.options.entropy_margin * highest / 3:
-            log.warning(
-                f"sar: with {self.model.classes} classes, its loss is likely to stay below "
-                f"`recovery_loss`, so that it resets at every step. The authors' 0.2 for 1,000 "
-                f"classes corresponds to {0.2 * highest / math.log(1000):.2f} here"
-            )

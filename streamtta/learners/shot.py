@@ -72,9 +72,8 @@ class Shot(Learner):
             labels = cluster(F.normalize(output.features), output.logits.softmax(1))
         else:
             labels = self.labels[batch.ids]
-            progress = (self.step + self.options.first_step) / self.steps
-            decay_lr(self.optimizer, progress, self.options.lr_decay)
             self.step += 1
+            decay_lr(self.optimizer, self.step / self.steps, self.options.lr_decay)
         loss = entropy(output.logits).mean() + diversity(output.logits)
         loss = loss + self.options.pseudo_label_weight * F.cross_entropy(output.logits, labels)
         optimizer_step(self.optimizer, loss)

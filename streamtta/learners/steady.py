@@ -61,6 +61,8 @@ class Steady(Learner):
 
     Options = SteadyOptions
     options: SteadyOptions
+    takes_single_images = True
+    exportable = False
     needs_features = True
 
     def __init__(self, model: Classifier, options: SteadyOptions) -> None:

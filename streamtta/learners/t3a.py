@@ -31,6 +31,7 @@ class T3a(Learner):
 
     Options = T3aOptions
     options: T3aOptions
+    takes_single_images = True
 
     def __init__(self, model: Classifier, options: T3aOptions) -> None:
         super().__init__(model, options)

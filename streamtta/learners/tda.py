@@ -56,6 +56,7 @@ class Tda(Learner):
 
     Options = TdaOptions
     options: TdaOptions
+    takes_single_images = True
 
     def __init__(self, model: Classifier, options: TdaOptions) -> None:
         super().__init__(model, options)

@@ -32,8 +32,9 @@ class Tent(Learner):
     """
 
     Options = TentOptions
+    options: TentOptions
 
-    def __init__(self, model: Classifier, options: OptimizerOptions) -> None:
+    def __init__(self, model: Classifier, options: TentOptions) -> None:
         super().__init__(model, options)
         self.optimizer = make_optimizer(model, norm_parameters(model).values(), options)
 
@@ -41,9 +42,7 @@ class Tent(Learner):
         return self.model(images, "batch")
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
-        # A subclass's options may be a plain `OptimizerOptions`.
-        steps = self.options.steps if isinstance(self.options, TentOptions) else 1
-        for step in range(steps):
+        for step in range(self.options.steps):
             loss = self.loss((self.predict(batch.images) if step else current()).logits)
             optimizer_step(self.optimizer, loss)
         return {"loss": loss}

@@ -1,6 +1,6 @@
 """UCon-SFDA (Xu et al., ICLR 2025). The online form, on a bounded queue, is our extension."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -28,6 +28,8 @@ STRONG_JITTER = Jitter(0.8, 0.8, 0.5, 0.2)
 
 
 class UconOptions(ViewOptions, NeighbourhoodOptions):
+    fixed: ClassVar[dict[str, Any]] = NeighbourhoodOptions.fixed | {"seed_candidates": True}
+
     consistency_weight: NonNegativeFloat | Literal["auto"] = 0.5
     """λ_DC. `auto`: the share of samples on whose two views the source model disagrees."""
     partial_weight: NonNegativeFloat = 0.1
@@ -37,15 +39,10 @@ class UconOptions(ViewOptions, NeighbourhoodOptions):
     uncertain_ratio: PositiveFloat | Literal["percentile", "margin"] = 1.1
     """τ. `percentile`: the 10th of the first ratios. `margin`: a lead under 1 / classes."""
     smoothing: Share = 0.1
-    seed_candidates: bool = False
-    """Offline, let the frozen pass start the candidate sets and mark samples as uncertain, as the
-    authors' code does."""
 
     def strong(self, views: Views, images: Tensor) -> Tensor:
-        light, authors = self.strong_view == "light", self.strong_view == "authors"
-        return views.strong(
-            images, light, STRONG_JITTER, torchvision_crop=authors, equalise=authors
-        )
+        light = self.strong_view == "light"
+        return views.strong(images, light, STRONG_JITTER, equalise=not light, torchvision_crop=True)
 
 
 @register_learner("ucon-sfda")
@@ -69,7 +66,7 @@ class UconSfda(Learner):
         super().__init__(model, options)
         self.optimizer = make_optimizer(model, model.parameters(), options)
         self.views = Views(model.size, options.flip)
-        self.neighbourhood = Neighbourhood(model, options, options.first_step)
+        self.neighbourhood = Neighbourhood(model, options, first_dispersion_step=1)
         # Automatic settings come from the whole target, or online from the first batch.
         self.disagreement: Tensor | None = None
         self.low_ratio: Tensor | None = None
@@ -119,9 +116,8 @@ class UconSfda(Learner):
         self.candidates = torch.zeros_like(probabilities, dtype=torch.bool)
         self.uncertain = self.candidates.any(1)
         self.low_ratio = top_ratio(probabilities).quantile(0.1)
-        if self.options.seed_candidates:
-            ids = torch.arange(batches.size, device=probabilities.device)
-            self._partial_labels(ids, probabilities)
+        # The frozen pass starts the candidate sets, and marks the first samples as uncertain.
+        self._partial_labels(torch.arange(batches.size, device=probabilities.device), probabilities)
         if self.options.consistency_weight == "auto":
             self.disagreement = torch.cat([self._disagree(part.images) for part in batches]).mean()
 

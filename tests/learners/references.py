@@ -75,7 +75,7 @@ class Tent(Bn):
 
 
 class Eata(Bn):
-    def start(self, lr, similarity_margin, fisher_weight=2000):
+    def start(self, lr, similarity_margin, fisher_weight=1):
         self.sgd, self.limit, self.weight = Sgd(self.norms, lr), similarity_margin, fisher_weight
         self.average, self.fisher = None, {}
 
@@ -102,8 +102,11 @@ class Eata(Bn):
         self.sgd.step(loss)
 
 
+RECOVERY_LOSS = 0.2 * math.log(CLASSES) / math.log(1000)
+
+
 class Sar(Bn):
-    def start(self, lr, recovery_loss=0.2):
+    def start(self, lr, recovery_loss=RECOVERY_LOSS):
         self.sgd, self.floor = Sgd(self.norms, lr, nesterov=False), recovery_loss
         self.running = None
 

@@ -50,8 +50,8 @@ class SourceFree(Source):
 
 
 class Shot(SourceFree):
-    def start(self, first_step=0):
-        self.steps_taken = first_step
+    def start(self):
+        self.steps_taken = 1
         self.sgd = Sgd(self.model.named("encoder"), 1e-3, head_factor=10, decay=1e-3)
 
     def survey(self, images, epoch, steps):
@@ -84,14 +84,14 @@ class Shot(SourceFree):
 
 
 class Aad(SourceFree):
-    def start(self, lr, queue_size=None, horizon=None, first_step=0, dispersion_weight=1):
-        self.first_step, self.push = first_step, dispersion_weight
+    def start(self, lr, queue_size=None, horizon=None, dispersion_weight=1):
+        self.push = dispersion_weight
         self.sgd = Sgd(self.model.weights, lr, head_factor=10, decay=1e-3)
         self.capacity, self.steps = queue_size, horizon
 
     def step(self, images, ids):
         logits, features = self.model(self.views.weak(images), "train")
-        p, lr_clock = logits.softmax(1), self.clock(self.first_step)
+        p, lr_clock = logits.softmax(1), self.clock(1)
         clock = lr_clock if isinstance(self, UconSfda) else self.clock(0)
         self.steps_taken += 1
         loss = 0
@@ -115,7 +115,7 @@ def ratio(p):
 
 class UconSfda(Aad):
     def start(self, uncertain_ratio, consistency_weight=0.5, partial_classes=2, **options):
-        self.seeded, self.automatic = options.pop("seed_candidates", False), {}
+        self.automatic = {}
         super().start(**options)
         self.rule, self.weight, self.count = uncertain_ratio, consistency_weight, partial_classes
         self.candidates, self.uncertain = {}, set()
@@ -123,7 +123,7 @@ class UconSfda(Aad):
     def survey(self, images, epoch, steps):
         super().survey(images, epoch, steps)
         self.settle(images.split(8), [p for _, p in self.bank])
-        for sample, (_, p) in enumerate(self.bank if self.seeded and epoch == 0 else ()):
+        for sample, (_, p) in enumerate(self.bank if epoch == 0 else ()):
             self.mark(sample, p)
         self.measure()
 
@@ -225,15 +225,13 @@ class CngSfda(AdaContrast):
     head_factor = 1
 
     def start(self, clean_probability="mixture", mixup_weighting="exponential", **options):
-        self.by_epoch = options.pop("refresh", "step") == "epoch"
         super().start(**options)
         self.literal = clean_probability == "paper"
         self.weigh = {"exponential": math.exp, "linear": float}[mixup_weighting]
 
     def survey(self, images, epoch, steps):
         super().survey(images, epoch, steps)
-        if self.by_epoch:
-            self.bank = self.frozen_pass(images)
+        self.bank = self.frozen_pass(images)
         self.fit([])
         self.voting = True
         self.fixed = self.clean_probabilities([(f, p.argmax()) for f, p in self.bank])
@@ -265,7 +263,7 @@ class CngSfda(AdaContrast):
 
     def label_losses(self, ids, labels, weak_features, p, features, weak, strong):
         trust = self.clean_probabilities(list(zip(weak_features, labels, strict=True)))
-        if self.by_epoch:
+        if self.offline:
             trust = [self.fixed[sample] for sample in ids]
         clean = [value >= 0.5 for value in trust]
         loss = mean(-trust[n] * p[n, labels[n]].log() for n in range(len(p)) if clean[n])

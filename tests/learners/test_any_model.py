@@ -27,7 +27,7 @@ from streamtta.vision.preprocessing import Preprocessing
 
 BUILT_IN = {name: kind for name, kind in methods().items() if "streamtta." in kind.__module__}
 SHORT = {"queue_size": 12, "warmup": 8, "update_every": 8, "rounds": 2, "key_neighbours": 2}
-SHORT |= {"population": 4, "new_steps": 2}
+SHORT |= {"population": 4, "new_steps": 2, "entropy_margin": 1}
 with torch.random.fork_rng([]):
     torch.default_generator.manual_seed(0)
     TINY = {norm: tiny_network(norm) for norm in ("batch", "vit", "zero-shot")}
@@ -89,31 +89,6 @@ def test_sar_leaves_the_same_top_layers_alone_in_every_library(
     found = [parameter.requires_grad for parameter in norm_parameters(model).values()]
     assert found == [place < 2 * trained for place in range(len(found))]
     assert not caplog.text
-
-
-@pytest.mark.parametrize(
-    ("classes", "options", "warning"),
-    [
-        (10, {}, "layer4, blocks.9, blocks.10, blocks.11, norm in `frozen_layers` matched no"),
-        (10, {"frozen_layers": ["2", "tpo"]}, "sar: tpo in `frozen_layers`"),
-        (2, {"frozen_layers": []}, "corresponds to 0.02 here"),
-        (2, {"frozen_layers": [], "recovery_loss": 0.02}, None),
-        (7, {"frozen_layers": ["2"]}, None),
-    ],
-)
-def test_sar_warns_of_settings_that_do_not_suit_the_model(classes, options, warning, caplog):
-    layers = nn.Flatten(), nn.LayerNorm(768), nn.LayerNorm(768), nn.Linear(768, classes)
-    Sar(small_model(nn.Sequential(*layers)), Sar.Options(**options))
-    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
-
-
-@pytest.mark.parametrize("saved", [None, 3.0])
-def test_sar_carries_on_from_the_running_loss_of_the_first_release(saved):
-    learner, batch = build("sar", entropy_margin=1, recovery_loss=0), random_batch(0, (16, 16))
-    learner.set_extra_state(learner.get_extra_state() | {"running_loss": saved})
-    loss = learner.adapt(batch, partial(learner.predict, batch.images))["loss"].item()
-    assert loss > 0
-    assert learner.running_loss.item() == pytest.approx(0.9 * (saved or loss) + 0.1 * loss)
 
 
 def test_learners_that_need_features_warn_when_the_model_has_none(monkeypatch, caplog):
@@ -193,8 +168,8 @@ class OneDevice(TorchDispatchMode):
     [
         *((name, {}) for name in BUILT_IN),
         ("rmt", {"projection_width": 4}),
-        ("ucon-sfda", {"strong_view": "authors", "seed_candidates": True}),
-        ("cng-sfda", {"refresh": "epoch", "clean_probability": "paper", "key_neighbours": 1}),
+        ("ucon-sfda", {"strong_view": "light"}),
+        ("cng-sfda", {"clean_probability": "paper", "key_neighbours": 1}),
     ],
 )
 @pytest.mark.device

@@ -23,7 +23,8 @@ from streamtta.learners.trial import tiny_network
 from streamtta.models.classifier import Classifier
 from streamtta.vision.preprocessing import Preprocessing
 
-QUICK = {"foa": {"method": "foa", "population": 4}, "dpcore": {"method": "dpcore", "new_steps": 3}}
+QUICK = {"foa": {"method": "foa", "population": 4}}
+QUICK["dpcore"] = {"method": "dpcore", "new_steps": 3, "entropy_margin": 1}
 SMALL = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
 SMALL |= {"image_size": 16, "patch_size": 8}
 TIMM = {"img_size": 16, "patch_size": 8, "embed_dim": 8, "depth": 2, "num_heads": 2}
@@ -166,13 +167,16 @@ def test_the_cost_counts_every_pass(scenario, method, passes):
 
 
 @pytest.mark.parametrize("method", VIT)
-def test_single_images_are_answered_with_a_warning_unless_they_are_gathered(method, caplog):
-    for rules, learns in ({"gather": 4}, True), ({}, False):
-        adapter = Adapter(save_tiny_vit(), QUICK[method] | rules, source_data=random_images(8, 50))
-        answers = [adapter.step(random_images(1, n)) for n in range(4)]
-        assert all(answer.logits.isfinite().all() for answer in answers)
-        assert ("loss" in answers[-1].diagnostics) == learns
-        assert caplog.text.count("learns nothing from a single image") == (not learns)
+def test_a_run_of_single_images_records_that_nothing_was_learnt(scenario, method):
+    scenario["stream"]["sequence"] = [{"domain": "a", "samples": 3}]
+    results = streamtta.run(scenario_for(QUICK[method], scenario) | {"batch_size": 1}, "out")
+    assert results.steps()["chosen_share"].to_pylist() == [0, 0, 0]
+
+
+def test_dpcore_refuses_source_images_that_the_model_is_unsure_of():
+    unsure = QUICK["dpcore"] | {"entropy_margin": 1e-9}
+    with pytest.raises(InputError, match=r"sure of 0 of the 8; .* raise `entropy_margin`"):
+        Adapter(save_tiny_vit(), unsure, source_data=random_images(8))
 
 
 def test_foa_refuses_a_head_that_it_cannot_shift():

@@ -32,6 +32,7 @@ ONLINE = [
     ("eata", {"lr": 0.05, "similarity_margin": 0.6, "fisher_weight": 50}),
     ("sar", {"lr": 0.05, "recovery_loss": 0}),
     ("sar", {"lr": 0.05}),
+    ("sar", {"lr": 0.05, "recovery_loss": 0.2}),
     ("deyo", {"lr": 0.05, "patches": 2}),
     ("roid", {"lr": 0.01}),
     ("cmf", {"lr": 0.05, "process_noise": 1}),
@@ -55,17 +56,12 @@ ONLINE = [
 ]
 OFFLINE = [
     ("shot", {}),
-    ("aad", QUEUE),
+    ("aad", QUEUE | {"dispersion_weight": 0.5}),
     ("ucon-sfda", QUEUE | {"uncertain_ratio": 3}),
     ("ucon-sfda", QUEUE | AUTOMATIC | {"uncertain_ratio": "percentile"}),
     ("ucon-sfda", QUEUE | AUTOMATIC | {"uncertain_ratio": "margin"}),
     ("adacontrast", VOTING),
     ("cng-sfda", CNG),
-    # As the authors' code does it.
-    ("shot", {"first_step": 1}),
-    ("aad", QUEUE | {"first_step": 1, "dispersion_weight": 0.5}),
-    ("ucon-sfda", QUEUE | {"uncertain_ratio": 3, "first_step": 1, "seed_candidates": True}),
-    ("cng-sfda", CNG | {"refresh": "epoch"}),
 ]
 assert_close = partial(torch.testing.assert_close, atol=1e-6, rtol=0)
 

@@ -34,14 +34,18 @@ class NeighbourhoodOptions(FlipOptions, ScheduleOptions):
 
 
 class Neighbourhood(Stateful):
-    """`first_dispersion_step` is 0 in AaD's code, though it counts from 1 for the rate."""
+    """This keeps the bank and both schedules.
+
+    The rate's schedule counts steps from 1. The dispersion's counts from `first_dispersion_step`,
+    which is 0 in AaD's code and 1 in UCon-SFDA's.
+    """
 
     def __init__(
-        self, model: Classifier, options: NeighbourhoodOptions, first_dispersion_step: int = 0
+        self, model: Classifier, options: NeighbourhoodOptions, first_dispersion_step: int
     ) -> None:
         super().__init__()
         self.options = options
-        self._first_steps = options.first_step, first_dispersion_step
+        self._first_steps = 1, first_dispersion_step
         self.memory = FeatureBank(model, options.queue_size)
         self.step, self.steps = 0, options.horizon
 

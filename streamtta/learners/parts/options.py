@@ -1,8 +1,9 @@
-"""Groups of options that several methods share."""
+"""This module holds the groups of options that several methods share."""
 
-from typing import Annotated, Literal, Self
+import json
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 from torch import Tensor
 
 from streamtta.learners.base import LearnerOptions
@@ -16,9 +17,26 @@ Count = Annotated[int, Field(gt=0, le=100_000)]
 """A number that multiplies the time or the memory of every step."""
 
 
-class ScheduleOptions(OptimizerOptions):
-    first_step: Annotated[int, Field(ge=0, le=1)] = 0
-    """The number of the first step in the schedules. The authors' code counts from 1."""
+class FixedOptions(LearnerOptions):
+    fixed: ClassVar[dict[str, Any]] = {}
+    """These are choices of the authors' code. A scenario may state them, but not change them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_fixed_choices(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        stated = (data.keys() & cls.fixed.keys()) - cls.model_fields.keys()
+        for name in sorted(stated):
+            if data[name] != cls.fixed[name]:
+                value = json.dumps(cls.fixed[name]).strip('"')
+                problem = f"the method always runs as its authors' code does, with {name}: {value}"
+                raise mistake(f"{problem}; remove `{name}`", name)
+        return {name: value for name, value in data.items() if name not in stated}
+
+
+class ScheduleOptions(FixedOptions, OptimizerOptions):
+    fixed: ClassVar[dict[str, Any]] = {"first_step": 1}
 
 
 class FlipOptions(LearnerOptions):
@@ -27,15 +45,21 @@ class FlipOptions(LearnerOptions):
 
 
 class ViewOptions(FlipOptions):
-    strong_view: Literal["full", "light", "authors"] = "full"
-    """`light` has no resized crop, as is usual on corruption benchmarks. `authors` is the view of
-    the method's own code: its crops are a little smaller, and UCon-SFDA's also equalises."""
+    strong_view: Literal["authors", "light"] = "authors"
+    """`authors` is the view of the method's own code. `light` has no resized crop, as is usual on
+    corruption benchmarks."""
     statistics: Literal["running", "batch"] = "running"
     """The BatchNorm statistics that predictions use."""
 
+    @field_validator("strong_view", mode="before")
+    @classmethod
+    def _refuse_the_full_view(cls, view: Any) -> Any:
+        if view == "full":
+            raise mistake("there is no `full` view; the default, `authors`, has the resized crop")
+        return view
+
     def strong(self, views: Views, images: Tensor) -> Tensor:
-        light, authors = self.strong_view == "light", self.strong_view == "authors"
-        return views.strong(images, light, torchvision_crop=authors)
+        return views.strong(images, self.strong_view == "light", torchvision_crop=True)
 
     @property
     def prediction_mode(self) -> Literal["eval", "batch"]:
