@@ -33,6 +33,9 @@ _TELLING_OPTIONS = {
     "sar": {"recovery_loss", "radius", "frozen_layers", "head_lr_factor"},
     "deyo": {"plpd_threshold", "weight_margin", "frozen_layers", "head_lr_factor"},
     "eata": {"similarity_margin", "fisher_weight", "head_lr_factor"},
+    "cmf": {"process_noise", "prior_correction", "class_momentum"},
+    "roid": {"source_momentum", "prior_correction", "class_momentum"},
+    "rmt": {"teacher_momentum", "contrast_weight", "temperature", "head_lr_factor", "flip"},
 }
 _DELETED_OPTIONS = {
     "aad": {"first_step"},
@@ -62,14 +65,9 @@ _LATER_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def method_version(method: str, option_names: Collection[str]) -> int:
-    """Return today's version of a built-in method or a plugin, given all its options' names."""
-    return METHOD_VERSIONS.get(_built_in(method, option_names), 1)
-
-
 def upgrade_options(method: str, options: dict[str, Any]) -> dict[str, Any]:
     """Return stored options under today's names and values, without the deleted ones."""
-    built_in = _built_in(method, options)
+    built_in = built_in_method(method, options)
     deleted = _DELETED_OPTIONS.get(built_in, ())
     options = {name: value for name, value in options.items() if name not in deleted}
     if built_in in _WITH_STRONG_VIEW and options.get("strong_view") == "full":
@@ -80,7 +78,9 @@ def upgrade_options(method: str, options: dict[str, Any]) -> dict[str, Any]:
 def released_options(record: dict[str, Any]) -> dict[str, Any]:
     """Return all the options of a format-1 run, upgraded, with those that its release lacked."""
     method, options = record["settings"]["method"], record["settings"]["options"]
-    return _LATER_OPTIONS.get(_built_in(method, options), {}) | upgrade_options(method, options)
+    return _LATER_OPTIONS.get(built_in_method(method, options), {}) | upgrade_options(
+        method, options
+    )
 
 
 def released_defaults(record: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def released_defaults(record: dict[str, Any]) -> dict[str, Any]:
     method, options = record["settings"]["method"], record["settings"]["options"]
     if defaults := record.get("defaults"):
         return upgrade_options(method, defaults)
-    return dict(_FORMER_DEFAULTS.get(_built_in(method, options), {}))
+    return dict(_FORMER_DEFAULTS.get(built_in_method(method, options), {}))
 
 
 def released_version(record: dict[str, Any]) -> int:
@@ -97,13 +97,13 @@ def released_version(record: dict[str, Any]) -> int:
     It is today's where the record proves that no later change would have touched the run.
     """
     settings = record["settings"]
-    method = _built_in(settings["method"], settings["options"])
+    method = built_in_method(settings["method"], settings["options"])
     if method == "sar" and _trained_top_layers(record):
         return 1
     return METHOD_VERSIONS.get(method, 1) - _differs_from_today(method, record)
 
 
-def _built_in(method: str, option_names: Collection[str]) -> str:
+def built_in_method(method: str, option_names: Collection[str]) -> str:
     """Return the built-in method whose options these are, or else `method` itself."""
     if method in METHOD_VERSIONS:
         return method
@@ -116,7 +116,7 @@ def _differs_from_today(method: str, record: dict[str, Any]) -> bool:
     options, offline = settings["options"], bool(settings.get("epochs"))
     full_view = options.get("strong_view") == "full"
     from_zero = not options.get("first_step")
-    rescaled = "confidence as a probability" in record.get("corrections", ())
+    rescaled = _had_correction(record, "confidence as a probability")
     match method:
         case "adacontrast":
             return full_view
@@ -153,9 +153,16 @@ def _auto_gives_former_default(option: str, record: dict[str, Any]) -> bool:
     }[option]
 
 
+def _had_correction(record: dict[str, Any], phrase: str) -> bool:
+    """Release 8e4625a listed its corrections only for built-in methods. d952483 had no defaults."""
+    if "code" in record["hashes"]:  # Only a plugin's record has that hash.
+        return bool(record.get("defaults"))
+    return phrase in record.get("corrections", ())
+
+
 def _trained_top_layers(record: dict[str, Any]) -> bool:
     """Return whether SAR may have missed `frozen_layers`, in a network with other layer names."""
-    if "the top layers that sar freezes" in record.get("corrections", ()):
+    if _had_correction(record, "the top layers that sar freezes"):
         return False
     if not record["settings"]["options"]["frozen_layers"]:
         return False

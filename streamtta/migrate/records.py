@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 
 from streamtta.migrate.methods import (
     METHOD_VERSIONS,
+    built_in_method,
     released_defaults,
     released_options,
     released_version,
 )
-from streamtta.migrate.methods import _built_in as built_in_method
 
 ENGINE, SOURCE_DATA = "engine", "source data"
 VERSIONS = METHOD_VERSIONS | {ENGINE: 2, SOURCE_DATA: 2}

@@ -13,7 +13,7 @@ from streamtta.learners.registry import method_named, methods
 from streamtta.migrate.learner_states import upgrade_learner_state
 from streamtta.migrate.methods import (
     METHOD_VERSIONS,
-    method_version,
+    built_in_method,
     released_options,
     released_version,
     upgrade_options,
@@ -95,9 +95,9 @@ def test_a_plugin_is_upgraded_only_where_it_inherits_a_built_in_methods_options(
     inherited = upgrade_options("mine", record_of("cng-sfda")["settings"]["options"])
     assert (inherited["strong_view"], "refresh" in inherited) == ("authors", False)
     for name, method in methods().items():
-        if method.__module__.startswith("streamtta.") and name not in ("roid", "rmt"):
-            expected = METHOD_VERSIONS.get(name, 1)
-            assert method_version("mine", method.Options.model_fields) == expected, name
+        if method.__module__.startswith("streamtta."):
+            found = built_in_method("mine", method.Options.model_fields)
+            assert found == (name if name in (*METHOD_VERSIONS, "cmf") else "mine")
 
 
 @pytest.mark.parametrize(("saved_loss", "loss"), [(None, math.inf), (3.0, 3.0)])
