@@ -24,12 +24,12 @@ _MONTHS = (
 )
 _MONTH = "|".join([*_MONTHS, "sept", *(name[:3] for name in _MONTHS)])
 _YEAR = r"(?:19|20)\d\d"
-# Two digits after a month's name must stand apart, or the hour of `Mar 1 14:10:05` is a year.
-_LAST_FIELD = rf"(?:{_YEAR}(?!\d)|\d\d?(?=[\s,t_]|$))"
+# A date's last two digits must stand apart, or the hour of `Mar 1 14:10:05` is a year.
+_LAST_FIELD = rf"(?:{_YEAR}(?!\d)|\d\d?(?=[,t_]|\.?(?:\s|$)))"
 _DATE = rf"""(?P<date>
       {_YEAR} \d{{4}}
     | {_YEAR} (?P<mark>[-/.:_\s]) \s? \d\d? (?P=mark) \s? \d\d? (?!\d)
-    | \d\d? (?P<other_mark>[-/.]) \s? \d\d? (?P=other_mark) \s? (?:{_YEAR}|\d\d?) (?!\d)
+    | \d\d? (?P<other_mark>[-/.]) \s? \d\d? (?P=other_mark) \s? {_LAST_FIELD}
     | (?:{_YEAR}|\d\d?) [-/.\s]* (?:{_MONTH}) [-/.,\s]* {_LAST_FIELD}
     | (?:{_MONTH}) [-/.\s]* \d\d? [-/.,\s]+ {_LAST_FIELD}
 )"""

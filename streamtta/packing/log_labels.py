@@ -1,33 +1,29 @@
-"""A log's labels, as people type them: names, numbers, or nothing."""
+"""Read a log's labels as people type them: as names, as numbers, or not at all."""
 
 import logging
-import re
-from collections import Counter
 
 from streamtta.errors import InputError, some
 from streamtta.packing.numbering import Classes, Numbering
-from streamtta.packing.sheets import MISSING, Place
+from streamtta.packing.sheets import MISSING, Place, whole_number
 from streamtta.shards.members import NO_LABEL
 from streamtta.stream.labels import numbers_of
 
 log = logging.getLogger(__name__)
 
-_NUMBER = re.compile(r"[-+]?\d{1,9}(?:[.,]\d+)?(?:[Ee]\+0\d)?")
-
 
 def read_labels(
     cells: list[str], numbering: Numbering, place: Place
 ) -> tuple[Classes | None, dict[str, int]]:
-    """The classes, and the label for each cell."""
+    """Return the classes, and the label that each distinct cell stands for."""
     rows = {cell: row for row, cell in reversed(list(enumerate(cells)))}
     listed = numbering.classes or ()
     labels = {cell: NO_LABEL for cell in rows if cell in MISSING and cell not in listed}
-    numbers = {cell: number for cell in rows if (number := _whole_number(cell)) is not None}
+    numbers = {cell: number for cell in rows if (number := whole_number(cell)) is not None}
     labels |= {
         cell: NO_LABEL for cell, n in numbers.items() if n == NO_LABEL and cell not in listed
     }
     numbers = {cell: number for cell, number in numbers.items() if cell not in labels}
-    if set(numbers) <= set(listed):  # classes may be called by numbers, such as speed limits
+    if set(numbers) <= set(listed):  # Classes may be called by numbers, as speed limits are.
         numbers = {}
     labels |= {cell: numbering.label(n, place(rows[cell])) for cell, n in numbers.items()}
     if not (names := sorted(set(rows) - set(labels), key=rows.__getitem__)):
@@ -44,28 +40,12 @@ def read_labels(
         names = [name for name in names if name not in labels]
     classes, by_name = numbering.by_name(names, lambda name: place(rows[name]))
     if not listed:
-        _explain_names(classes)
+        log.info(
+            f"The labels name {some(list(map(repr, classes)))}. A model that names its classes is "
+            "matched with them by name; for any other, list all its classes in order with --classes"
+        )
     return listed or classes, labels | by_name
 
 
-def _explain_names(classes: Classes) -> None:
-    spellings = Counter(map(str.casefold, classes))
-    if twins := [name for name in classes if spellings[name.casefold()] > 1]:
-        log.warning(
-            f"the labels {some(twins)} differ only in case; if they are one class, list the "
-            "model's with --classes"
-        )
-    log.info(
-        f"The labels name {some(classes)}. A model that names its classes is matched with them by "
-        "name; for any other, list all its classes in order with --classes"
-    )
-
-
-def _whole_number(cell: str) -> int | None:
-    """Spreadsheets write 3 as 3.0, 3,00 or 3E+00."""
-    number = float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else 0.5
-    return int(number) if number.is_integer() else None
-
-
 def is_name(cell: str, classes: Classes | None) -> bool:
-    return cell in (classes or ()) or (cell not in MISSING and _whole_number(cell) is None)
+    return cell in (classes or ()) or (cell not in MISSING and whole_number(cell) is None)

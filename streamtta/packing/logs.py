@@ -1,10 +1,12 @@
-"""Logs: tables of paths, with labels and times where they are known, and any other columns."""
+"""Pack a log: a table of paths, with labels and times where they are known, and other columns."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from unicodedata import normalize
 
@@ -13,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamtta.errors import InputError, unknown
-from streamtta.files import system_path
+from streamtta.files import path_text, system_path
 from streamtta.packing import headers
 from streamtta.packing.items import Collection, Item
 from streamtta.packing.log_labels import is_name, read_labels
@@ -21,17 +23,18 @@ from streamtta.packing.numbering import Numbering
 from streamtta.packing.sheets import MISSING, Place, Sheet, read_sheet
 from streamtta.packing.times import Clock
 from streamtta.shards.columns import KEY, column_named
-from streamtta.shards.members import key_for
+from streamtta.shards.members import NO_LABEL, key_for
 from streamtta.vision.decode import UnreadableImageError
 
 log = logging.getLogger(__name__)
 
-_TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
+_TIME_OF_DAY = re.compile(r"\d\d?[:h]\d\d.*|\d\d? ?[AaPp].?[Mm].?")
+_MIDNIGHT = re.compile(r"[ T]0?0:00(:00(\.0+)?)?$")
 
 
 @dataclass(frozen=True)
 class LogColumns:
-    """Those left out go by these names, in any case."""
+    """The columns that the user named. Those left out are found by their usual names."""
 
     path: str | None = None
     label: str | None = None
@@ -46,7 +49,7 @@ def from_logs(
     clock: Clock,
     images: Path | None,
 ) -> Collection:
-    """The files are parts of one log."""
+    """Read these files as the parts of one log."""
     sheets = [
         _with_our_names(read_sheet(file, named.path or "path", headers.names_paths), file, named)
         for file in files
@@ -60,20 +63,24 @@ def from_logs(
 
     paths, cells = columns["path"], columns.get("label") or [""] * len(parts)
     classes, labels = read_labels(cells, numbering, place)
+    folders = [images or file.parent for file in files]
+    roots = [path_text(os.path.abspath(folder)) for folder in folders]
+    columns["path"] = names = _one_spelling_each(paths, [roots[part] for part in parts])
+    _require_one_label_each(names, cells, labels, place)
     table = pa.table({name: _text(column) for name, column in columns.items() if name != "time"})
     order: Sequence[int] = range(len(paths))
     if any(times := _time_cells(columns)):
         table = table.add_column(1, "time", clock.read(times, place))
-        order = _in_time_order(table["time"], place)
+        order = _in_time_order(table["time"], starts, place)
 
     def items() -> Iterator[Item]:
-        folders = [images or file.parent for file in files]
         for row in order:
             path = paths[row].replace("\\", "/")
             file = folders[parts[row]] / system_path(path)
             read = partial(_read, file if path else None)
-            origin = f"{place(row)}: {file}" if path else place(row)
-            yield Item((), key_for(path), labels[cells[row]], read, origin, row=row)
+            shown = str(file) if path.isprintable() else repr(str(file))
+            origin = f"{place(row)}: {shown}" if path else place(row)
+            yield Item((), key_for(names[row]), labels[cells[row]], read, origin, row=row)
 
     domain = column_named(named.domain or "domain", table.column_names)
     if named.domain and domain in (None, "time"):
@@ -83,7 +90,8 @@ def from_logs(
 
 
 def _with_our_names(sheet: Sheet, file: Path, named: LogColumns) -> Sheet:
-    columns = dict(sheet.columns)
+    """Call the columns of paths, labels and times `path`, `label` and `time`."""
+    columns = sheet.columns
     try:
         found = {
             "path": headers.path_column(columns, named.path),
@@ -92,7 +100,11 @@ def _with_our_names(sheet: Sheet, file: Path, named: LogColumns) -> Sheet:
         }
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
-    ours = {role: columns.pop(name) for role, name in found.items() if name}
+    for role, name in found.items():
+        if name and name.casefold() != role:
+            log.info(f"{file}: each image's {role} is read from the column {name!r}")
+    ours = {role: columns[name] for role, name in found.items() if name}
+    columns = {name: cells for name, cells in columns.items() if name not in found.values()}
     for name, cells in columns.items():
         ours[f"log.{name}" if name.casefold() in ("path", "label", "time", KEY) else name] = cells
     return Sheet(ours, sheet.place)
@@ -114,22 +126,60 @@ def _text(cells: list[str]) -> pa.Array:
 
 
 def _time_cells(columns: dict[str, list[str]]) -> list[str]:
-    """A time of day takes its date from the column `date`."""
+    """Return the times as text. A time of day takes its date from the column `date`."""
     cells = ["" if cell in MISSING else cell for cell in columns.get("time", [])]
-    if not (cells and (dates := column_named("date", columns))):
+    if not (cells and (dates := column_named("date", columns) or column_named("day", columns))):
         return cells
-    pairs = zip(columns[dates], cells, strict=True)
-    return [f"{day} {cell}".strip() if _TIME_OF_DAY.match(cell) else cell for day, cell in pairs]
+    return [
+        f"{_MIDNIGHT.sub('', day)} {cell}".strip() if _TIME_OF_DAY.fullmatch(cell) else cell
+        for day, cell in zip(columns[dates], cells, strict=True)
+    ]
 
 
-def _in_time_order(times: pa.ChunkedArray, place: Place) -> list[int]:
-    if times.null_count:
-        log.warning(
-            f"{times.null_count:,} rows have no time, such as "
-            f"{place(pc.index(times.is_null(), True).as_py())}; each plays after the row above it"
-        )
-    moments = pc.fill_null_forward(times.cast(pa.int64())).fill_null(-(2**63))
-    return moments.to_numpy().argsort(kind="stable").tolist()
+def _in_time_order(times: pa.ChunkedArray, starts: list[int], place: Place) -> list[int]:
+    """Sort the rows by time. In a file that is in order, a row without one keeps its place."""
+    moments = []
+    for start, stop in pairwise(starts):
+        own = times[start:stop].cast(pa.int64())
+        known = own.drop_null().to_numpy()
+        if own.null_count and (not len(known) or (np.diff(known) < 0).any()):
+            raise InputError(
+                f"{place(start + pc.index(own.is_null(), True).as_py())} has no time, and the rows "
+                "around it do not tell when it came; give it one, or play all the rows in the "
+                f"table's order with --time-column {headers.NO_COLUMN}"
+            )
+        moments.append(pc.fill_null_backward(pc.fill_null_forward(own)).to_numpy())
+    return np.concatenate(moments).argsort(kind="stable").tolist()
+
+
+def _one_spelling_each(paths: list[str], folders: list[str]) -> list[str]:
+    """Respell the paths so that two are equal if, and only if, they name the same file.
+
+    Reports tell by this column which rows show one image. Most logs need no change.
+    """
+    files = [
+        normalize("NFC", os.path.normpath(os.path.join(folder, path.replace("\\", "/"))))
+        for folder, path in zip(folders, paths, strict=True)
+    ]
+    spellings = dict(zip(reversed(files), reversed(paths), strict=True))
+    if len(set(spellings.values())) < len(spellings):
+        start = os.path.commonpath(set(folders))
+        spellings = {file: os.path.relpath(file, start) for file in spellings}
+    return [path and spellings[file] for path, file in zip(paths, files, strict=True)]
+
+
+def _require_one_label_each(
+    paths: list[str], cells: list[str], labels: dict[str, int], place: Place
+) -> None:
+    first_rows: dict[str, int] = {}
+    for row, (path, cell) in enumerate(zip(paths, cells, strict=True)):
+        if path and labels[cell] != NO_LABEL:
+            other = cells[first := first_rows.setdefault(path, row)]
+            if labels[other] != labels[cell]:
+                raise InputError(
+                    f"{place(first)} gives {path!r} the label {other!r}, and {place(row)} gives it "
+                    f"{cell!r}; an image has one class, so correct one of them"
+                )
 
 
 def _read(file: Path | None) -> bytes:

@@ -59,11 +59,16 @@ def _by_kind_of_file(given: Sequence[Path]) -> Source:
     return (_files_in(trees[0]) if len(trees) == 1 else None) or Source(layout, trees=trees)
 
 
+def _layout_of(path: Path) -> str:
+    if path.is_dir():
+        return "folders"
+    is_compressed_table = path.stem.lower().endswith((".csv", ".tsv", ".txt"))
+    by_suffix = _BY_SUFFIX.get(path.suffix.lower(), "list files")
+    return "list files" if by_suffix == "tars" and is_compressed_table else by_suffix
+
+
 def _one_layout(paths: Sequence[Path]) -> str:
-    layouts = {
-        "folders" if path.is_dir() else _BY_SUFFIX.get(path.suffix.lower(), "list files")
-        for path in paths
-    }
+    layouts = set(map(_layout_of, paths))
     if len(layouts) != 1:
         raise InputError(
             f"pack takes one kind of source at a time, and got {some(sorted(layouts))}"

@@ -237,7 +237,9 @@ def _worksheets(file: Path) -> dict[str, Rows]:
         with open(system_path(str(file)), "rb") as content:
             book = CalamineWorkbook.from_filelike(content)
         shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-        return {name: rows for name in shown if (rows := _rows_of(book.get_sheet_by_name(name)))}
+        merged = file.suffix.lower() != ".ods"  # The library knows no merged cells in that format.
+        worksheets = [book.get_sheet_by_name(name, load_merged_cells=merged) for name in shown]
+        return {each.name: rows for each in worksheets if (rows := _rows_of(each))}
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     except CalamineError as error:

@@ -16,10 +16,9 @@ from streamtta.shards import columns
 from streamtta.shards.members import NO_LABEL
 from streamtta.shards.samples import Samples
 from streamtta.stream.arrangement import apportion, class_shares
-from streamtta.stream.definition import Entry, Stream
+from streamtta.stream.definition import Entry, Markov, Order, Stream
 from streamtta.stream.domains import DomainCache
 from streamtta.stream.labels import Names, relabelling, shared_names
-from streamtta.stream.orders import Markov, Order
 from streamtta.stream.selection import text_column
 
 _MARKED_BYTES = 1e9

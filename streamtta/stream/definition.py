@@ -5,12 +5,19 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
 from streamtta.errors import InputError, KeyPath, unknown
 from streamtta.settings import Name, OneOrMore, Settings, mistake
 from streamtta.stream.ccc import CCC, Ccc, Scale, Severity
-from streamtta.stream.orders import Imbalance, Order
 from streamtta.times import parse_certain_time
 from streamtta.vision.corruptions import EVERY_KIND, Corruption
 
@@ -93,6 +100,44 @@ class Domain(Settings):
         kinds = self.corrupt or ()
         pairs = zip(kinds, self.severity * len(kinds), strict=False)
         return [Corruption(kind, severity, self.scale) for kind, severity in pairs]
+
+
+class Dirichlet(Settings):
+    dirichlet: PositiveFloat
+    """δ. The lower it is, the longer the runs of one class."""
+
+    @property
+    def name(self) -> str:
+        return f"Dirichlet {self.dirichlet:g}"
+
+
+class Markov(Settings):
+    markov: Annotated[float, Field(ge=0, lt=1)]
+    """The chance that a sample has the class of the one before it."""
+
+    @property
+    def name(self) -> str:
+        return f"Markov {self.markov:g}"
+
+
+def _kind_of(order: Any) -> str:
+    keys = order if isinstance(order, dict) else getattr(order, "model_fields_set", ())
+    return "a chain" if "markov" in keys else "other"
+
+
+# Left to try both, pydantic would answer a wrong value with "unknown key" from the other.
+Order = Annotated[
+    Annotated[Literal["shuffled", "stored", "by-class"] | Dirichlet, Tag("other")]
+    | Annotated[Markov, Tag("a chain")],
+    Discriminator(_kind_of),
+]
+
+
+class Imbalance(Settings):
+    ratio: Annotated[float, Field(ge=1)]
+    """Of the most frequent class to the rarest. Shares fall geometrically between them."""
+    shift: bool = False
+    """Whether each segment ranks the classes anew."""
 
 
 def _name_is_short_for_domain(entry: Any) -> Any:

@@ -12,8 +12,7 @@ from streamtta.stream import arrangement
 from streamtta.stream.arrangement import Numbers
 from streamtta.stream.ccc import CCC, Walk
 from streamtta.stream.data import StreamData, too_few
-from streamtta.stream.definition import Entry
-from streamtta.stream.orders import Dirichlet, Markov
+from streamtta.stream.definition import Dirichlet, Entry, Markov
 from streamtta.vision.corruptions import Corruption
 
 

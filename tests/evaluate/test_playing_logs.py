@@ -14,6 +14,7 @@ from streamtta.evaluate.classes import match_classes
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.runs.recorder import Recorder
 from streamtta.scenario.load import load_points
+from streamtta.stream.data import StreamData
 from streamtta.stream.labels import UNKNOWN
 
 NAMES = ("dog", "cat", "fox", "owl")
@@ -39,14 +40,15 @@ def shards(tmp_path_factory):
 @pytest.fixture
 def played(shards):
     domains = {name: {"shards": name} for name in ("log", "loose")}
-    stream = {"root": str(shards), "domains": domains, "sequence": "log", "order": "stored"}
+    stream = {"root": str(shards), "domains": domains, "sequence": "log"}
     model = {"checkpoint": str(shards / "model.pt")}
     return {"stream": stream | {"unknown": "bat"}, "model": model, "learners": "source"}
 
 
-def test_predictions_carry_the_logs_columns_and_the_models_labels(played):
+def test_predictions_carry_the_logs_columns_and_the_models_labels(played, world):
+    played["stream"]["domains"]["b"] = {"shards": str(world / "b")}
     played["stream"]["domains"]["log"]["domain_column"] = "camera"
-    played |= {"probes": {"domains": ["log", "loose"]}, "source_data": {"domain": "loose"}}
+    played |= {"probes": {"domains": ["log", "loose"]}, "source_data": {"domain": "b"}}
     played["learners"] = {"method": "eata", "source_data": True}
     results = streamtta.run(played, "out")
     table = results.predictions()
@@ -63,6 +65,34 @@ def test_predictions_carry_the_logs_columns_and_the_models_labels(played):
     assert results.steps()["samples"].to_pylist() == [12]
     batch = next(streamtta.batches(played))
     assert (batch.labels[:4].tolist(), batch.unknown[2:4]) == ([1, -1, 3, -1], [False, True])
+
+
+def test_a_log_plays_in_its_own_order_unless_another_is_given(played, world):
+    def opened(**changes):
+        scenario = played | {"stream": played["stream"] | changes}
+        keys = [key for batch in streamtta.batches(scenario) for key in batch.keys]
+        return keys, StreamData(load_points(scenario)[0].scenario.stream)
+
+    in_order = [f"im/{n}" for n in range(12)]
+    (keys, default), (_, stored) = opened(), opened(order="stored")
+    assert keys == in_order
+    assert default.digest == stored.digest
+    keys, shuffled = opened(order="shuffled")
+    assert keys != in_order
+    assert "order" not in shuffled.stream.portable()
+
+    played["stream"]["domains"]["b"] = {"shards": str(world / "b")}
+    keys, _ = opened(sequence=["b", {"sequence": "log"}])
+    assert keys[-12:] == in_order
+    assert keys[:-12] == opened(sequence="b", order="shuffled", unknown=None)[0]
+    with pytest.raises(InputError, match="'log' is a log, which plays in its own order"):
+        opened(sequence={"mix": ["b", "log"]})
+
+
+def test_the_record_says_that_a_log_played_in_its_own_order(played):
+    streamtta.run(played, "out")
+    record = json.loads(Path("out/source/seed-0/run.json").read_text())
+    assert record["settings"]["stream"]["order"] == "stored"
 
 
 def test_a_stopped_run_on_a_log_resumes_with_the_same_rows(played, monkeypatch):
@@ -98,6 +128,8 @@ def test_check_grades_only_what_has_a_label(played, domain, said, capsys):
         ({"where": {"camera": "s", "label": ["owl", ""]}}, [1, 2, 5, 10]),
         ({"since": "2024-03-01 09:00", "before": "2024-03-01T09:00Z"}, [9, 10]),
         ({"since": "2024-03-01", "where": {"step": [7, 2]}}, [2, 7]),
+        ({"since": 20240301, "before": "1 March 2024 2:00 AM"}, [0, 1]),
+        ({"since": 202403011000}, [10, 11]),
     ],
 )
 def test_a_domain_selects_by_column_and_time(played, selection, expected):
@@ -111,6 +143,10 @@ def test_a_domain_selects_by_column_and_time(played, selection, expected):
         ("stream.domains.log.where.camra", "n", "unknown column 'camra'; did you mean 'Camera'"),
         ("stream.domains.log.where.camera", "east", "unknown camera 'east'"),
         ("stream.domains.log.since", "2025-01-01", "no row.*go from 2024-03-01 00:00"),
+        ("stream.domains.log.since", "20241027", "no row.*go from 2024-03-01 00:00"),
+        ("stream.domains.log.since", "2024", "'2024' is no certain date"),
+        ("stream.domains.log.before", "01/03/2024", "'01/03/2024' is no certain date"),
+        ("stream.imbalance.ratio", "2", "'log' is a log.*`order: stored` or `order: shuffled`"),
         ("stream.unknown", "null", r'none of the model.s classes.*`unknown: \["bat"\]`'),
         ("stream.unknown", "[bat, owl]", "'owl', which is one of the model's classes"),
         ("stream.unknown", "[bat, rat]", "'rat', which the data lack"),

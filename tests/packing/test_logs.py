@@ -1,7 +1,9 @@
+import bz2
 import os
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
 from pathlib import Path
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -9,7 +11,6 @@ from helpers import encoded, rows, write, write_tar
 
 import streamtta
 from streamtta import InputError, pack
-from streamtta.packing.times import Clock
 from streamtta.shards.samples import Samples
 
 CLEAN = """path,label,time,camera
@@ -28,11 +29,6 @@ def images(in_a_fresh_folder):
 def packed(text, out="out", **options):
     pack(write("log.csv", text), out, **options)
     return Samples([out], ".")
-
-
-def times(*cells, **clock):
-    read = Clock(**clock).read(cells, lambda row: f"line {row}")
-    return [moment and moment.isoformat(" ") for moment in read.to_pylist()]
 
 
 def test_a_log_plays_in_time_order_and_keeps_its_columns():
@@ -75,11 +71,20 @@ def test_parquet_gives_the_same_shards_as_csv():
     assert packed(text.replace(",4", ",5"), "other").digest != Samples(["out"], ".").digest
 
 
-def test_rows_without_a_time_keep_the_tables_order(caplog):
+def test_rows_without_a_time_keep_their_place_where_that_is_clear():
     assert packed("path,label\nim/c.png,0\nim/a.png,1").log["path"][0].as_py() == "im/c.png"
-    samples = packed("path,time\nim/a.png,2024-03-02\nim/b.png,\nim/c.png,2024-03-01", "some")
-    assert samples.log["path"].to_pylist() == ["im/c.png", "im/a.png", "im/b.png"]
-    assert "log.csv:3; each plays after the row above" in caplog.text
+    text = "path,time\nim/c.png,2024-03-02\nim/b.png,\nim/a.png,2024-03-03"
+    assert packed(text, "some").log["path"].to_pylist() == ["im/c.png", "im/b.png", "im/a.png"]
+    batch = next(
+        streamtta.batches(
+            {"stream": "some/stream.yaml"}, overrides={"stream.domains.some.before": "2024-03-03"}
+        )
+    )
+    assert batch.keys == ["im/c", "im/b"]
+    unsorted = text.replace("03-03", "03-01")
+    with pytest.raises(InputError, match=r"log.csv:3 has no time.*--time-column none"):
+        packed(unsorted, "unsorted")
+    assert packed(unsorted, "asis", time_column="none").keys.tolist() == [b"im/c", b"im/b", b"im/a"]
 
 
 def test_several_files_are_one_log_and_columns_can_be_named():
@@ -95,56 +100,6 @@ def test_several_files_are_one_log_and_columns_can_be_named():
 def test_several_files_of_paths_and_numbers_stay_a_domain_each():
     files = [write(f"{name}.csv", f"path,label\nim/{name}.png,0") for name in "ab"]
     assert pack(files, "lists") == {"a": 1, "b": 1}
-
-
-@pytest.mark.parametrize(
-    ("cell", "expected"),
-    [
-        ("2024/3/1 14:30", "14:30:00"),
-        ("2024:03:01 14:30:05", "14:30:05"),
-        ("2024-03-01_14-30-05", "14:30:05"),
-        ("20240301143005", "14:30:05"),
-        ("20240301T143005Z", "14:30:05+00:00"),
-        ("1 Mar 2024 2:30 pm", "14:30:00"),
-        ("2024-03-01 14:30:05.25-05:00", "14:30:05.250000-05:00"),
-        ("2024-03-01 14:30 UTC+2", "14:30:00+02:00"),
-        ("1709303405", "14:30:05+00:00"),
-        ("1709303405250", "14:30:05.250000+00:00"),
-    ],
-)
-def test_times_as_they_are_written(cell, expected):
-    assert times(cell) == [f"2024-03-01 {expected}"]
-
-
-def test_date_orders_and_time_zones():
-    assert times("01/02/2024", date_order="mdy") == ["2024-01-02 00:00:00"]
-    assert times("01/02/2024", "13/02/2024")[0] == "2024-02-01 00:00:00"
-    assert times("2024-10-27 02:45+02:00", "2024-10-27 02:15+01:00") == [
-        "2024-10-27 00:45:00+00:00",
-        "2024-10-27 01:15:00+00:00",
-    ]
-    berlin = times("2024-07-01 12:00", "2024-07-01 10:00Z", zone="Europe/Berlin")
-    assert berlin == ["2024-07-01 12:00:00+02:00"] * 2
-
-
-@pytest.mark.parametrize(
-    ("cells", "clock", "message"),
-    [
-        (["01/01/2024", "01/02/2024"], {}, "line 1: the date '01/02/2024' is ambiguous.*dmy.*mdy"),
-        (["13/01/2024", "01/13/2024"], {}, "line 1: '01/13/2024' is no date in the order"),
-        (["24-03-01"], {}, "ambiguous.*ymd"),
-        (["10:15:00"], {}, "no date and time"),
-        (["March 1"], {}, "no date and time"),
-        (["1.71E+09"], {}, "no date and time"),
-        (["2024-03-01 10:00 IST"], {}, "'IST'.*--time-zone"),
-        (["2024-03-01 10:00Z", "2024-03-01 11:00"], {}, "line 1.*names no time zone"),
-        (["2024-10-27 02:30"], {"zone": "Europe/Berlin"}, "skip or repeat"),
-        ([], {"zone": "Berlin"}, "unknown time zone"),
-    ],
-)
-def test_doubtful_times_are_named(cells, clock, message):
-    with pytest.raises(InputError, match=message):
-        times(*cells, **clock)
 
 
 def test_labels_are_names_or_numbers():
@@ -201,3 +156,119 @@ def test_images_without_classes():
     for out in "loose", "cameras/north", "0", "1", "2":
         assert set(Samples([out], ".").labels) == {-1}
     assert next(streamtta.batches({"stream": "loose/stream.yaml"})).keys == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["path,predicted_class", "filename,predicted_label", "image;modelLabel", "file,y_pred"],
+)
+@pytest.mark.parametrize("days", [["mon"], ["mon", "tue"]])
+def test_predictions_are_not_labels(header, days):
+    row = "im/a.png;1" if ";" in header else "im/a.png,1"
+    pack([write(f"{day}.csv", f"{header}\n{row}") for day in days], "out")
+    samples = Samples(["out"], ".")
+    assert samples.labels.tolist() == [-1] * len(days)
+    assert samples.log.column(1).to_pylist() == ["1"] * len(days)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "path,class,timestamp,note",
+        "File Name,Ground truth,DateTimeOriginal,class",
+        "image_path,class_name,captured_at,predicted_class",
+        "filename,category,date,name",
+    ],
+)
+def test_a_lone_candidate_for_a_column_is_used(header, caplog):
+    samples = packed(f"{header}\nim/a.png,dog,2024-03-02,x\nim/b.png,cat,2024-03-01,x")
+    assert rows(samples.log, "path", "label") == [("im/b.png", "cat"), ("im/a.png", "dog")]
+    assert samples.labels.tolist() == [0, 1]
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        ("path,class,category", "labels may be in 'class' or 'category'.*--label-column"),
+        ("path,label,true_label", "labels may be in 'label' or 'true_label'"),
+        ("path,class,confidence", "'class' may hold true labels.*--label-column none"),
+        ("path,resnet_label,note", "'resnet_label' may hold true labels"),
+        ("path,timestamp,created_at", "times may be in 'timestamp' or 'created_at'"),
+    ],
+)
+def test_a_doubtful_column_stops_until_it_is_chosen(header, message):
+    text = f"{header}\nim/a.png,1,0"
+    with pytest.raises(InputError, match=message):
+        packed(text)
+    assert packed(text, label_column="none", time_column="none").labels.tolist() == [-1]
+    second = header.split(",")[1]
+    assert packed(text, "chosen", label_column=second, time_column="none").labels.tolist() == [1]
+
+
+def test_one_image_has_one_label():
+    text = "path,label\nim/a.png,1\nim/a.png,\n./im\\a.png,1.0\nim/b.png,0"
+    assert packed(text).log["path"].to_pylist() == ["im/a.png"] * 3 + ["im/b.png"]
+    with pytest.raises(
+        InputError, match=r"csv:2 gives 'im/a.png' the label '1'.*csv:4 gives it '2'"
+    ):
+        packed(text.replace("1.0", "2"), "conflict")
+
+
+def test_equal_paths_in_different_folders_are_different_images():
+    for label, day in enumerate(["mon", "tue"]):
+        write(f"{day}/0.png", encoded(label))
+        write(f"{day}/log.csv", f"path,label,camera\n0.png,{label},north")
+    pack(["mon/log.csv", "tue/log.csv"], "out")
+    samples = Samples(["out"], ".")
+    assert rows(samples.log, "path", "label") == [("mon/0.png", "0"), ("tue/0.png", "1")]
+    assert samples.read(1).image == encoded(1)
+
+
+def test_a_workbook_packs_as_its_csv_does():
+    book = openpyxl.Workbook()
+    book.active.append(["About this file"])
+    sheet = book.create_sheet("March")
+    sheet.append(["Camera log"])
+    sheet.append(["path", "label", "date", "time", "camera"])
+    sheet.append(["im/a.png", 1, date(2024, 3, 2), time(14, 30), "north"])
+    sheet.append(["im/b.png", None, date(2024, 3, 1), time(9, 5)])
+    sheet.merge_cells("E3:E4")
+    book.save("log.xlsx")
+    pack("log.xlsx", "book")
+    text = "path,label,date,time,camera\nim/a.png,1,2024-03-02,14:30,north\n"
+    assert Samples(["book"], ".").log == packed(f"{text}im/b.png,,2024-03-01,9:05,north").log
+    book.copy_worksheet(sheet).title = "April"
+    book.save("log.xlsx")
+    with pytest.raises(InputError, match="each of the worksheets 'March', 'April'"):
+        pack("log.xlsx", "both")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("clip.mp4", b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom", r"is a video \(MP4\); save its frames"),
+        ("one.png", encoded(), r"is an image \(PNG\); pack the folder"),
+        ("log.csv.bz2", bz2.compress(b"path"), r"is an archive \(BZ2\); unpack it"),
+        ("log.xlsx", b"path\nim/a.png", "is damaged, locked or no workbook"),
+        ("log.csv", "path\nim/a.png".encode("utf-16"), "is not UTF-8 text"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_files_are_named_for_what_they_are(name, content, message):
+    with pytest.raises(InputError, match=message):
+        pack(write(name, content), "out")
+
+
+@pytest.mark.parametrize(
+    "row", ["{},dog,", "im/a.png,{},", "im/a.png,dog,{}", "im/a.png,dog,\nim/a.png,{},"]
+)
+def test_escape_characters_in_a_cell_stay_text(row, caplog):
+    caplog.set_level("INFO")
+    try:
+        packed("path,label,time\n" + row.format('"\x1b[2Jone\ntwo"'))
+        said = " ".join(caplog.messages)
+    except InputError as error:
+        said = str(error)
+    assert "\\x1b[2Jone\\ntwo" in said
+    assert "\x1b" not in said
