@@ -5,6 +5,7 @@
 DIR is a folder of fully labelled runs with a `source`, which is tried after the made-up streams.
 """
 
+import re
 import sys
 from dataclasses import dataclass
 
@@ -16,11 +17,11 @@ from streamtta.results.asking.sampling import Estimate, chances_of, in_random_or
 PLANS = {
     "20": [range(20)],
     "200": [range(200)],
-    "200, a tenth skipped": [[row for row in range(200) if row % 10 != 3]],
+    "200, half the losses skipped": [range(200)],
     "40 of 100, then 100": [range(40), range(100, 200)],
     "up to 4 × 100, until clear": [range(start, start + 100) for start in range(0, 400, 100)],
 }
-"""The rows that are answered in each round."""
+"""The rows that are reached in each round."""
 
 
 @dataclass(frozen=True)
@@ -66,29 +67,34 @@ def from_runs(folder):
     return Stream(others != source, (others == labels).astype(float) - (source == labels))
 
 
-def trial(stream, plan, rng, until_clear=False):
+def trial(stream, plan, rng, until_clear=False, skips=False):
     """Each learner's gain from one draw, and the number of labels that the draw took."""
     weights, size = weights_for(list(stream.differs * 1.0)), stream.saved.shape[1]
     images, clocks = in_random_order(weights, rng)
-    answered, gains = np.zeros(len(images), bool), {}
+    reached, gains = np.zeros(len(images), bool), {}
+    # Skipping only images that a learner breaks is what flatters it most.
+    hard = skips & (stream.saved[:, images] < 0).any(0) & (np.arange(len(images)) % 2 == 1)
     for rounds, rows in enumerate(plan, 1):
         if rows[0] >= len(images):
             break
-        answered[[row for row in rows if row < len(images)]] = True
-        chances = chances_of(weights[images], clocks, answered)
+        reached[[row for row in rows if row < len(images)]] = True
+        chances, answered = chances_of(weights[images], clocks, reached), reached & ~hard
         for learner, (differs, saved) in enumerate(zip(stream.differs, stream.saved, strict=True)):
             if until_clear and (last := gains.get(learner)) and abs(last.value) > last.margin():
                 continue
             own = differs[images]
             known, stakes = (saved[images] * answered)[own] / size, np.ones(own.sum()) / size
-            gains[learner] = Estimate(known, stakes, chances[own], answered.sum(), rounds).gain
+            skipped, count = (reached & hard)[own] / size, answered.sum()
+            gains[learner] = Estimate(known, stakes, skipped, chances[own], count, rounds).gain
     return list(gains.values()), answered.sum()
 
 
 def simulate(stream, name, trials):
     """For each learner: coverage, bias in standard errors, and mean half-width. And the labels."""
     rng, truth = np.random.default_rng(0), stream.saved.mean(1)
-    found = [trial(stream, PLANS[name], rng, "until" in name) for _ in range(trials)]
+    found = [
+        trial(stream, PLANS[name], rng, "until" in name, "skip" in name) for _ in range(trials)
+    ]
     errors = np.array([[gain.value for gain in gains] for gains, _ in found]) - truth
     margins = np.array([[gain.margin() for gain in gains] for gains, _ in found])
     bias = errors.mean(0) / (errors.std(0) / np.sqrt(trials) + 1e-12)
@@ -104,7 +110,9 @@ if __name__ == "__main__":
     for title, stream in streams.items():
         results = {name: simulate(stream, name, trials) for name in PLANS}
         biases += [
-            np.abs(result[1]).max() for name, result in results.items() if "until" not in name
+            np.abs(result[1]).max()
+            for name, result in results.items()
+            if not re.search("until|skip", name)
         ]
         _, _, margins, labels = results["200"]
         uniform = 1.96**2 * stream.saved.var(1) / margins**2  # for an interval as narrow

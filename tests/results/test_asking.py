@@ -1,10 +1,12 @@
 """`ask`, and verdicts from its answers."""
 
+import codecs
 import csv
 import json
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 from click.testing import CliRunner
 from helpers import REPOSITORY, read, rows
 from made_up import AWKWARD, make_up_log
+from PIL import Image
 
 import streamtta
 from streamtta import InputError, ask, report
@@ -53,8 +56,9 @@ def verdict(labels="ask.csv", **options):
 
 
 def test_with_every_disagreement_labelled_the_gain_is_exact_whatever_the_baseline(out, caplog):
+    caplog.set_level("INFO", "streamtta")
     assert len(ask("out", "ask.csv", 500)) == 120
-    assert "only 120 images are left" in caplog.text
+    assert "Only 120 images are left" in caplog.text
     assert list(table()[0]) == ["id", "key", "path", "label"]
     fill()
     found = verdict(by="half")
@@ -110,7 +114,7 @@ def test_a_second_round_extends_the_file_or_fills_another_and_settles_the_verdic
     assert "Round 2 has no answers" in Path("report.md").read_text()
 
 
-def test_answers_are_read_as_spreadsheets_save_them_and_skips_are_warned_of(out, caplog):
+def test_answers_are_read_as_spreadsheets_save_them_and_skips_are_named(out):
     ask("out", "ask.csv", 40, seed=0)
     fill()
     clean, text = verdict(), Path("ask.csv").read_text()
@@ -126,7 +130,94 @@ def test_answers_are_read_as_spreadsheets_save_them_and_skips_are_warned_of(out,
     lines[3], lines[-1] = (re.sub(r"\w+$", mark, lines[n]) for n, mark in ((3, ""), (-1, "?")))
     Path("ask.csv").write_text("\n".join(lines[:5] + lines[6:]))
     assert verdict()["answers"] == 37
-    assert "Skipped: 3 of 40 rows" in caplog.text
+    assert "Skipped: 3 rows" in Path("report.md").read_text()
+
+
+def test_skipping_the_images_that_a_learner_breaks_does_not_flatter_it():
+    even = np.where(AT % 10 == 0, TRUTH, np.where(AT % 10 == 5, (TRUTH + 1) % 3, SOURCE))
+    make_up_log("out", {"source": SOURCE, "mine": even})  # It fixes 100 and breaks 100.
+    ask("out", "ask.csv", 200)
+    lines = [f"{r['id']},{'?' if r['key'][-1] == '5' else TRUTH[int(r['key'])]}" for r in table()]
+    Path("ask.csv").write_text("\n".join(["id,label", *lines]))
+    found = verdict()
+    assert (found["verdict"], found["answers"]) == ("unclear", 100)
+    assert found["low"] == pytest.approx(-0.028, abs=0.001)
+
+
+def test_a_path_that_a_log_repeats_is_one_image_for_intervals_and_for_ask():
+    truth = np.arange(40) % 3
+    predictions = {"source": (truth + (AT[:40] < 10)) % 3, "mine": (truth + (AT[:40] > 35)) % 3}
+    at = np.random.default_rng(0).permutation(400) % 40
+    repeated = {name: guesses[at] for name, guesses in predictions.items()}
+    make_up_log("out", repeated, truth[at], path=[f"{n}.png" for n in at], shard=["a.tar"] * 400)
+    found = verdict(labels=())
+    # The 40 gains have a standard deviation of 0.58, so their t interval is ±0.185.
+    assert (found["verdict"], found["gain"]) == ("unclear", pytest.approx(0.15))
+    assert found["high"] - found["gain"] == pytest.approx(0.185, abs=0.01)
+
+    paths = ask("out", "ask.csv", 100)["path"].to_pylist()
+    assert sorted(int(path[:-4]) for path in paths) == [*range(10), *range(36, 40)]
+    lines = [f"{row['id']},{int(row['path'][:-4]) % 3}" for row in table()]
+    Path("ask.csv").write_text("\n".join(["id,label", *lines]))
+    found = verdict()
+    assert (found["verdict"], found["gain"]) == ("unclear", pytest.approx(0.15))
+
+
+@pytest.mark.parametrize("column", ["path", "key"])
+def test_a_table_that_was_sorted_without_its_ids_is_refused(column):
+    columns = {"path": [f"{n}.png" for n in AT]} if column == "path" else {}
+    make_up_log("out", {"source": SOURCE, "mine": BETTER}, key=[f"{n:06}" for n in AT], **columns)
+    ask("out", "ask.csv", 120, seed=0)
+    fill()
+    found = table()
+    lines = [
+        f"{kept['id']},{int(moved['key'])},{moved['path']},{moved['label']}"
+        for kept, moved in zip(found, sorted(found, key=lambda row: row["key"]), strict=True)
+    ]
+    Path("sorted.csv").write_text("\n".join(["id,key,path,label", *lines]))
+    with pytest.raises(InputError, match=rf"sorted.csv:2: the {column} '0.*' belongs to \w+-\d+"):
+        verdict("sorted.csv")
+
+
+def test_labels_stay_valid_after_a_cameras_name_is_mended():
+    def pack_and_run(camera):
+        lines = [f"{n}.png,{camera if n % 2 else 'south'}" for n in range(24)]
+        Path("log.csv").write_text("\n".join(["path,camera", *lines]))
+        shutil.rmtree("shards", ignore_errors=True)
+        streamtta.pack("log.csv", "shards", domain_column="camera")
+        scenario = {"stream": "shards/stream.yaml", "learners": ["source", "bn"]}
+        scenario["model"] = {"checkpoint": "bundled:fashion-mnist/model.pt"}
+        streamtta.run(scenario, "out", overwrite=True, progress=False)
+
+    for n, pixels in enumerate(np.random.default_rng(0).integers(0, 255, (24, 32, 32), np.uint8)):
+        Image.fromarray(pixels).save(f"{n}.png")
+    pack_and_run("nroth")
+    ask("out", "ask.csv", 8)
+    fill(spell=str)
+    before = verdict()
+    pack_and_run("north")
+    assert verdict() == before
+    assert ask("out", "ask.csv", 1)["id"][0].as_py() == table()[0]["id"].replace("-1", "-9")
+
+
+def test_a_second_round_keeps_titles_notes_and_the_users_columns(out):
+    (first,) = ask("out", "ask.csv", 1).to_pylist()
+    saved = f"Labels, by Zoë\n\nsure?;Label;;ID\n=1+1;cat;;{first['id']}\nrest on Monday".encode()
+    Path("ask.csv").write_bytes(codecs.BOM_UTF8 + saved)
+    (second,) = ask("out", "ask.csv", 1).to_pylist()
+    added = f"\r\n;;;{second['id']}\r\n".encode()
+    assert Path("ask.csv").read_bytes() == codecs.BOM_UTF8 + saved + added
+    assert verdict()["answers"] == 1
+
+
+def test_a_draw_of_format_1_gives_its_verdict_and_takes_another_round():
+    shutil.copytree(REPOSITORY / "tests/released/8e4625a", ".", dirs_exist_ok=True)
+    (expected,) = json.loads(Path("expected.json").read_text())["verdicts"]
+    before = report("log-runs", "report.md", labels="ask.csv")
+    (found,), figures = before.to_pylist(), ("gain", "low", "high", "answers")
+    assert [found[name] for name in figures] == pytest.approx([expected[n] for n in figures])
+    assert ask("log-runs", "ask.csv", 1)["id"].to_pylist() == ["pszgq-13"]
+    assert report("log-runs", "report.md", labels="ask.csv") == before
 
 
 def test_what_the_draw_cannot_answer_is_refused_with_the_reason(out, caplog):
@@ -161,19 +252,20 @@ def test_a_foreign_file_is_kept_and_a_newer_draw_is_refused(out):
     assert Path("log.csv").read_text() == "path\na.png\n"
     ask("out", "ask.csv", 5)
     (path,) = Path("out").glob("draw-*.parquet")
-    newer = {"streamtta": json.dumps({"format": 2})}
+    newer = {"streamtta": json.dumps({"format": 3})}
     pq.write_table(pq.read_table(path).replace_schema_metadata(newer), path)
-    with pytest.raises(InputError, match="format version 2"):
+    with pytest.raises(InputError, match="format version 3"):
         verdict()
 
 
 def test_users_text_stays_text_and_names_that_are_numbers_are_names():
-    predictions, paths = {"source": SOURCE, "mine": BETTER}, [f"{AWKWARD},雾"] * 1000
+    predictions, paths = {"source": SOURCE, "mine": BETTER}, [f"{AWKWARD},雾\n\x1b{n}" for n in AT]
     make_up_log("out", predictions, names=("2", "0", "<i>"), path=paths)
     ask("out", "ask.csv", 120)
-    assert table()[0]["path"] == f"'{AWKWARD},雾"
+    assert table()[0]["path"] == rf"'{AWKWARD},雾\n\x1b{table()[0]['key']}"
     page = Path("ask.html").read_text()
     assert "=&lt;b&gt;[red]" in page
+    assert "\x1b" not in page
     assert "<span>&lt;i&gt;</span>" in page
     fill(spell=("2", "0.0", "<i>").__getitem__)
     assert verdict()["gain"] == pytest.approx(0.08)
@@ -192,13 +284,16 @@ def test_each_images_weighted_count_is_one_on_average_for_any_rows():
     assert total / 4000 == pytest.approx(1, abs=0.08)
 
 
-@pytest.mark.parametrize("plan", ["20", "40 of 100, then 100", "up to 4 × 100, until clear"])
+@pytest.mark.parametrize(
+    "plan",
+    ["20", "200, half the losses skipped", "40 of 100, then 100", "up to 4 × 100, until clear"],
+)
 def test_the_interval_covers_the_true_gain(plan):
     script = runpy.run_path(str(REPOSITORY / "scripts/simulate_asking.py"))
     stream = script["made_up"](2000, (4, 1, 0), (200, 200, 100), (500, 200, 100))
     held, bias, *_ = script["simulate"](stream, plan, 150)
     assert held.min() >= 0.93
-    assert "until" in plan or np.abs(bias).max() < 3
+    assert re.search("until|skip", plan) or np.abs(bias).max() < 3
 
 
 def test_the_tutorial_goes_from_a_log_without_labels_to_a_verdict_and_an_adapter():

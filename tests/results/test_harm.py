@@ -11,7 +11,7 @@ from helpers import rows
 from made_up import AWKWARD, make_up_log
 from matplotlib.dates import date2num
 
-from streamtta import InputError, plot, report
+from streamtta import InputError, ask, plot, report
 from streamtta.results.metrics.evidence import Part, clearly_hurt
 from streamtta.results.metrics.intervals import Design, Samples
 
@@ -43,6 +43,23 @@ def test_a_learner_that_drops_the_rare_classes_helps_by_error_and_hurts_by_balan
     assert "| lame | hurts | class dog, class fox |" in Path("report.md").read_text()
     with pytest.raises(InputError, match="did you mean 'balanced'"):
         report("out", metric="balance")
+
+
+@pytest.mark.parametrize("drawn", [False, True])
+def test_a_class_is_hurt_only_if_its_precision_and_recall_together_are_worse(drawn):
+    truth = AT % 3
+    source = np.where(AT % 10 < 8, 2, truth)  # It calls most images a fox.
+    mine = np.where((truth == 2) & (AT % 5 == 0), 0, truth)  # F1 on foxes goes from 0.56 to 0.89.
+    blind = np.where((truth == 2) & (AT % 5 > 0), 0, truth)  # It goes to 0.33.
+    make_up_log("out", {"source": source, "mine": mine, "blind": blind}, truth)
+    labels = ["answers.csv"] * drawn
+    if drawn:
+        asked = ask("out", "ask.csv", 600, seed=0).to_pylist()
+        lines = [f"{row['id']},{truth[int(row['key'])]}" for row in asked]
+        Path("answers.csv").write_text("\n".join(["id,label", *lines]))
+    verdicts = report("out", "report.md", labels=labels, by="class")
+    assert sorted(rows(verdicts, "learner", "hurt")) == [("blind", ["class fox"]), ("mine", [])]
+    assert "| mine | fox | unclear | -" in Path("report.md").read_text()
 
 
 def test_the_gain_is_broken_down_by_a_column_or_by_the_logs_own_days():

@@ -1,20 +1,24 @@
-"""`ask`: the samples that are worth labelling, as a table to fill in and a page of images."""
+"""`ask` writes the samples that are worth labelling, as a table to fill in and a page of images."""
 
+import base64
+import io
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
+from PIL import Image
 
 from streamtta.errors import InputError
-from streamtta.files import PathLike
-from streamtta.results.asking.draws import Draw, draw_path, find_draws, make_draw, signature
-from streamtta.results.asking.page import write_page
-from streamtta.results.asking.sheet import COLUMNS, Row, read_rows, row_id, write_rows
+from streamtta.files import PathLike, atomic_write, check_output
+from streamtta.results.asking.draws import Draw, Sample, draw_path, find_draws, make_draw, signature
+from streamtta.results.asking.sheet import Row, append_rows, read_rows, row_id, takes_numbers
 from streamtta.results.metrics.groups import Group, by_task
+from streamtta.results.outputs import is_page_of_images
 from streamtta.results.store.folder import left_out
-from streamtta.results.store.runs import Run, require_runs
+from streamtta.results.store.images import Images
+from streamtta.results.store.runs import require_runs
+from streamtta.results.text import readable, render_page
 
 log = logging.getLogger(__name__)
 
@@ -44,25 +48,26 @@ def ask(
     if samples < 1 or (seed or 0) < 0:
         raise InputError("`samples` must be 1 or more, and `seed` 0 or more")
     groups, earlier = _learners(folder), _earlier_rows(out)
+    check_output(out.with_suffix(".html"), is_page_of_images, [out])
     draw = _draw_for(folder, groups, seed)
     numbers = range(draw.asked, min(draw.asked + samples, len(draw.order)))
     if len(numbers) < samples:
-        log.warning(f"only {len(numbers):,} images are left on which the learners disagree")
+        log.info(f"Only {len(numbers):,} images are left on which the learners disagree.")
 
-    # A run of the first release does not say where its data lay, so another is preferred.
-    every = [run for group in groups for run in group.runs]
-    runs = {run.record.seed: run for run in sorted(every, key=lambda run: bool(run.record.data))}
     waiting = [
         row.number
         for row in earlier
         if row.draw == draw.name and row.number < draw.asked and not row.label
     ]
-    found = _samples(draw, [*waiting, *numbers], runs)
-    new = [_row(draw, number, found[number]) for number in numbers]
-    write_page(out, found.values(), runs)
-    write_rows(out, [*earlier, *new])
+    found = draw.samples([*waiting, *numbers], [run for group in groups for run in group.runs])
+    rows = [
+        {"id": row_id(draw.name, n), "key": found[n].key, "path": found[n].path, "label": ""}
+        for n in numbers
+    ]
+    _write_page(out, {row_id(draw.name, number): sample for number, sample in found.items()})
+    append_rows(out, rows)
     replace(draw, rounds=[*draw.rounds, numbers.stop]).write(folder)
-    return pa.Table.from_pylist([row.cells for row in new])
+    return pa.Table.from_pylist(rows)
 
 
 def _learners(folder: Path) -> list[Group]:
@@ -94,14 +99,17 @@ def _earlier_rows(out: Path) -> list[Row]:
 
 
 def _draw_for(folder: Path, groups: list[Group], seed: int | None) -> Draw:
-    """The one that was made for these runs, or else a new one."""
-    signatures = {signature(run) for group in groups for run in group.runs}
+    """Return the draw that was made for these runs, or else a new one."""
+
+    def is_current(draw: Draw) -> bool:
+        return set(draw.runs) == {signature(r, draw.columns) for g in groups for r in g.runs}
+
     draws = find_draws(folder)
-    draw = next((draw for draw in draws if signatures == set(draw.runs)), None)
+    draw = next(filter(is_current, draws), None)
     if draws and not draw:
-        log.warning(
-            "the runs have changed since the last draw, so this is a new one; earlier answers "
-            "still serve the runs that they were drawn for"
+        log.info(
+            "The runs have changed since the last draw, so this is a new one. Earlier answers "
+            "still serve the runs that they were drawn for."
         )
     draw = draw or make_draw(groups, seed)
     if not len(draw.order):
@@ -114,19 +122,36 @@ def _draw_for(folder: Path, groups: list[Group], seed: int | None) -> Draw:
     return draw
 
 
-def _samples(draw: Draw, numbers: list[int], runs: dict[int, Run]) -> dict[int, dict[str, Any]]:
-    """For rows of the draw: `id`, `seed`, `position`, `key`, and a log's `path`."""
-    places = draw.order.select(["seed", "row"]).take(numbers).to_pylist()
-    tables = {
-        seed: runs[seed].table("predictions", ["position", "key", "path"])
-        for seed in {place["seed"] for place in places}
-    }
-    return {
-        number: {"id": row_id(draw.name, number), "seed": place["seed"]}
-        | tables[place["seed"]].slice(place["row"], 1).to_pylist()[0]
-        for number, place in zip(numbers, places, strict=True)
-    }
+def _write_page(table: Path, samples: dict[str, Sample]) -> None:
+    """Write the images beside the table. The page shows no prediction, which would sway answers."""
+    try:
+        pictures = _pictures(samples)
+    except InputError as error:  # The table's paths may be enough to find them.
+        log.warning(f"the page has no images: {error}")
+        pictures = {}
+    names = next(iter(samples.values())).run.record.class_names or ()
+    page = render_page(
+        Path(__file__).with_name("page.html"),
+        table=readable(table.name),
+        samples=samples,
+        pictures=pictures,
+        names=names,
+        numbered=takes_numbers(names),
+    )
+    with atomic_write(table.with_suffix(".html"), private=True) as file:
+        file.write(page.encode())
 
 
-def _row(draw: Draw, number: int, sample: dict[str, Any]) -> Row:
-    return Row(draw.name, number, {name: sample.get(name) or "" for name in COLUMNS})
+def _pictures(samples: dict[str, Sample]) -> dict[str, str]:
+    """Return each sample's image as a JPEG in base 64."""
+    pictures = {}
+    for run in {sample.run.folder: sample.run for sample in samples.values()}.values():
+        if not run.record.data:
+            raise InputError("these runs do not say where their data lay; run one with --redo")
+        own = sorted((each.position, name) for name, each in samples.items() if each.run is run)
+        images = Images(run).at([position for position, _ in own])
+        for (_, name), pixels in zip(own, images, strict=True):
+            buffer = io.BytesIO()
+            Image.fromarray(pixels).save(buffer, "JPEG", quality=95, subsampling=0)
+            pictures[name] = base64.b64encode(buffer.getvalue()).decode()
+    return pictures

@@ -65,6 +65,8 @@ class Estimate:
     """The share of the stream's errors that the learner saves there. 0 without an answer."""
     stakes: Array
     """The most that it could save or lose there."""
+    skipped: Array
+    """This is the stake of an image that was reached and got no label, and 0 for the others."""
     chances: Array
     answers: int
     rounds: int
@@ -74,12 +76,14 @@ class Estimate:
         """Horvitz and Thompson's estimate, which is unbiased."""
         # Whoever asks again until a verdict is clear has several chances of a wrong one.
         variance = self._variance * (_quantile(self.rounds) / _quantile(1)) ** 2
-        return Gain(float(np.sum(self.saved / self.chances)), (Spread(variance, self.answers),), ())
+        # People skip hard images, so a skipped one may be a gain or a loss of its whole stake.
+        value, slack = (float(np.sum(each / self.chances)) for each in (self.saved, self.skipped))
+        return Gain(value, (Spread(variance, self.answers),), (), slack)
 
     def labels_wanted(self, left: int) -> int | None:
         """For one more round to be clear, if the gain is as estimated. None if all may not do."""
-        gain, quantile = self.gain.value, _quantile(self.rounds + 1)
-        if not (left and gain):
+        gain, quantile = abs(self.gain.value) - self.gain.slack, _quantile(self.rounds + 1)
+        if not left or gain <= 0:
             return None
         floor = float(np.sum(self.saved**2 / self.chances) + _UNSEEN * np.mean(self.stakes**2))
         if (gain / quantile) ** 2 <= floor:
@@ -99,7 +103,7 @@ class Estimate:
         # An image that is all but sure to come before the answered rows must not swamp the rest.
         chances = np.maximum(self.chances, self.chances.mean() / 10)
         usual = np.sum(self.stakes**2 / chances) / chances.sum()
-        return float(np.sum((self.saved / self.chances) ** 2) + _UNSEEN * usual)
+        return float(np.sum(((self.saved + self.skipped) / self.chances) ** 2) + _UNSEEN * usual)
 
 
 def _quantile(rounds: int) -> float:

@@ -1,5 +1,6 @@
-"""ASK.csv: written for a person to fill in, and read as their spreadsheet saves it."""
+"""This module writes ASK.csv for a person to fill in, and reads it as a spreadsheet saves it."""
 
+import codecs
 import csv
 import io
 import re
@@ -10,8 +11,9 @@ from streamtta import errors
 from streamtta.errors import InputError
 from streamtta.files import atomic_write
 from streamtta.packing.sheets import MISSING, read_sheet
+from streamtta.results.asking.draws import Sample
 from streamtta.results.store.record import Record
-from streamtta.results.text import csv_cell
+from streamtta.results.text import csv_cell, printable
 from streamtta.stream.labels import UNKNOWN, numbers_of
 
 COLUMNS = ("id", "key", "path", "label")
@@ -23,7 +25,7 @@ _SKIPS = MISSING | {"?", "-", "-1", "skip"}
 class Row(NamedTuple):
     draw: str
     number: int
-    """In the draw's order, from 0."""
+    """This is its place in the draw's order, from 0."""
     cells: dict[str, str]
     place: str = ""
 
@@ -37,7 +39,7 @@ def row_id(draw: str, number: int) -> str:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Only `id` and `label` count, since spreadsheets rewrite a key such as 000017."""
+    """Return the rows that have an id. Titles and notes are passed over."""
     sheet = read_sheet(path, "id")
     columns = {
         name.casefold() if name.casefold() in COLUMNS else name: cells
@@ -58,20 +60,51 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def write_rows(path: Path, rows: list[Row]) -> None:
-    """Columns that the user added are kept."""
-    names = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row.cells)]))
-    buffer = io.StringIO()
-    writer = csv.writer(buffer)
-    writer.writerow(map(csv_cell, names))
-    writer.writerows([csv_cell(row.cells.get(name, "")) for name in names] for row in rows)
-    text = buffer.getvalue()
-    with atomic_write(path) as file:  # Excel needs the mark to read more than ASCII
-        file.write(text.encode("ascii" if text.isascii() else "utf-8-sig"))
+def check_rows(rows: list[Row], samples: dict[int, Sample]) -> None:
+    """Stop if a row names the image of another id, as it does when only some columns were sorted.
+
+    A name that belongs to no id is passed over, since spreadsheets turn some keys into dates.
+    """
+    for column in "path", "key":
+        names = {n: _as_saved(getattr(sample, column)) for n, sample in samples.items()}
+        owners = {name: number for number, name in names.items() if name}
+        for row in rows:
+            name = _as_saved(row.cells.get(column, ""))
+            if name in owners and names.get(row.number, name) != name:
+                raise InputError(
+                    f"{row.place}: the {column} {row.cells[column]!r} belongs to "
+                    f"{row_id(row.draw, owners[name])}, and not to {row_id(row.draw, row.number)}. "
+                    "Were some columns sorted without the others? Undo that, or put each id back "
+                    f"beside its {column}"
+                )
+
+
+def _as_saved(name: str) -> str:
+    """Leave out what a spreadsheet may drop: spaces, our apostrophe, and the zeros of 000017."""
+    name = printable(name).lstrip("'").strip()
+    return (name.lstrip("0") or "0") if name.isdecimal() else name
+
+
+def append_rows(path: Path, rows: list[dict[str, str]]) -> None:
+    """Add rows below all that the file holds, with its own delimiter and order of columns."""
+    earlier, buffer = path.read_bytes() if path.exists() else b"", io.StringIO()
+    sheet = read_sheet(path, "id") if earlier else None
+    header = sheet.header if sheet else COLUMNS
+    writer = csv.writer(buffer, delimiter=(sheet and sheet.delimiter) or ",")
+    if not earlier:
+        writer.writerow(header)
+    elif not earlier.endswith((b"\n", b"\r")):
+        writer.writerow([])
+    writer.writerows([csv_cell(row.get(name.casefold(), "")) for name in header] for row in rows)
+    content = earlier + buffer.getvalue().encode()
+    if not content.isascii():  # Excel needs the byte-order mark to read more than ASCII.
+        content = codecs.BOM_UTF8 + content.removeprefix(codecs.BOM_UTF8)
+    with atomic_write(path) as file:
+        file.write(content)
 
 
 def takes_numbers(names: tuple[str, ...]) -> bool:
-    """Not where a name is a number, as with speed limits: `30` could mean either."""
+    """Tell whether a label may be a number. With a class called `30`, that could mean either."""
     return not any(name.isdecimal() for name in names)
 
 

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.intervals import Design, Gain, Samples
 from streamtta.results.metrics.series import Array
-from streamtta.results.store.folder import graded, wrong_of
+from streamtta.results.store.folder import wrong_of
+from streamtta.results.store.runs import Run
 
 ALPHA = 0.05
 
@@ -38,20 +39,15 @@ class Comparison:
             group: {run.record.seed: wrong_of(run) for run in group.runs} for group in groups
         }
         self.runs = runs = {run.record.seed: run for group in groups for run in group.runs}
-        table = pa.concat_tables(
-            (rows := graded(runs[seed], ["segment", "domain", "label", "key"])).append_column(
-                "seed", pa.repeat(pa.scalar(seed, pa.int64()), len(rows))
-            )
-            for seed in sorted(runs)
-        )
-        domains, keys = (pc.unique(table[name]) for name in ("domain", "key"))
+        table = pa.concat_tables(_graded_samples(runs[seed]) for seed in sorted(runs))
+        domains, images = (pc.unique(table[name]) for name in ("domain", "image"))
         self._domains: list[str] = domains.to_pylist()
         self._samples = Samples(
             table["seed"].to_numpy(),
             table["segment"].to_numpy(),
             pc.index_in(table["domain"], domains).to_numpy(),
             table["label"].to_numpy(),
-            pc.index_in(table["key"], keys).to_numpy(),
+            pc.index_in(table["image"], images).to_numpy(),
         )
         self._sizes = dict(zip(*np.unique(self._samples.seed, return_counts=True), strict=True))
 
@@ -103,6 +99,16 @@ class Comparison:
             code = self._domains.index(mean.value) if isinstance(mean.value, str) else mean.value
             rows = np.flatnonzero(getattr(samples, mean.column) == code)
         return (Design(samples.take(rows), over), rows) if len(rows) else None
+
+
+def _graded_samples(run: Run) -> pa.Table:
+    """Return the samples that have a label. A log's image goes by its path, and others by key."""
+    rows = run.table("predictions", ["segment", "domain", "label", "key", "path"])
+    rows = rows.filter(pc.is_valid(rows["label"]))
+    image = pc.coalesce(*(rows[name] for name in ("path", "key") if name in rows.column_names))
+    seeds = pa.repeat(pa.scalar(run.record.seed, pa.int64()), len(rows))
+    rows = rows.select(["segment", "domain", "label"])
+    return rows.append_column("image", image).append_column("seed", seeds)
 
 
 def not_beaten(leads: dict[Rival, Gain | None]) -> list[Rival]:

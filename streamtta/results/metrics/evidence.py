@@ -12,6 +12,7 @@ from streamtta.results.metrics.comparison import Comparison, Mean, not_beaten
 from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.intervals import Design, Gain, class_runs
 from streamtta.results.metrics.series import Array
+from streamtta.results.store.folder import graded
 
 
 class Part(NamedTuple):
@@ -23,6 +24,15 @@ class Part(NamedTuple):
     """In one run. None if their number is not known."""
     gain: Gain | None
     """None if it was not worked out, since the learner is plainly not worse there."""
+    f1_gain: float | None = None
+    """For a class, this is the rise in its F1 score. The `gain` is the rise in its recall."""
+
+    @property
+    def is_traded(self) -> bool:
+        """Tell whether a change in a class's precision makes up for the change in its recall."""
+        if self.gain is None or self.f1_gain is None:
+            return False
+        return self.f1_gain * self.gain.value <= 0
 
 
 class Finding(NamedTuple):
@@ -34,6 +44,8 @@ class Finding(NamedTuple):
     """How many more could be drawn."""
     wanted: int | None = None
     """How many more would settle it. None if all that are left may not."""
+    skipped: Sequence[str] = ()
+    """These are the ids of the drawn rows that were passed over."""
 
 
 class Labels(Protocol):
@@ -68,10 +80,12 @@ class StreamLabels:
             return None
         ours, theirs = self._comparison.wrong[learner], self._comparison.wrong[baseline]
         saved = np.concatenate([theirs[seed].astype(np.int8) - ours[seed] for seed in seeds])
-        return Finding(gain, list(self._parts(saved, seeds, columns)))
+        labels = self._comparison.samples_of(seeds).label
+        our_f1, their_f1 = (f1_scores(labels, _predictions(g, seeds)) for g in (learner, baseline))
+        return Finding(gain, list(self._parts(saved, our_f1 - their_f1, seeds, columns)))
 
     def _parts(
-        self, saved: Array, seeds: tuple[int, ...], columns: Sequence[str]
+        self, saved: Array, f1_gains: Array, seeds: tuple[int, ...], columns: Sequence[str]
     ) -> Iterator[Part]:
         samples = self._comparison.samples_of(seeds)
         # Among the samples of one class, only the whole stream shows where its runs end.
@@ -82,7 +96,8 @@ class StreamLabels:
                 if column != CLASS or column == self._by or saved[rows].sum() < 0:
                     over = samples.label[rows] if self._balanced else None
                     gain = Design(in_runs.take(rows), over).gain(saved[rows])
-                yield Part(column, value, -(-len(rows) // len(seeds)), gain)
+                f1_gain = f1_gains[int(value)] if column == CLASS else None
+                yield Part(column, value, -(-len(rows) // len(seeds)), gain, f1_gain)
 
     def _rows_by_value(self, column: str, seeds: tuple[int, ...]) -> dict[str, Array]:
         runs = [self._comparison.runs[seed] for seed in seeds]
@@ -91,9 +106,31 @@ class StreamLabels:
         return split([column_of(run, column).filter(own) for run, own in pairs])
 
 
+def _predictions(group: Group, seeds: tuple[int, ...]) -> Array:
+    """Return a learner's predictions for the samples that have a label, seed after seed."""
+    runs = {run.record.seed: run for run in group.runs}
+    return np.concatenate([graded(runs[seed], ["prediction"])["prediction"] for seed in seeds])
+
+
+def f1_scores(labels: Array, predictions: Array, weights: Array | None = None) -> Array:
+    """Return the harmonic mean of precision and recall for each class up to the highest label.
+
+    A negative label is no class. `weights` gives the number of samples that each label stands for.
+    """
+    size, known = max(labels.max() + 1, 1), labels >= 0
+    weights = np.ones(len(labels)) if weights is None else weights
+    right = np.bincount(labels[known], (weights * (labels == predictions))[known], size)
+    actual = np.bincount(labels[known], weights[known], size)
+    predicted = np.bincount(predictions[predictions >= 0], minlength=size)[:size]
+    return np.asarray(2 * right / np.maximum(actual + predicted, 1))
+
+
 def clearly_hurt(parts: list[Part]) -> list[Part]:
-    """The worst first. Holm's procedure allows for the number of parts."""
-    losses = {number: part.gain and part.gain.negated() for number, part in enumerate(parts)}
+    """List them, the worst first. Holm's procedure allows for the number of parts."""
+    losses = {
+        number: part.gain.negated() if part.gain and not part.is_traded else None
+        for number, part in enumerate(parts)
+    }
     hurt = losses.keys() - set(not_beaten(losses))
     ranked = sorted((-loss.value, n) for n, loss in losses.items() if loss and n in hurt)
     return [parts[number] for _, number in ranked]

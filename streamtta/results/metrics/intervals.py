@@ -3,7 +3,7 @@
 docs/reports.md explains the method, and scripts/simulate_coverage.py measures its coverage.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,14 +49,17 @@ class Gain:
     """Estimates of one thing, the noise of the samples. The widest is believed."""
     further: tuple[Spread, ...]
     """Noise that adds to it: from images that recur, and from seeds."""
+    slack: float = 0
+    """Missing labels could move the value this far either way, beyond all noise."""
 
     def margin(self, alpha: float = 0.05) -> float:
         """Half the width of the interval that misses the true gain with chance `alpha`."""
         widest = max(spread.margin(alpha) for spread in self.sampling)
-        return float(np.linalg.norm([widest, *(spread.margin(alpha) for spread in self.further)]))
+        noise = np.linalg.norm([widest, *(spread.margin(alpha) for spread in self.further)])
+        return float(noise) + self.slack
 
     def negated(self) -> "Gain":
-        return Gain(-self.value, self.sampling, self.further)
+        return replace(self, value=-self.value)
 
     def less(self, other: "Gain") -> "Gain":
         """The difference of two figures that come from different seeds, and so do not pair up."""

@@ -53,7 +53,7 @@ def hardly_learnt(run: Run) -> bool:
 
 
 def chosen_shares(run: Run) -> Array:
-    """Return the diagnostic `chosen_share` of each step that has it, or 0 if the step was undone."""
+    """Return the diagnostic `chosen_share` of each step that has it, or 0 for one undone."""
     steps = run.table("steps", ["step", "chosen_share", "recovered"])
     if "chosen_share" not in steps.column_names:
         return np.zeros(0)

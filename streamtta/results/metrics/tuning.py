@@ -12,7 +12,7 @@ from braceexpand import braceexpand
 
 from streamtta import bundled
 from streamtta.results.store.runs import Run
-from streamtta.shards.urls import is_url, public
+from streamtta.shards.urls import Location, is_url
 from streamtta.stream.definition import Stream
 
 _KEYS = 64
@@ -49,13 +49,18 @@ def _places(stream: Stream) -> list[str]:
     """The folders, files and patterns that the stream's images come from. None is opened."""
     owners = dict.fromkeys(stream.lineage(name)[0] for name in stream.used_domains)
     patterns = (pattern for name in owners for pattern in stream.domains[name].shards or ())
-    return list(dict.fromkeys(_place(pattern, stream.root) for pattern in patterns))
+    return list(
+        dict.fromkeys(_place(Location(pattern), Location(stream.root)) for pattern in patterns)
+    )
 
 
-def _place(pattern: str, root: str) -> str:
-    path = pattern if is_url(pattern) else os.path.join(root, os.path.expanduser(pattern))
-    if is_url(path):  # its query may be a signature, which is secret and changes
-        return public(path).removesuffix("/.").rstrip("/")
+def _place(pattern: Location, root: Location) -> str:
+    """Join them without the login or the query of a URL, which are secret and may change."""
+    path = str(pattern)
+    if not pattern.is_url:
+        path = os.path.join(str(root), os.path.expanduser(path))
+    if is_url(path):
+        return path.removesuffix("/.").rstrip("/")
     # Bundled data are the same wherever the package is installed.
     return os.path.realpath(path).replace(f"{bundled.DATA.resolve()}/", bundled.DATA_PREFIX, 1)
 

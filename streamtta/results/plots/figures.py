@@ -15,8 +15,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from streamtta.errors import InputError
 from streamtta.files import atomic_write
+from streamtta.results.outputs import FIGURE_MARKS, check_figure_path
 from streamtta.results.plots.fonts import font_families
 
 # Okabe and Ito's colours, less the yellow that vanishes on white.
@@ -29,8 +29,8 @@ COLUMN_WIDTH = 3.3
 _WRITE_PDF = """
 import pickle, sys, matplotlib.font_manager
 matplotlib.rcParams["pdf.fonttype"] = 42
-matplotlib.font_manager.fontManager.ttflist, figure = pickle.load(sys.stdin.buffer)
-figure.savefig(sys.stdout.buffer, format="pdf", dpi=300)
+matplotlib.font_manager.fontManager.ttflist, figure, mark = pickle.load(sys.stdin.buffer)
+figure.savefig(sys.stdout.buffer, format="pdf", dpi=300, metadata=mark)
 """
 
 
@@ -50,19 +50,19 @@ def style_texts(artist: Artist) -> None:
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    if (kind := path.suffix.lower()) not in (".png", ".pdf", ".svg"):
-        raise InputError(f"the suffix of {path} must be .png, .pdf or .svg")
+    check_figure_path(path)
+    kind = path.suffix.lower()
     with atomic_write(path) as file:
         if kind == ".pdf":
             file.write(_pdf(figure))
         else:
             dpi = max(160, 1000 // figure.get_figwidth())
-            figure.savefig(file, format=kind[1:], dpi=dpi)
+            figure.savefig(file, format=kind[1:], dpi=dpi, metadata=FIGURE_MARKS[kind])
 
 
 def _pdf(figure: Figure) -> bytes:
     """Publishers refuse Type 3 fonts. Only `rcParams` can avoid them, so another process draws."""
     command = [sys.executable, "-P", "-c", _WRITE_PDF]
     # The caller may have added fonts that are not installed.
-    sent = pickle.dumps((font_manager.fontManager.ttflist, figure))
+    sent = pickle.dumps((font_manager.fontManager.ttflist, figure, FIGURE_MARKS[".pdf"]))
     return subprocess.run(command, input=sent, stdout=subprocess.PIPE, check=True).stdout

@@ -13,6 +13,7 @@ from streamtta.errors import InputError, unknown
 from streamtta.files import PathLike
 from streamtta.results.metrics.diagnostics import diagnostics_of
 from streamtta.results.metrics.groups import Group, by_task, task_title, under_title
+from streamtta.results.outputs import check_figure_path
 from streamtta.results.plots.curves import probe_panels, round_panels
 from streamtta.results.plots.diagnostics import diagnostic_panels
 from streamtta.results.plots.features import draw_features
@@ -73,6 +74,8 @@ def plot(
         width = COLUMN_WIDTH if out and Path(out).suffix.lower() == ".pdf" else SCREEN_WIDTH
     if not 2.5 <= width <= 30 or (window is not None and window < 1):
         raise InputError("a plot's width is from 2.5 to 30 inches, and its window is 1 or more")
+    if out is not None:
+        check_figure_path(Path(out))
     tasks = _tasks(Path(folder), learners, finished_only=bool(chosen))
     groups = [group for groups in tasks for group in groups]
 

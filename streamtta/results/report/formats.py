@@ -18,9 +18,8 @@ from rich.text import Text
 from streamtta.results.metrics.across import Standing
 from streamtta.results.metrics.evidence import Question
 from streamtta.results.metrics.scores import Scores
-from streamtta.results.metrics.verdict import judge
 from streamtta.results.report.table import Cell, Table
-from streamtta.results.report.verdicts import part_name
+from streamtta.results.report.verdicts import part_name, part_verdict
 from streamtta.results.text import csv_cell, printable, render_page
 
 _LATEX = str.maketrans(
@@ -170,7 +169,8 @@ def _learner_rows(scores: Scores, question: Question) -> Iterator[tuple[object, 
     for part in scores.hurt:
         yield "hurt", part_name(scores, part), part.gain and part.gain.value, "", ""
     for part in scores.parts_by(question.by):
-        for figure, value in judge(part.gain)._asdict().items() if part.gain else ():
+        verdict = part_verdict(part)
+        for figure, value in verdict._asdict().items() if verdict else ():
             yield f"by:{figure}", part_name(scores, part), value, "", ""
     for (table, column), values in scores.values.items():
         deviation = statistics.stdev(values) if len(values) > 1 else ""

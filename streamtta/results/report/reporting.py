@@ -9,8 +9,8 @@ import pyarrow as pa
 from rich.console import Console
 
 from streamtta.errors import InputError, unknown
-from streamtta.files import PathLike, atomic_write
-from streamtta.results.asking.drawn import DrawnLabels
+from streamtta.files import PathLike, atomic_write, check_output
+from streamtta.results.asking.answers import DrawnLabels
 from streamtta.results.metrics.across import standings
 from streamtta.results.metrics.columns import find_column
 from streamtta.results.metrics.contest import all_scores, main_scores
@@ -19,6 +19,7 @@ from streamtta.results.metrics.groups import Group, by_task, task_title
 from streamtta.results.metrics.scores import error_scores
 from streamtta.results.metrics.unlabelled import count_ungraded
 from streamtta.results.metrics.verdict import baselines_among
+from streamtta.results.outputs import is_report, is_verdicts
 from streamtta.results.report import formats
 from streamtta.results.report.formats import Report, Section
 from streamtta.results.report.layout import error_table, figure_tables
@@ -77,6 +78,10 @@ def report(
             "disagree cannot tell. Leave it out: the verdict still names classes that are hurt"
         )
     runs_in = {folder: require_runs(folder) for folder in _paths(folders)}
+    if out is not None:
+        check_output(out, is_report, _paths(labels))
+    for folder in runs_in:
+        check_output(folder / "verdicts.parquet", is_verdicts, _paths(labels))
     baseline = baseline and readable(baseline)
     every = [run for runs in runs_in.values() for run in runs]
     finished = [run for run in every if run.finished]

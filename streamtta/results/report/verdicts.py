@@ -45,6 +45,11 @@ def part_name(scores: Scores, part: Part) -> str:
     return f"{_heading(part.column)} {_value(scores, part)}"
 
 
+def part_verdict(part: Part) -> Verdict | None:
+    verdict = part.gain and judge(part.gain)
+    return verdict._replace(verdict="unclear") if verdict and part.is_traded else verdict
+
+
 def _verdict_table(scores: list[Scores], baseline: str | None, question: Question) -> Table:
     title = f"Does a learner beat {baseline}?" if baseline else "Does adapting help?"
     if not (judged := [each for each in scores if each.verdict]):
@@ -97,8 +102,11 @@ def _stream_notes(judged: list[Scores]) -> list[str]:
 
 def _drawn_notes(judged: list[Scores]) -> list[str]:
     unclear = any(each.verdict and each.verdict.verdict == "unclear" for each in judged)
+    skipped = max((each.finding.skipped for each in judged if each.finding), key=len, default=())
     return [
         "It is estimated from the drawn labels, for these runs on the whole stream.",
+        f"Skipped: {len(skipped):,} rows ({some(skipped)}). The interval allows for any label on "
+        "them, so labelling them narrows it." * bool(skipped),
         "More labels: about how many would settle it, if the gain is as estimated." * unclear,
     ]
 
@@ -139,16 +147,20 @@ def _by_table(scores: list[Scores], question: Question) -> Table:
 
 
 def _class_note(parts: Iterable[Part]) -> str:
-    unsized = any(part.samples is None for part in parts)
+    if not (classes := [part for part in parts if part.column == CLASS]):
+        return ""
     return (
-        "Drawn labels do not tell a class's size, so its gain is in points of the whole stream."
-        * unsized
+        "A class's gain is in its recall. It counts only if the F1 score, which takes in the "
+        "class's precision, moved the same way."
+    ) + (
+        " Drawn labels do not tell a class's size, so its gain is in points of the whole stream."
+        * any(part.samples is None for part in classes)
     )
 
 
 def _part_cells(part: Part) -> list[Cell]:
     samples = Cell("-" if part.samples is None else f"{part.samples:,}")
-    return [*_cells(judge(part.gain)), samples] if part.gain else []
+    return [*_cells(verdict), samples] if (verdict := part_verdict(part)) else []
 
 
 def _cells(verdict: Verdict) -> list[Cell]:

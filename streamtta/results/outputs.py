@@ -1,0 +1,51 @@
+"""These functions recognise the outputs of `report`, `plot` and `ask` by their content.
+
+A command replaces an earlier output of its own kind, and no other file.
+"""
+
+from pathlib import Path
+
+from streamtta.errors import InputError
+from streamtta.files import check_output, holds
+from streamtta.migrate.figures import is_unmarked_figure
+from streamtta.results.store.tables import open_table
+
+FIGURE_MARKS = {
+    ".png": {"Software": "streamtta"},
+    ".pdf": {"Creator": "streamtta"},
+    ".svg": {"Creator": "streamtta"},
+}
+"""A figure is saved with this metadata."""
+
+# Each pattern matches from the file's start, so a document that quotes a report is not one.
+_REPORTS = {
+    ".md": rb"\A(> .*\n\n)*(> .* and left out: .*\n\Z|# .*\n\n## (Does adapting help\?"
+    rb"|Does a learner beat .*\?|Error by stream, %)\n|# Beside the published figures\n\n## )",
+    ".csv": rb"\Astream,learner,protocol,table,column,value,deviation,n\n",
+    ".tex": rb"\A\\documentclass\{article\}\n.*fontenc.*\n.*booktabs.*\n"
+    rb"\\usepackage\[landscape,margin=2cm\]\{geometry\}\n\\begin\{document\}\n",
+    ".html": rb"\A<!doctype html>\n(.*\n){3}<title>streamtta report</title>",
+}
+
+is_page_of_images = holds(rb"\A<!doctype html>\n(.*\n){3}<title>Images for .*\.(?i:csv)</title>")
+_is_marked_figure = holds(
+    rb"tEXtSoftware\0streamtta|/Creator \(streamtta\)|<dc:title>streamtta</dc:title>"
+)
+
+
+def is_report(path: Path) -> bool:
+    return holds(_REPORTS[path.suffix.lower()])(path)
+
+
+def is_verdicts(path: Path) -> bool:
+    return open_table(path).schema_arrow.names[:2] == ["learner", "verdict"]
+
+
+def is_figure(path: Path) -> bool:
+    return _is_marked_figure(path) or is_unmarked_figure(path.read_bytes())
+
+
+def check_figure_path(path: Path) -> None:
+    if path.suffix.lower() not in FIGURE_MARKS:
+        raise InputError(f"the suffix of {path} must be .png, .pdf or .svg")
+    check_output(path, is_figure)
