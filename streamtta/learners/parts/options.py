@@ -1,6 +1,5 @@
 """This module holds the groups of options that several methods share."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
@@ -28,8 +27,8 @@ class FixedOptions(LearnerOptions):
             return data
         stated = (data.keys() & cls.fixed.keys()) - cls.model_fields.keys()
         for name in sorted(stated):
-            if data[name] != cls.fixed[name]:
-                value = json.dumps(cls.fixed[name]).strip('"')
+            value = str(cls.fixed[name]).lower()  # A scenario's values arrive as text.
+            if str(data[name]).lower() != value:
                 problem = f"the method always runs as its authors' code does, with {name}: {value}"
                 raise mistake(f"{problem}; remove `{name}`", name)
         return {name: value for name, value in data.items() if name not in stated}
