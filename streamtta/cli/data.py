@@ -23,20 +23,24 @@ from streamtta.files import path_text
 @click.option(
     "--first-label",
     type=click.IntRange(0, 1),
-    default=0,
     metavar="0|1",
-    help="What the source's labels count from.",
+    help="What the source's labels count from, if that is not evident.",
 )
 @click.option("--image-column", metavar="NAME", help="The column or tar member of images.")
-@click.option("--label-column", metavar="NAME", help="The column or tar member of labels.")
-@click.option("--domain-column", metavar="NAME", help="The column of domains, or `split`.")
-@click.option("--time-column", metavar="NAME", help="A log's column of times.")
+@click.option("--label-column", metavar="NAME", help="The column or member of labels, or `none`.")
+@click.option("--domain-column", metavar="NAME", help="The column of domains.")
+@click.option("--time-column", metavar="NAME", help="A log's column of times, or `none`.")
 @click.option(
     "--date-order",
     type=click.Choice(["dmy", "mdy", "ymd"]),
     help="How a log writes a date such as 01/02/2024.",
 )
 @click.option("--time-zone", metavar="ZONE", help="Of a log's times, such as Europe/Berlin.")
+@click.option(
+    "--time-unit",
+    type=click.Choice(["seconds", "milliseconds", "days"]),
+    help="What a log's times count, if they are small numbers.",
+)
 @click.option("--unlabelled", is_flag=True, help="Folders are no classes; labels may be absent.")
 @click.option(
     "--pixel-range",
@@ -50,8 +54,8 @@ def pack(source: tuple[str, ...], out: str, **options: Any) -> None:
     """Turn images into WebDataset shards.
 
     SOURCE is class folders or a tree of them, a folder of images, list files, CIFAR-C arrays, a
-    Hugging Face data set or its Parquet files, or compressed tars. Or it is a log: a CSV or Parquet
-    table with a `path`, optionally a `label` and a `time`, and any other columns.
+    Hugging Face data set or its Parquet files, or compressed tars. Or it is a log: a CSV file,
+    workbook or Parquet table with a `path`, optionally a `label` and a `time`, and other columns.
     """
     for domain, size in streamtta.pack(source, out, **options).items():
         click.echo(f"{domain}: {size:,} samples")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from streamtta.devices import seeded
 from streamtta.errors import InputError, under
-from streamtta.evaluate.classes import scored_names, with_class_names
+from streamtta.evaluate.classes import map_without_model, match_classes, settings_to_open
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.evaluate.loading import load_tasks
 from streamtta.evaluate.schedule import plain_tasks
@@ -20,7 +20,7 @@ from streamtta.scenario.load import load_points
 from streamtta.scenario.messages import located
 from streamtta.shards.members import NO_LABEL
 from streamtta.stream.data import StreamData
-from streamtta.stream.labels import UNKNOWN, shared_names
+from streamtta.stream.labels import UNKNOWN
 from streamtta.stream.loader import Loader, image_size
 from streamtta.vision.preprocessing import Preprocessing
 
@@ -33,7 +33,7 @@ class StreamBatch:
         step: Its number, from 0.
         segment: The number of the segment that it starts in.
         images: uint8, (batch, 3, height, width); resized, but neither cropped nor normalised.
-        labels: Each image's class, or -1 where it has none or an unknown one.
+        labels: Each image's class as the model numbers it, or -1 for none or an unknown one.
         domains: Each image's domain.
         keys: Each image's key in its shard.
         segments: Each image's segment. They differ only under `full_batches`.
@@ -64,8 +64,8 @@ def batches(
     """Iterate over the batches that a run gets, labels included.
 
     Args:
-        scenario: A path, a bundled name or a mapping. It needs no `learners`, and of its `model`
-            only `resize`, and the classes' names if it plays a log. CCC needs all of it.
+        scenario: A path, a bundled name or a mapping. It needs no `learners`. Without a
+            `checkpoint` or an `arch`, the classes are the model's `class_names`, or the data's.
         seed: The run's seed.
         start: The step to start at. Those before it are not loaded.
         overrides: Dotted keys and their values, as for `--set`.
@@ -83,15 +83,17 @@ def batches(
         if not all(ccc.paths for ccc in data.walks.values()):
             data = ExperimentCache().open(settings).data
         with under("model"), seeded(cpu, 0):  # building a network draws random numbers
-            model = with_class_names(model, [data])
-            opened = open_model(model) if model.checkpoint or model.arch else None
+            wanted = settings_to_open(model, [data])
+            opened = open_model(wanted) if model.checkpoint or model.arch else None
             sizing = opened.preprocessing if opened else preprocessing_for(model, Preprocessing())
         with under("stream"):
-            domains = list(data.packed.items())
-            has_log = any(samples.log for _, samples in domains)
-            known = scored_names(opened, domains, data.unknown) if opened and has_log else None
-            names = shared_names(known, domains, data.unknown)
-            loader = Loader(sizing, image_size(data, sizing), None, settings.skip_unreadable, names)
+            size = image_size(data, sizing)
+        with under("model"), seeded(cpu, 0):
+            if opened:
+                _, mapping, _ = match_classes(opened, model, size, [data])
+            else:
+                mapping = map_without_model(model, data)
+    loader = Loader(sizing, size, None, settings.skip_unreadable, mapping)
 
     # Seeds are derived from text, in which a NumPy integer would read otherwise.
     seed, start = operator.index(seed), operator.index(start)

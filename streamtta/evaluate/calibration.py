@@ -48,7 +48,7 @@ class Calibration:
         # Noise goes on last, or a blur would wipe it away.
         self._kinds = [kind for kind in reversed(EVERY_KIND) if kind in ccc.corruptions]
         about = _FORMAT, ccc.accuracy, ccc.scale, self._kinds, data.digest, model.digest
-        graded = model.preprocessing.as_dict(), model.subset, loader.class_names
+        graded = model.preprocessing.as_dict(), model.subset, loader.class_names.names
         self.digest = hashlib.sha256(repr((about, graded)).encode()).hexdigest()
 
     def paths(self) -> Paths:
@@ -58,8 +58,12 @@ class Calibration:
             points = tuple(map(tuple, table[one, other].round(3).tolist()))
             paths.setdefault(self._kinds[one], {})[self._kinds[other]] = points
         if weak := [k for k in self._kinds if not any(k in (a, *paths[a]) for a in paths)]:
-            level = logging.WARNING if "corruptions" in self._ccc.model_fields_set else logging.INFO
-            log.log(level, f"CCC leaves out {some(weak, 20)}: too weak even at severity 5")
+            if "corruptions" in self._ccc.model_fields_set:
+                raise InputError(
+                    f"even at severity 5, {some(weak, 20)} cannot bring the model down to this "
+                    "accuracy; choose a higher one, or take them out of `corruptions`"
+                )
+            log.info(f"CCC leaves out {some(weak, 20)}: too weak even at severity 5")
         return paths
 
     def _measure(self) -> Array:
@@ -121,7 +125,7 @@ class _Grader:
         scale: int | None,
     ) -> None:
         ((self._name, samples),) = data.samples.items()
-        changes = data.relabelling(self._name, loader.class_names)
+        changes = loader.class_names.outputs_for(samples)
         ungraded = [NO_LABEL, *(label for label, to in changes.items() if to == UNKNOWN)]
         self._numbers = np.flatnonzero(~np.isin(samples.labels, ungraded))
         if not len(self._numbers):

@@ -10,13 +10,14 @@ from torch import nn
 from streamtta.devices import choose_device, seeded
 from streamtta.errors import InputError, under
 from streamtta.evaluate.calibration import Calibration
-from streamtta.evaluate.classes import match_classes, with_class_names
+from streamtta.evaluate.classes import match_classes, settings_to_open
 from streamtta.models.source import SourceModel, open_model
 from streamtta.scenario.schema import Scenario
 from streamtta.stream.ccc import Paths
 from streamtta.stream.data import StreamData
 from streamtta.stream.definition import Stream
 from streamtta.stream.domains import DomainCache
+from streamtta.stream.labels import ClassMap
 from streamtta.stream.loader import Loader, image_size
 
 T = TypeVar("T")
@@ -29,7 +30,12 @@ class Experiment:
     source_data: StreamData | None
     model: SourceModel
     loader: Loader
-    class_names: tuple[str, ...] | None
+    class_map: ClassMap
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """Return the names of the model's outputs, in whose numbering everything is graded."""
+        return self.class_map.names
 
 
 class ExperimentCache:
@@ -63,19 +69,17 @@ class ExperimentCache:
         )
         every = [data, *probe_data, *filter(None, [source_data])]
         with under("model"):
-            settings = with_class_names(scenario.model, every)
+            settings = settings_to_open(scenario.model, every)
             key = settings.model_dump_json(exclude_unset=True)
             model = self._once("model", key, lambda: open_model(settings, self.network))
         with under("stream"):
             size = image_size(data, model.preprocessing)
         with under("model"):
-            classes = model.classifier(size).classes
-            model, names = match_classes(model, classes, every)
-        classes = len(model.subset or range(classes))
-        loader = Loader(model.preprocessing, size, classes, scenario.skip_unreadable, names)
+            model, mapping, classes = match_classes(model, scenario.model, size, every)
+        loader = Loader(model.preprocessing, size, classes, scenario.skip_unreadable, mapping)
         if (calibrated := self._calibrated(stream, every, model, loader)) != stream:
             return self._open(scenario.model_copy(update={"stream": calibrated}))
-        return Experiment(data, probe_data, source_data, model, loader, names)
+        return Experiment(data, probe_data, source_data, model, loader, mapping)
 
     def _calibrated(
         self, stream: Stream, every: list[StreamData], model: SourceModel, loader: Loader

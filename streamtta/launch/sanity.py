@@ -1,7 +1,9 @@
-"""The source model on a few hundred samples, and the usual causes of a nonsensical error."""
+"""Try the source model on a few hundred samples, to find the usual causes of a wrong error."""
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -11,11 +13,13 @@ import pyarrow as pa
 import torch
 
 from streamtta.adapt.recipe import Recipe
-from streamtta.errors import some
-from streamtta.evaluate.experiment import Experiment
-from streamtta.results.metrics.labels import warn_of_permuted_labels
+from streamtta.cache import cached_array
+from streamtta.devices import choose_device
+from streamtta.errors import InputError, some
+from streamtta.evaluate.experiment import Experiment, ExperimentCache
 from streamtta.results.metrics.series import Array
 from streamtta.results.store.tables import is_wrong
+from streamtta.runs.job import Job
 from streamtta.seeding import rng_for
 from streamtta.stream import plan
 from streamtta.stream.segment import Pick, Segment
@@ -28,6 +32,9 @@ SEGMENTS = 30
 _CLASSES = 32
 """Of more classes, a sample holds only so many, since a pattern needs several images of each."""
 _RETRIED = 96
+_MIN_SAMPLES = 4
+"""A class needs so many samples in the half that tests a renumbering."""
+_LEVEL = 1e-3
 _OTHER_NORMALIZATIONS = {
     "imagenet": NORMALIZATIONS["imagenet"],
     "none": NORMALIZATIONS["none"],
@@ -43,7 +50,7 @@ class Sample(NamedTuple):
 
 
 def try_source(recipe: Recipe, experiment: Experiment) -> str:
-    """Warn of what looks wrong, and say what the source's error is."""
+    """Warn of what looks wrong, and return a line that gives the source's error."""
     segments = list(islice(plan.segments(experiment.data, recipe.seed), 1))
     streamed = _streamed(experiment, recipe.seed)
     stored = _stored(experiment, segments[0]) or streamed
@@ -59,11 +66,105 @@ def try_source(recipe: Recipe, experiment: Experiment) -> str:
         if any(experiment.data.corruptions.values()):
             summary += f", and {_error(stored.labels, guesses):.1%} without the corruptions"
     if not (
-        warn_of_permuted_labels(stored.labels, guesses, experiment.class_names)
+        _look_permuted(stored.labels, guesses, experiment)
         or _warn_of_normalization(recipe, stored, guesses)
     ):
         _warn_of_chance(stored.labels, guesses)
     return summary
+
+
+def refuse_permuted_labels(jobs: Iterable[Job], cache: ExperimentCache, device: str | None) -> None:
+    """Stop before the runs if the source model contradicts an order of classes that was assumed."""
+    tried: set[int] = set()
+    for job in jobs:
+        experiment = cache.open(job.scenario)
+        is_remote = any(samples.is_remote for samples in experiment.data.packed.values())
+        if experiment.class_map.is_assumed and not is_remote and id(experiment) not in tried:
+            tried.add(id(experiment))
+            labels, guesses = _trial(job.recipe(experiment, choose_device(device)), experiment)
+            _look_permuted(labels, guesses, experiment)
+
+
+def _trial(recipe: Recipe, experiment: Experiment) -> Array:
+    """Return a row of labels and a row of the source's guesses. They are cached on disk."""
+
+    def measure() -> Array:
+        segment = next(plan.segments(experiment.data, 0))
+        sample = _stored(experiment, segment) or _streamed(experiment, 0)
+        if not (sample.labels >= 0).any():
+            return np.zeros((2, 0), int)
+        return np.stack([sample.labels, _classify(recipe, sample.images)])
+
+    model = experiment.model.digest, experiment.model.identity
+    with suppress(InputError):  # the run reports a bad sample, with more about where it is
+        return cached_array(
+            "trials", (model, experiment.data.digest, experiment.class_map.digest), measure
+        )
+    return np.zeros((2, 0), int)
+
+
+def _look_permuted(labels: Array, guesses: Array, experiment: Experiment) -> bool:
+    """Stop if they do and the order was assumed. Where names settle it, only warn."""
+    if not (moved := renumbering(labels, guesses)):
+        return False
+    names = experiment.class_names
+
+    def named(output: int) -> str:
+        return f"{output} ({names[output]})" if names else str(output)
+
+    pairs = some([f"class {named(label)} for {named(to)}" for label, to in moved.items()], 4)
+    if experiment.class_map.is_assumed:
+        raise InputError(
+            f"the labels look permuted: the source model takes {pairs}. Nothing says that the data "
+            "have the model's order, so name the data's classes with `pack --classes` if they have "
+            "no names, and list the model's outputs in order in its `class_names`. If the order "
+            "is right, `class_names` confirms it"
+        )
+    log.warning(f"the source model takes {pairs}; check that the classes have the right names")
+    return True
+
+
+def renumbering(labels: Array, predictions: Array) -> dict[int, int]:
+    """Return, for each label that the model reliably calls another class, that class.
+
+    A model that is merely bad sends many labels to a few classes. So the matching is one to one,
+    made on half of each label's samples, and must hold on the other half.
+    """
+    from scipy.optimize import linear_sum_assignment
+    from scipy.stats import binomtest
+
+    usable = (labels >= 0) & (predictions >= 0)
+    order = labels[usable].argsort(kind="stable")
+    given, rows = np.unique(labels[usable][order], return_inverse=True)
+    called, columns = np.unique(predictions[usable][order], return_inverse=True)
+    if len(given) * len(called) > 25_000_000:  # so many classes have too few samples each
+        return {}
+    halves = np.zeros((2, len(given), len(called)), np.int32)
+    np.add.at(halves, (np.arange(len(rows)) % 2, rows, columns), 1)
+    sizes = halves.sum(2, keepdims=True)
+    fit, test = halves / sizes.clip(min=1)
+    same = given[:, None] == called
+    matched = zip(*linear_sum_assignment(fit + 0.1 * same, maximize=True), strict=True)
+    moved = {
+        int(given[row]): int(called[column])
+        for row, column in matched
+        if sizes[1, row, 0] >= _MIN_SAMPLES
+        and test[row, column] >= 0.5
+        and test[row, same[row]].sum() <= test[row, column] / 4
+    }
+    # One class that is taken for another is an ordinary confusion, and so are a few of many.
+    chained = any(target in moved for target in moved.values())
+    swapped = any(moved.get(target) == label for label, target in moved.items())
+    shifted = len(moved) >= max(0.4 * len(given), 3 - chained)
+    if not (swapped or shifted):
+        return {}
+    held_out = labels[usable][order][1::2], predictions[usable][order][1::2]
+    pairs = [
+        pair for pair in zip(*map(np.ndarray.tolist, held_out), strict=True) if pair[0] in moved
+    ]
+    wins = sum(moved[label] == guess for label, guess in pairs)
+    losses = sum(label == guess for label, guess in pairs)
+    return moved if binomtest(wins, wins + losses, alternative="greater").pvalue < _LEVEL else {}
 
 
 def _streamed(experiment: Experiment, seed: int) -> Sample:

@@ -1,4 +1,4 @@
-"""ImageNet's class folders, which are named by WordNet ids such as n01440764."""
+"""ImageNet's classes, whose folders are named by WordNet ids such as n01440764."""
 
 import re
 from collections.abc import Sequence
@@ -7,15 +7,23 @@ from functools import cache
 CLASSES = 1000
 
 
-def numbers_of(names: Sequence[str]) -> tuple[int, ...] | None:
-    """Their places among ImageNet's classes, if they all have one."""
-    if not all(map(word_for, names)):
-        return None
-    places = {name: place for place, name in enumerate(_words())}
-    return tuple(places[name] for name in names)
+def ids() -> tuple[str, ...]:
+    """Return the WordNet ids, in the order of a published model's outputs."""
+    return tuple(_words())
+
+
+def are_ids(names: Sequence[str]) -> bool:
+    return all(map(word_for, names))
+
+
+def are_words(names: Sequence[str]) -> bool:
+    """Return whether these are ImageNet's classes in order. Libraries reword some of them."""
+    pairs = zip(_words().values(), names, strict=True)
+    return sum(word.casefold() in name.casefold() for word, name in pairs) > CLASSES / 2
 
 
 def word_for(name: str) -> str | None:
+    """Return the first word for a WordNet id of ImageNet, or None for any other name."""
     return _words().get(name) if re.fullmatch(r"n\d{8}", name) else None
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -81,6 +80,7 @@ def published(
     model = model.float()
     texts = [prompt.replace("{}", words) for words in _in_words(class_names) for prompt in prompts]
     tokens = _tokens(name, model.config, texts)
+    _require_distinct(class_names, tokens["input_ids"])
     made_from = repr((digest_of(model.state_dict()), digest_of(tokens), len(prompts)))
     digest = hashlib.sha256(made_from.encode()).hexdigest()
 
@@ -100,13 +100,21 @@ def published(
 
 
 def _in_words(class_names: Sequence[str]) -> list[str]:
-    spoken = [imagenet.word_for(name) or name.replace("_", " ") for name in class_names]
-    if twins := [words for words, count in Counter(spoken).items() if count > 1]:
-        log.warning(
-            f"Several classes are called {some(twins)}, and only the first of each can be "
-            "predicted. Tell them apart in the model's `class_names`"
+    return [imagenet.word_for(name) or name.replace("_", " ") for name in class_names]
+
+
+def _require_distinct(class_names: Sequence[str], ids: Tensor) -> None:
+    """Stop where two classes get the same tokens, since they would tie on every image."""
+    first: dict[tuple[int, ...], int] = {}
+    twins = []
+    for number, row in enumerate(ids.reshape(len(class_names), -1).tolist()):
+        if (twin := first.setdefault(tuple(row), number)) != number:
+            twins.append(f"{class_names[twin]!r} from {class_names[number]!r}")
+    if twins:
+        raise InputError(
+            f"the model's tokeniser cannot tell {some(twins)}; list all the classes in the model's "
+            "`class_names`, in the data's order and in words that differ"
         )
-    return spoken
 
 
 def _tokens(name: str, config: Any, texts: list[str]) -> dict[str, Tensor]:

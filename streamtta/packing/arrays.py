@@ -35,6 +35,7 @@ def _items(file: Path, named: bool, numbering: Numbering) -> Iterator[Item]:
     if labels.shape != images.shape[:1] or labels.dtype.kind not in "iu":
         raise InputError(f"{LABELS} must hold a class number for each of {file}'s {len(images):,}")
 
+    numbering = numbering.for_numbers(np.unique(labels).tolist())
     # Five severities of the same images show as five equal runs of labels.
     blocks = labels.reshape(_SEVERITIES, -1) if len(labels) % _SEVERITIES == 0 else labels[None]
     if (blocks != blocks[0]).any() or len(set(blocks[0].tolist())) == 1:

@@ -1,6 +1,7 @@
 """Class folders or loose images, under any number of levels of domain folders."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,13 +11,14 @@ from natsort import natsorted
 
 from streamtta.errors import InputError, some
 from streamtta.files import path_text
-from streamtta.packing.items import Collection, Domain, Item
-from streamtta.packing.names import class_name
+from streamtta.packing.items import Collection, Domain, Item, class_name
 from streamtta.packing.numbering import Classes, Numbering
-from streamtta.packing.walk import Parts, Tree, warn_of_left_out
+from streamtta.packing.walk import Parts, Tree, report_left_out
 from streamtta.shards.members import NO_LABEL, key_for
 
 log = logging.getLogger(__name__)
+
+_NO_CLASS = re.compile(r"(jpe?g)?(images?|imgs?)|pics|pictures|frames|data|files", re.I)
 
 
 class _DomainFolder(NamedTuple):
@@ -29,7 +31,7 @@ class _DomainFolder(NamedTuple):
 def from_folders(
     trees: Sequence[Tree], numbering: Numbering, depth: int | None, unlabelled: bool
 ) -> Collection:
-    """`depth` counts the levels of domain folders; by default, all above most images' own."""
+    """List the images. `depth` counts the levels of domain folders, which are usually found."""
     places: dict[Domain, _DomainFolder] = {}
     unlabelled = unlabelled or all(len(parts) == (depth or 0) for t in trees for parts in t.images)
     for tree in trees:
@@ -42,15 +44,15 @@ def from_folders(
                 first, second = place.tree.path(*place.parts), tree.path(*above)
                 raise InputError(f"{first} and {second} would be one domain; rename one")
             place.classes.setdefault("" if unlabelled else parts[levels], []).append(parts)
-        warn_of_left_out(tree, tree.others, "which lack the suffix of an image")
+        report_left_out(tree, tree.others, "which are no images")
 
     if unlabelled:
         return _without_labels(places, numbering)
     found = {name for place in places.values() for name in place.classes}
-    classes, labels = numbering.by_name(found)
-    _warn_of_absent_classes(places, classes, labels)
-    if not numbering.classes:
-        _warn_of_empty_folders(places, found)
+    classes, labels = numbering.by_name(
+        found if numbering.classes else found | _empty_classes(places)
+    )
+    _report_absent_classes(places, classes, labels)
     items = (item for domain, place in places.items() for item in _items(domain, place, labels))
     return Collection(classes, items, has_own_numbers=False)
 
@@ -90,36 +92,27 @@ def _levels(tree: Tree, depth: int | None, unlabelled: bool) -> int:
             "say with --depth how many levels of folders are domains, or with --unlabelled that "
             "no folder is a class"
         )
+    if depth is None and levels and all(_NO_CLASS.fullmatch(p[levels]) for p in tree.images):
+        return levels - 1  # Tiny ImageNet has `<class>/images/`
     return levels
 
 
-def _warn_of_absent_classes(
+def _empty_classes(places: dict[Domain, _DomainFolder]) -> set[str]:
+    """Name the folders beside the classes that hold no file at all. Each keeps its number."""
+    empty = set()
+    for tree in {id(place.tree): place.tree for place in places.values()}.values():
+        others = {file.parent.relative_to(tree.root).parts for file in tree.others}
+        filled = {*tree.images, *(tuple(map(path_text, parts)) for parts in others)}
+        above_files = {parts[:end] for parts in filled for end in range(len(parts) + 1)}
+        domains = {place.parts for place in places.values() if place.tree is tree}
+        empty |= {p[-1] for p in tree.folders if p not in above_files and p[:-1] in domains}
+    return empty
+
+
+def _report_absent_classes(
     places: dict[Domain, _DomainFolder], classes: Classes, labels: dict[str, int]
 ) -> None:
-    if len(classes) == 1 < len(places):  # as in Tiny ImageNet's `<class>/images/`
-        log.warning(
-            f"all {len(places):,} domains have just the class {classes[0]!r}; if the folders above "
-            "it are the classes, say with --depth how many levels are domains"
-        )
     for place in places.values():
         present = {labels[name] for name in place.classes}
         if absent := [name for label, name in enumerate(classes) if label not in present]:
-            advice = "; if the classes count from 1, pack again with --first-label 1"
-            log.warning(
-                f"{place.tree.path(*place.parts)} has no images of {some(absent)}"
-                + advice * (absent == ["0"] and "0" not in labels)
-            )
-
-
-def _warn_of_empty_folders(places: dict[Domain, _DomainFolder], found: set[str]) -> None:
-    empty = {
-        place.tree.path(*parts)
-        for place in places.values()
-        for parts in place.tree.folders
-        if parts and parts[:-1] == place.parts and parts[-1] not in found
-    }
-    if empty:
-        log.warning(
-            f"there are no images in {some(sorted(empty))}; such a folder is no class and gets no "
-            "number, so if the model counts it, list all the classes with --classes"
-        )
+            log.info(f"{place.tree.path(*place.parts)} has no images of the classes {some(absent)}")

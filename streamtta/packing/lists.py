@@ -1,93 +1,97 @@
-"""List files: a path and a class number on each line."""
+"""List files, which have a path and a class number on each line."""
 
-import logging
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from streamtta.errors import InputError, some
-from streamtta.files import path_text, read_lines, system_path
+from streamtta.errors import InputError
+from streamtta.files import path_text, system_path
 from streamtta.packing.items import Collection, Item
-from streamtta.packing.numbering import Numbering
+from streamtta.packing.numbering import Classes, Numbering
+from streamtta.packing.sheets import read_list
+from streamtta.shards.classes import are_numbers
 from streamtta.shards.members import NO_LABEL, key_for
-
-log = logging.getLogger(__name__)
-
-# Spreadsheets separate with commas or semicolons, add quotes and empty cells, and write 3 as 3.0.
-_ENTRY = re.compile(
-    r"""(?: "(?P<quoted>(?:[^"]|"")+)" | (?P<path>.*?[^\s,;]) ) [\s,;]++
-        "? (?P<label>-?[0-9]{1,9}) (?:\.0+)? "?""",
-    re.VERBOSE,
-)
-_HEADER = re.compile(r"[^./\\]*(path|file|image|img|name)[^./\\]*(label|class|target)\D*", re.I)
-_IF_A_LOG = "; a log needs a header with a column `path`, or another named by --image-column"
 
 
 class _Entry(NamedTuple):
-    line: int
+    place: str
     path: str
-    label: int
+    number: int
 
 
 def from_lists(sources: Sequence[Path], numbering: Numbering, images: Path | None) -> Collection:
-    """Each file is a domain, named as the file is, less any `_list`."""
+    """Make a domain of each file, named as the file is, less any `_list`."""
     names = [source.stem.removesuffix("_list") for source in sources]
     if len(set(names)) < len(names):
         names = [source.resolve().parent.name for source in sources]
     if len(set(names)) < len(names):
         raise InputError("two list files would make domains of one name; rename one")
-    listed = [list(_entries(source, numbering)) for source in sources]
-    for source, entries in zip(sources, listed, strict=True):
-        counts = Counter(entry.path for entry in entries)
-        if repeated := [path for path, count in counts.items() if count > 1]:
-            log.warning(f"{source} lists {some(repeated)} more than once; each line is a sample")
+    listed = [_entries(source) for source in sources]
+    labelled = [entry for entries in listed for entry in entries if entry.number != NO_LABEL]
+    folders = _class_folders(labelled)
+    numbering = numbering.for_numbers(entry.number for entry in labelled)
+    classes = numbering.classes
+    if classes and folders:
+        _require_agreement(labelled, classes, numbering)
+    elif folders:
+        first = min(1, *folders) if numbering.first_label is None else numbering.first_label
+        if list(folders) == list(range(first, first + len(folders))):
+            classes, numbering = tuple(folders.values()), replace(numbering, first_label=first)
 
     def items() -> Iterator[Item]:
         for name, source, entries in zip(names, sources, listed, strict=True):
             domain = (path_text(name),) * (len(sources) > 1)
-            for line, path, label in entries:
+            for place, path, number in entries:
                 file = (images or source.parent) / system_path(path)
-                origin = f"{source}:{line}: {file}"
-                yield Item(domain, key_for(path), label, file.read_bytes, origin, path)
+                label = numbering.label(number, place)
+                yield Item(domain, key_for(path), label, file.read_bytes, f"{place}: {file}", path)
 
-    folders = {
-        (label, PurePosixPath(path).parent.name)
-        for entries in listed
-        for _, path, label in entries
-        if label != NO_LABEL
-    }
-    return Collection(numbering.classes or _names_from_folders(folders), items())
+    if numbering.classes or not classes:
+        return Collection(classes, items())
+    return Collection(classes, items(), False, has_own_order=not are_numbers(classes))
 
 
-def is_list(source: Path) -> bool:
-    """Whether a file with a header holds just a path and a class number on each line."""
-    header, *lines = [row for _, line in read_lines(source) if (row := line.rstrip(",; \t"))] or [
-        ""
-    ]
-    two_columns = _HEADER.fullmatch(header) and len(re.split(r"[,;\t]", header)) == 2
-    return bool(two_columns) and all(map(_ENTRY.fullmatch, lines))
-
-
-def _entries(source: Path, numbering: Numbering) -> Iterator[_Entry]:
-    lines = [(number, row) for number, line in read_lines(source) if (row := line.rstrip(",; \t"))]
-    for number, line in lines:
-        if "\0" in line:
-            raise InputError(f"{source} is not UTF-8 text; save it as UTF-8")
-        if entry := _ENTRY.fullmatch(line):
-            path = entry["path"] or entry["quoted"].replace('""', '"')
-            label = numbering.label(int(entry["label"]), f"{source}:{number}")
-            yield _Entry(number, path.replace("\\", "/"), label)
-        elif number != lines[0][0] or not _HEADER.fullmatch(line):
+def _entries(source: Path) -> list[_Entry]:
+    sheet = read_list(source)
+    entries: dict[str, _Entry] = {}
+    for row, path in enumerate(sheet.columns["path"]):
+        entry = _Entry(sheet.place(row), path.replace("\\", "/"), int(sheet.columns["label"][row]))
+        earlier = entries.setdefault(str(PurePosixPath(entry.path)), entry)
+        if earlier.number != entry.number:
             raise InputError(
-                f"{source}:{number}: expected a path and a class number: {line[:80]!r}"
-                + _IF_A_LOG * (number == lines[0][0])
+                f"{entry.place} gives {entry.path} the label {entry.number}, and {earlier.place} "
+                f"gives it {earlier.number}; keep one"
             )
+        if earlier is not entry:
+            raise InputError(
+                f"{entry.place} repeats {earlier.place}, so {entry.path} would count as two "
+                "images; delete the repeats, or to play them all, pack the file as a log with the "
+                "header `path,label`"
+            )
+    return list(entries.values())
 
 
-def _names_from_folders(pairs: set[tuple[int, str]]) -> tuple[str, ...] | None:
-    """The folders name the classes only if each number has one, and each has its own."""
-    labels, names = [label for label, _ in sorted(pairs)], [name for _, name in sorted(pairs)]
-    one_to_one = labels == list(range(len(set(names)))) and all(names)
-    return tuple(names) if one_to_one and names else None
+def _folder(entry: _Entry) -> str:
+    return PurePosixPath(entry.path).parent.name
+
+
+def _class_folders(entries: list[_Entry]) -> dict[int, str]:
+    """Return each number's folder, if there are several and each number has one of its own."""
+    pairs = sorted({(entry.number, _folder(entry)) for entry in entries})
+    folders = dict(pairs)
+    one_to_one = len(pairs) == len(folders) == len(set(folders.values()) - {""})
+    return folders if one_to_one and len(folders) > 1 else {}
+
+
+def _require_agreement(entries: list[_Entry], classes: Classes, numbering: Numbering) -> None:
+    """Stop where a class's folder is named after another class than its number stands for."""
+    labels = {name: label for label, name in enumerate(classes)}
+    for entry in entries:
+        label = numbering.label(entry.number, entry.place)
+        if (by_name := labels.get(_folder(entry), label)) != label:
+            raise InputError(
+                f"{entry.place} gives {entry.path} the label {entry.number}, but with --classes "
+                f"{_folder(entry)!r} is {by_name + entry.number - label}; check --first-label, or "
+                "leave out --classes, and a run matches the folders' names with the model's"
+            )

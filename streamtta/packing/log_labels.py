@@ -25,6 +25,7 @@ def read_labels(
     numbers = {cell: number for cell, number in numbers.items() if cell not in labels}
     if set(numbers) <= set(listed):  # Classes may be called by numbers, as speed limits are.
         numbers = {}
+    numbering = numbering.for_numbers(numbers.values())
     labels |= {cell: numbering.label(n, place(rows[cell])) for cell, n in numbers.items()}
     if not (names := sorted(set(rows) - set(labels), key=rows.__getitem__)):
         return numbering.classes, labels

@@ -1,60 +1,68 @@
 """From the class names or numbers in a source to the labels in the shards."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 from unicodedata import normalize
 
 from natsort import natsorted
 
 from streamtta.errors import InputError, some
-from streamtta.packing.names import class_name
+from streamtta.packing.items import class_name
+from streamtta.shards.classes import are_numbers
 from streamtta.shards.members import NO_LABEL
-
-log = logging.getLogger(__name__)
 
 ClassOrder = Literal["numeric", "alphabetical"]
 Classes = tuple[str, ...]
 
+FROM_0_OR_1 = (
+    "the lowest label is 1, so the list given with --classes may start at label 0 or at label 1; "
+    "say which with --first-label"
+)
 _MAX_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
 class Numbering:
-    """What the user said about the classes."""
+    """This is what the user said about the classes. A run settles the rest with the model."""
 
     classes: Classes | None = None
     order: ClassOrder | None = None
-    first_label: int = 0
+    first_label: int | None = None
+
+    def for_numbers(self, numbers: Iterable[int]) -> Self:
+        """Count from 1 if the numbers go from 1 to the length of the list of classes."""
+        found = set(numbers) - {NO_LABEL}
+        ends = min(found, default=0), max(found, default=0)
+        if self.first_label is None and ends == (1, len(self.classes or ())):
+            return replace(self, first_label=1)
+        return self
 
     def label(self, number: int, origin: object) -> int:
-        """For a source that has numbers of its own."""
+        """Return the label for one of a source's own numbers."""
         if number == NO_LABEL:
             return NO_LABEL
-        if not 0 <= number - self.first_label < 2**31:
+        first = self.first_label or 0
+        if not 0 <= number - first < 2**31:
             raise InputError(
-                f"{origin} has label {number}, but classes count from {self.first_label} (see "
+                f"{origin} has label {number}, but classes count from {first} (see "
                 "--first-label), and only -1 stands for no label"
             )
-        return number - self.first_label
+        return number - first
 
     def by_name(
         self, found: Collection[str], place: Callable[[str], str] | None = None
     ) -> tuple[Classes, dict[str, int]]:
-        """For a source that has names: all the classes in order, and each found name's label."""
+        """Number a source's names. Return all the classes in order, and each name's label."""
         names = _one_spelling(found)
         distinct = sorted(set(names.values()))  # as torchvision numbers them
-        if self.order == "numeric" and all(map(is_number, distinct)):
+        counted = self.first_label is not None and not (self.order or self.classes)
+        if (self.order == "numeric" or counted) and are_numbers(distinct):
             return self._by_own_number(distinct)
-        if self.classes:
-            classes = self.classes
-        elif self.order == "numeric":
-            classes = tuple(natsorted(distinct))
-        else:
-            classes = tuple(distinct)
-            self.warn_of_order(classes)
+        classes = self.classes or tuple(
+            natsorted(distinct) if self.order == "numeric" else distinct
+        )
         labels = {_composed(name): label for label, name in enumerate(classes)}
         if strangers := [name for name in distinct if _composed(name) not in labels]:
             first = next(found for found, name in names.items() if name == strangers[0])
@@ -65,37 +73,29 @@ class Numbering:
             )
         return classes, {found: labels[_composed(name)] for found, name in names.items()}
 
-    def warn_of_order(self, classes: Classes) -> None:
-        """Models differ on whether `10` comes before `2`, so neither can be assumed."""
-        if self.order or list(classes) != sorted(classes):
-            return
-        if classes and all(map(is_number, classes)):
-            moved = [name for label, name in enumerate(classes) if int(name) != label]
-        else:
-            pairs = zip(classes, natsorted(classes), strict=True)
-            moved = [name for name, natural in pairs if name != natural]
-        if moved:
-            log.warning(
-                f"the classes are numbered in alphabetical order ({some(classes)}), so "
-                f"{moved[0]!r} gets label {classes.index(moved[0])}. If the model goes by the "
-                "numbers in their names, as for ImageNetV2, pack again with --class-order numeric. "
-                "If it was trained on these names by `ImageFolder` or `streamtta train`, this is "
-                "right, and --class-order alphabetical says so"
-            )
+    def settles(self, classes: Classes) -> bool:
+        """Return whether the user has chosen the order that `by_name` gave these classes."""
+        if self.classes or self.order == "alphabetical":
+            return True
+        if not are_numbers(classes):
+            return self.order == "numeric"
+        return self.first_label is not None or (self.order == "numeric" and int(classes[0]) == 0)
 
     def _by_own_number(self, names: list[str]) -> tuple[Classes, dict[str, int]]:
-        labels = {name: self.label(int(name), f"class {name!r}") for name in names}
+        numbering = self.for_numbers(map(int, names))
+        if numbering.first_label is None and min(map(int, names)) == 1:
+            if self.classes:
+                raise InputError(FROM_0_OR_1)
+            numbering = replace(self, first_label=1)  # for now, since the names keep the numbers
+        labels = {name: numbering.label(int(name), f"class {name!r}") for name in names}
         named = {label: name for name, label in labels.items()}
         if twins := [name for name in names if named[labels[name]] != name]:
             raise InputError(f"{twins[0]!r} and {named[labels[twins[0]]]!r} are one number")
-        if (highest := max(named, default=-1)) >= _MAX_CLASSES:
+        if (highest := max(named)) >= _MAX_CLASSES:
             raise InputError(f"{named[highest]!r} is too high for a label; list them in --classes")
-        numbers = (named.get(n, str(n + self.first_label)) for n in range(highest + 1))
+        first = numbering.first_label or 0
+        numbers = (named.get(label, str(label + first)) for label in range(highest + 1))
         return self.classes or tuple(numbers), labels
-
-
-def is_number(name: str) -> bool:
-    return name.isascii() and name.isdigit() and len(name) < 20
 
 
 def _composed(name: str) -> str:

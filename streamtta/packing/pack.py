@@ -1,25 +1,21 @@
 """`pack`: images as people keep them become shards and a stream file."""
 
-import logging
 import math
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 from unicodedata import normalize
 
 from streamtta.errors import InputError, unknown
-from streamtta.files import PathLike, read_lines
+from streamtta.files import PathLike, atomic_folder, read_lines
 from streamtta.packing import arrays, folders, lists, logs, parquet, tars
 from streamtta.packing.numbering import ClassOrder, Numbering
-from streamtta.packing.output import warn_of_domains, write_domains
 from streamtta.packing.recognise import recognise
-from streamtta.packing.times import Clock, DateOrder
+from streamtta.packing.times import Clock, DateOrder, TimeUnit
+from streamtta.packing.writer import write_domains
 from streamtta.shards.members import Members
 from streamtta.vision.decode import PixelRange
-
-log = logging.getLogger(__name__)
 
 
 def pack(
@@ -30,13 +26,14 @@ def pack(
     class_order: ClassOrder | None = None,
     depth: int | None = None,
     images: PathLike | None = None,
-    first_label: int = 0,
+    first_label: int | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
     domain_column: str | None = None,
     time_column: str | None = None,
     date_order: DateOrder | None = None,
     time_zone: str | None = None,
+    time_unit: TimeUnit | None = None,
     unlabelled: bool = False,
     pixel_range: tuple[float, float] | None = None,
     shard_size: int = 5000,
@@ -45,21 +42,23 @@ def pack(
     """Turn images into WebDataset shards, with a `stream.yaml` that plays them.
 
     Args:
-        source: Class folders or a tree of them, a folder of images, a log as CSV or Parquet, list
-            files, CIFAR-C arrays, a Hugging Face data set or its Parquet files, or compressed tars.
-        out: A new or empty folder.
+        source: Class folders or a tree of them, a folder of images, a log, list files,
+            CIFAR-C arrays, a Hugging Face data set or its Parquet files, or compressed tars.
+        out: A new or empty folder. Only you can read a new one.
         classes: A file of the class names, one to a line, in the model's order.
         class_order: How names such as `2` and `10` are numbered: `"numeric"`, or `"alphabetical"`
-            as by `ImageFolder`. Left out, it is alphabetical, with a warning where that matters.
+            as by `ImageFolder`. Left out, a run settles it with the model, or stops.
         depth: The levels of domain folders above the class folders.
         images: Where the paths of a list or a log start. By default, beside it.
-        first_label: The number of the first class in the source.
+        first_label: The number of the first class in the source, where that is not evident.
         image_column: The column or tar member of the images.
         label_column: The column or tar member of the labels.
-        domain_column: The column that names domains, or `"split"` for a data set's splits.
+        domain_column: The column that names domains.
         time_column: A log's column of times.
         date_order: How a log writes a date such as 01/02/2024: `"dmy"`, `"mdy"` or `"ymd"`.
         time_zone: The zone of a log's times, such as `"Europe/Berlin"`.
+        time_unit: What a log's times count, where they are numbers whose size does not tell:
+            `"seconds"`, `"milliseconds"` or `"days"`.
         unlabelled: Whether folders are no classes, and tars and tables may lack labels.
         pixel_range: The values of black and white in images of more than 8 bits.
         shard_size: The number of samples in a shard.
@@ -90,12 +89,28 @@ def pack(
     )
 
     found = recognise(given, image_column)
+    for flag, value, layouts in (
+        ("--class-order", class_order, ("folders", "Parquet files", "logs")),
+        ("--depth", depth, ("folders",)),
+        ("--images", images, ("list files", "logs")),
+        ("--image-column", image_column, ("tars", "Parquet files", "logs")),
+        ("--label-column", label_column, ("tars", "Parquet files", "logs")),
+        ("--domain-column", domain_column, ("Parquet files", "logs")),
+        ("--time-column", time_column, ("logs",)),
+        ("--date-order", date_order, ("logs",)),
+        ("--time-zone", time_zone, ("logs",)),
+        ("--time-unit", time_unit, ("logs",)),
+        ("--unlabelled", unlabelled or None, ("folders", "tars", "Parquet files", "logs")),
+    ):
+        if value is not None and found.layout not in layouts:
+            raise InputError(f"{flag} does not apply to {found.layout}; leave it out")
+
     start = Path(images) if images else None
     if found.layout == "folders":
         collection = folders.from_folders(found.trees, numbering, depth, unlabelled)
     elif found.layout == "logs":
         named = logs.LogColumns(image_column, label_column, time_column, domain_column)
-        clock = Clock(date_order, time_zone)
+        clock = Clock(date_order, time_zone, time_unit)
         collection = logs.from_logs(found.files, numbering, named, clock, start)
     elif found.layout == "list files":
         collection = lists.from_lists(found.files, numbering, start)
@@ -107,28 +122,10 @@ def pack(
     else:
         columns = parquet.Columns(image_column, label_column, domain_column, unlabelled)
         collection = parquet.from_parquet(found.files, numbering, columns, found.root)
-    for flag, value, layouts in (
-        ("--class-order", class_order, ("folders", "Parquet files", "logs")),
-        ("--depth", depth, ("folders",)),
-        ("--images", images, ("list files", "logs")),
-        ("--image-column", image_column, ("tars", "Parquet files", "logs")),
-        ("--label-column", label_column, ("tars", "Parquet files", "logs")),
-        ("--domain-column", domain_column, ("Parquet files", "logs")),
-        ("--time-column", time_column, ("logs",)),
-        ("--date-order", date_order, ("logs",)),
-        ("--time-zone", time_zone, ("logs",)),
-        ("--unlabelled", unlabelled or None, ("folders", "tars", "Parquet files")),
-    ):
-        if value is not None and found.layout not in layouts:
-            log.warning(f"{flag} has no effect on {found.layout}")
-
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".packing-", dir=out.parent) as scratch:
-        staged = Path(scratch, out.name)
-        written = write_domains(collection, staged, pixel_range, shard_size, skip_unreadable)
-        staged.replace(out)
-    warn_of_domains(written, may_count_from_1=first_label == 0 and collection.has_own_numbers)
-    return {name: writer.labels.total() for name, writer in written.items()}
+    with atomic_folder(out, private=True) as staged:
+        return write_domains(
+            collection, numbering, staged, pixel_range, shard_size, skip_unreadable
+        )
 
 
 def _checked_range(ends: Sequence[float]) -> PixelRange:

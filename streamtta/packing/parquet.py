@@ -1,8 +1,8 @@
 """Parquet files as Hugging Face writes them."""
 
 import json
-import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,16 +13,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamtta.errors import InputError, some, unknown
+from streamtta.files import path_text
+from streamtta.packing.headers import NO_COLUMN, label_column, names_labels
 from streamtta.packing.items import Collection, Domain, Item
-from streamtta.packing.numbering import Classes, Numbering, is_number
-from streamtta.packing.splits import by_split, split_of
+from streamtta.packing.numbering import Classes, Numbering
+from streamtta.shards.classes import SPLITS, are_numbers
 from streamtta.shards.columns import column_named
 from streamtta.shards.members import NO_LABEL
 from streamtta.vision.decode import UnreadableImageError
 
-log = logging.getLogger(__name__)
-
-_USUAL_LABELS = ("label", "labels", "fine_label", "class", "target", "cls")
+_USUAL_SPLIT = rf"(?:^|[\W_])({SPLITS})(?![a-z])"
 
 
 @dataclass(frozen=True)
@@ -39,17 +39,19 @@ class Columns:
 def from_parquet(
     files: Sequence[Path], numbering: Numbering, columns: Columns, root: Path | None
 ) -> Collection:
-    """The files are parts of one table, or below a data set's `root`, of one for each split."""
+    """Make a domain of each split, and within it of each value of the column of domains."""
     schema = open_parquet(files[0]).schema_arrow
     images = [field.name for field in schema if _holds_images(field.type)]
-    usual = [name for name in _USUAL_LABELS if name in schema.names][:1]
-    usual = usual or [name for name in schema.names if _declared_names(schema, name)]
-    image = _choose("image", columns.image, images, schema)
-    has_labels = columns.label or usual or not columns.unlabelled
-    label = _choose("label", columns.label, usual, schema) if has_labels else None
-    split_by_file = columns.domain == "split" and "split" not in schema.names
-    domain = None if split_by_file else columns.domain
-    domain = domain or ("domain" if "domain" in schema.names else None)
+    image, label = _choose("image", columns.image, images, schema), _label_column(schema, columns)
+    domain, tables = columns.domain, _by_split(files, root)
+    if domain == "split" and "split" not in schema.names:
+        domain = None
+    elif domain == "split" or (len(tables) == 1 and not root):
+        tables = {(): list(files)}
+    if not domain and "domain" in schema.names:
+        domain = "domain"
+    elif not domain and "split" in schema.names and len(tables) == 1:
+        domain = "split" if len(_distinct(files, "split")) > 1 else None
     domain = domain and _choose("domain", domain, [], schema)
 
     declared = _declared_names(schema, label)
@@ -63,14 +65,6 @@ def from_parquet(
     values = _distinct(files, label) if label else []
     classes, labels = _labels(values, declared, numbering, f"column {label!r}")
 
-    tables = by_split(files, root) if root or split_by_file else {(): list(files)}
-    splits = sorted({split for file in files if (split := split_of(file))})
-    if len(tables) == 1 < len(splits) and not columns.domain:
-        log.warning(
-            f"the splits {some(splits)} are merged; for a domain of each, pack again with "
-            "--domain-column split"
-        )
-
     def items() -> Iterator[Item]:
         for folders, parts in tables.items():
             for wanted, name in _domains(parts, domain):
@@ -83,7 +77,46 @@ def from_parquet(
                         yield Item(place, key, labels[label and row[label]], read, origin, path)
 
     named = bool(declared) or any(isinstance(value, str) for value in values)
-    return Collection(classes, items(), has_own_numbers=not named)
+    # Declared names such as `10` may have been sorted as text, so they settle nothing.
+    has_own_order = declared is not None and not are_numbers(declared)
+    return Collection(classes, items(), not named, has_own_order=has_own_order)
+
+
+def _label_column(schema: pa.Schema, columns: Columns) -> str | None:
+    if columns.label:
+        says_none = columns.label == NO_COLUMN and NO_COLUMN not in schema.names
+        return None if says_none else _choose("label", columns.label, [], schema)
+    if any(map(names_labels, schema.names)):
+        return label_column(schema.names, None)
+    if "fine_label" in schema.names:  # CIFAR-100 also has a `coarse_label`
+        return "fine_label"
+    declared = [n for n in schema.names if _declared_names(schema, n) and "pred" not in n.lower()]
+    return None if columns.unlabelled and not declared else _choose("label", None, declared, schema)
+
+
+def _split_of(file: Path) -> str | None:
+    """Find the split in a name such as `test-00000-of-00002`, `test` or `test/0000`."""
+    numbered = re.match(r"(.+?)-\d+-of-\d+", file.stem)
+    in_name = re.search(_USUAL_SPLIT, file.stem, re.I)
+    found = (in_name and (numbered or in_name)) or re.fullmatch(
+        _USUAL_SPLIT, file.parent.name, re.I
+    )
+    return path_text(named[1]) if (named := found or numbered) else None
+
+
+def _by_split(files: Sequence[Path], root: Path | None) -> dict[Domain, list[Path]]:
+    """Make a domain of each split, and below a `root` of each split of each subset."""
+    places = {}
+    for file in files:
+        split = _split_of(file)
+        folders = map(path_text, file.relative_to(root).parts[:-1] if root else ())
+        places[file] = tuple(name for name in folders if name not in ("data", split)), split
+    several = len({subset for subset, _ in places.values()}) > 1
+    domains: dict[Domain, list[Path]] = {}
+    for file, (subset, split) in places.items():
+        domain = subset * several + ((split,) if split else ())
+        domains.setdefault(domain, []).append(file)
+    return domains
 
 
 def has_images(file: Path) -> bool:
@@ -106,7 +139,7 @@ def _labels(
 ) -> tuple[Classes | None, dict[Any, int]]:
     """The classes, and the label for each value of the column."""
     labels: dict[Any, int] = dict.fromkeys((None, NO_LABEL), NO_LABEL)
-    if all(is_number(str(value)) for value in values if value not in (None, "-1")):
+    if all(are_numbers([str(value)]) for value in values if value not in (None, "-1")):
         labels["-1"] = NO_LABEL
     values = [value for value in values if value not in labels]
     if values and not declared and all(isinstance(value, str) for value in values):
@@ -120,14 +153,13 @@ def _labels(
     if strangers := sorted(set(values) - set(whole), key=str):
         raise InputError(f"{column} holds {some(strangers)}, which is no class")
     if not declared:
+        numbering = numbering.for_numbers(map(int, whole))
         return numbering.classes, labels | {n: numbering.label(int(n), column) for n in whole}
-    if numbering.classes or numbering.order:
+    if numbering.settles(declared) or numbering.order:
         if len(set(declared)) < len(declared):
             raise InputError(f"{column} has two classes of one name, so it keeps its own numbers")
         classes, by_name = numbering.by_name(declared)
         return classes, labels | {n: by_name[declared[int(n)]] for n in whole}
-    if all(map(is_number, declared)):  # a data set that was made from numbered folders
-        numbering.warn_of_order(declared)
     return declared, labels | {n: int(n) for n in whole}
 
 

@@ -1,13 +1,27 @@
-"""Whether shards, and a model, mean the same classes by their numbers."""
+"""Questions about lists of class names, which both `pack` and a run ask."""
 
+import re
+from collections.abc import Collection
 from itertools import zip_longest
 from unicodedata import normalize
 
 from streamtta.errors import InputError
 
+SPLITS = r"train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev|eval"
+"""This pattern matches the usual names of a data set's splits."""
+
+
+def is_split(name: str) -> bool:
+    return re.fullmatch(SPLITS, name, re.I) is not None
+
+
+def are_numbers(names: Collection[str]) -> bool:
+    """Return whether there are names, and all are whole numbers such as `7` or `007`."""
+    return bool(names) and all(re.fullmatch(r"[0-9]{1,19}", name) for name in names)
+
 
 def agreed_classes(names_by_owner: dict[str, tuple[str, ...] | None]) -> tuple[str, ...] | None:
-    """The class names of all owners that have some, which must be the same."""
+    """Return the class names of the owners that have some, and stop unless they are the same."""
     known = [(owner, names) for owner, names in names_by_owner.items() if names]
     if not known:
         return None

@@ -1,91 +1,310 @@
-"""From the labels in the shards to the model's, where a log or unknown classes part them."""
+"""The one mapping from the data's classes to the model's outputs.
 
+The labels in the shards are renumbered to suit the model. Its outputs are never reordered or masked
+to suit the data. docs/data.md gives the rules.
+"""
+
+import difflib
+import hashlib
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from itertools import count
+from dataclasses import dataclass, field
 from unicodedata import normalize
 
 import numpy as np
+from natsort import natsorted
 
 from streamtta import errors
 from streamtta.errors import InputError, some
-from streamtta.shards.classes import agreed_classes
+from streamtta.shards.classes import agreed_classes, are_numbers, is_split
+from streamtta.shards.members import NO_LABEL
 from streamtta.shards.samples import Samples
 
 UNKNOWN = -2
-"""The label of a sample whose class the model lacks."""
+"""This is the label of a sample whose class the model lacks."""
 
 Names = tuple[str, ...]
+Domains = Sequence[tuple[str, Samples]]
+
+_NAME_THE_OUTPUTS = "list the names of the model's outputs, in order, in its `class_names`"
 
 
-def known_names(samples: Samples, unknown: Collection[str]) -> Names | None:
-    names = samples.class_names or ()
-    return tuple(name for name in names if not _is_among(name, unknown)) or None
+@dataclass(frozen=True)
+class Outputs:
+    """This is what a model says of its outputs, after its `subset`."""
+
+    count: int
+    names: Names | None = None
+    may_be_reworded: bool = False
+    """Whether the user has put the outputs in the data's order, so that names may differ."""
 
 
-def shared_names(
-    model: Names | None, domains: Iterable[tuple[str, Samples]], unknown: Collection[str]
-) -> Names | None:
-    """A log may name only some of the classes, so it has a say only if nothing else does."""
-    fixed: dict[str, Names | None] = {"the model": model}
-    logs: dict[str, Names | None] = {}
+@dataclass(frozen=True, eq=False)
+class ClassMap:
+    """This says which output stands for each label. An empty map leaves labels as they are."""
+
+    names: Names | None = None
+    """There is one name for each output."""
+    tables: dict[Names | None, dict[int, int]] = field(default_factory=dict)
+    """Shards with the same list of classes share a table from their labels to outputs."""
+    is_assumed: bool = False
+    """Whether some classes were matched by their order or number, and not by name."""
+
+    def outputs_for(self, samples: Samples) -> dict[int, int]:
+        """Return the output, or `UNKNOWN`, for each label that is not its own output."""
+        return self.tables.get(samples.class_names, {})
+
+    @property
+    def digest(self) -> str:
+        tables = sorted(sorted(table.items()) for table in self.tables.values() if table)
+        return hashlib.sha256(repr(tables).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class ClassList:
+    """These are the domains whose shards were packed with one list of classes, or with none."""
+
+    domains: Domains
+    known: dict[int, str]
+    """This gives the name of each label, except those of the stream's `unknown`."""
+
+    def __str__(self) -> str:
+        return f"domain {self.domains[0][0]!r}"
+
+    @property
+    def packed(self) -> Names | None:
+        return self.domains[0][1].class_names
+
+    @property
+    def names(self) -> Names:
+        return tuple(self.known.values())
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the user or the source chose the order, and not `pack` by sorting the names."""
+        said = {samples.settled for _, samples in self.domains}
+        return said == {True} or (False not in said and list(self.names) != sorted(self.names))
+
+    @property
+    def is_complete(self) -> bool:
+        """A log names only the classes that it happens to show, unless it was given a list."""
+        return self.is_settled or any(samples.log is None for _, samples in self.domains)
+
+
+def class_lists(domains: Domains, unknown: Collection[str]) -> list[ClassList]:
+    """Group the domains by their class names. The complete lists of names come first."""
+    groups: dict[Names | None, list[tuple[str, Samples]]] = {}
     for name, samples in domains:
-        (fixed if samples.log is None else logs)[f"domain {name!r}"] = known_names(samples, unknown)
-    return agreed_classes(fixed) or agreed_classes(logs)
+        groups.setdefault(samples.class_names, []).append((name, samples))
+    lists = [ClassList(group, _known(names, unknown)) for names, group in groups.items()]
+    return sorted(lists, key=lambda each: (not each.known, not each.is_complete))
 
 
-def relabelling(samples: Samples, unknown: Collection[str], shared: Names | None) -> dict[int, int]:
-    """Labels that it leaves out stay as they are."""
-    if not (names := samples.class_names):
-        return {int(name): UNKNOWN for name in unknown if name.isdecimal()}
-    strange = {label: UNKNOWN for label, name in enumerate(names) if _is_among(name, unknown)}
-    known = [label for label in range(len(names)) if label not in strange]
-    if samples.log is None or not shared or shared == known_names(samples, unknown):
-        return strange | dict(zip(known, count()))
-    numbers = dict(zip(known, numbers_of(tuple(names[n] for n in known), shared), strict=True))
-    if lacking := [names[label] for label, number in numbers.items() if number is None]:
-        listed = json.dumps([*unknown, *lacking[:50]], ensure_ascii=False)
+def require_same_classes(domains: Domains, unknown: Collection[str]) -> None:
+    """Streams are arranged by the shards' own labels, so those must mean the same in all."""
+    agreed_classes(
+        {
+            f"domain {name!r}": tuple(_known(samples.class_names, unknown).values())
+            for name, samples in domains
+            if samples.log is None
+        }
+    )
+
+
+def map_classes(outputs: Outputs, domains: Domains, unknown: Collection[str]) -> ClassMap:
+    """Match every label with an output, or stop where two readings are plausible."""
+    require_same_classes(domains, unknown)
+    _check_unknown([samples for _, samples in domains], unknown, outputs)
+    lists = class_lists(domains, unknown)
+    names, is_assumed = _output_names(outputs, lists[0])
+    tables = {}
+    for each in lists:
+        if each.packed:
+            table, by_name = _table_for_names(each, names or (), unknown)
+        else:
+            table, by_name = _table_for_numbers(each, names, outputs.count, unknown), False
+        tables[each.packed] = {label: output for label, output in table.items() if label != output}
+        is_assumed |= not by_name
+    return ClassMap(names, tables, is_assumed)
+
+
+def _output_names(outputs: Outputs, data: ClassList) -> tuple[Names | None, bool]:
+    """Return the outputs' names, and whether they were put on them by order alone.
+
+    They are spelled as in the data, if the data name each output in order.
+    """
+    if not data.known:
+        return outputs.names, False
+    if outputs.names is None:
+        return _in_model_order(data, outputs.count), True
+    if len(data.names) == outputs.count and data.is_complete:
+        found = _places(data.names, outputs.names)
+        if found == list(range(outputs.count)):
+            return data.names, False
+        contradicted = any(output not in (None, place) for place, output in enumerate(found))
+        if outputs.may_be_reworded and not (contradicted or all(map(is_split, data.names))):
+            return _in_model_order(data, outputs.count), True
+    return outputs.names, False
+
+
+def _in_model_order(data: ClassList, count: int) -> Names:
+    """Put the data's names on a model's outputs, where it has no names that could be matched."""
+    if all(map(is_split, data.names)) and not data.is_settled:
         raise InputError(
-            f"the log has labels that are none of the model's classes ({some(shared)}); correct "
-            f"them, or give the stream `unknown: {listed}`"
+            f"the classes of {data} are {some(data.names)}, which look like splits; pack it with "
+            f"--unlabelled --depth 1, or if they are classes, {_NAME_THE_OUTPUTS}"
         )
-    return strange | {label: number for label, number in numbers.items() if number is not None}
+    spellings = Counter(map(_plain, data.names))
+    if not data.is_complete and (twins := [n for n in data.names if spellings[_plain(n)] > 1]):
+        raise InputError(
+            f"the labels {some(twins)} of {data} may or may not be one class; {_NAME_THE_OUTPUTS}"
+        )
+    if not (orders := _orders_by_place(data, count) | _orders_by_number(data, count)):
+        raise InputError(
+            f"{data} names {len(data.names)} classes, and the model has {count} without names; "
+            f"{_NAME_THE_OUTPUTS}, or pack with --classes. If the model lacks some of "
+            f"{some(data.names, 20)}, list those in the stream's `unknown`"
+        )
+    return _only_order(data, orders)
 
 
-def check_labels(
-    domains: Sequence[tuple[str, Samples]],
-    unknown: Collection[str],
-    model: Names | None,
-    classes: int,
-) -> None:
-    """Refuse labels that a model with so many classes, of these names, cannot be graded on."""
-    _check_unknown([samples for _, samples in domains], unknown, model, classes)
-    shared = shared_names(model, domains, unknown)
-    for name, samples in domains:
-        if samples.log and samples.class_names and shared and len(shared) < classes:
+def _orders_by_place(data: ClassList, count: int) -> dict[str, Names]:
+    """Models differ on whether `c10` comes before `c2`."""
+    if len(data.names) != count:
+        return {}
+    orders = {"in the order of the shards": data.names}
+    if not data.is_settled:
+        orders["in numeric order"] = tuple(natsorted(data.names))
+    return orders
+
+
+def _orders_by_number(data: ClassList, count: int) -> dict[str, Names]:
+    """Read names such as `7` as the numbers of outputs, which may count from 0 or from 1."""
+    if not are_numbers(data.names):
+        return {}
+    if data.is_settled and len(data.names) == count:
+        return {"in the order of the shards": data.names}
+    named = {int(name): name for name in data.names}
+    lowest, highest = min(named), max(named)
+    if data.is_settled and lowest < 2 and list(named) == list(range(lowest, highest + 1)):
+        starts = [lowest]
+    else:
+        starts = [0, 1] if lowest == 1 or 0 < lowest <= highest == count else [0]
+    return {
+        f"numbered from {start}": tuple(named.get(n, str(n)) for n in range(start, start + count))
+        for start in starts
+        if highest < start + count and len(named) == len(data.names)
+    }
+
+
+def _only_order(data: ClassList, orders: dict[str, Names]) -> Names:
+    (reading, order), *others = orders.items()
+    for other_reading, other in others:
+        if name := next((n for n in data.names if order.index(n) != other.index(n)), None):
             raise InputError(
-                f"domain {name!r} names {len(shared)} classes, and the model has {classes} "
-                "without names; list all of the model's in order with `pack --classes`"
+                f"class {name!r} of {data} is the model's output {order.index(name)} if the "
+                f"classes are {reading}, and {other.index(name)} if they are {other_reading}; "
+                f"{_NAME_THE_OUTPUTS}. Or pack again: with --class-order alphabetical for a model "
+                "trained by ImageFolder, or with --class-order numeric and --first-label 0 or 1"
             )
-        changes = relabelling(samples, unknown, shared)
-        labels = [] if samples.is_remote else np.unique(samples.labels).tolist()
-        if (highest := max((changes.get(n, n) for n in labels), default=0)) >= classes:
+    return order
+
+
+def _table_for_names(
+    data: ClassList, names: Names, unknown: Collection[str]
+) -> tuple[dict[int, int], bool]:
+    """Return each label's output, and whether the names themselves matched."""
+    found = dict(zip(data.known, _places(data.names, names), strict=True))
+    present = _labels_in(samples for _, samples in data.domains)
+    needed = [label for label in data.known if present is None or label in present]
+    lacking = [data.known[label] for label in needed if found[label] is None]
+    if lacking:
+        if are_numbers(names) or not (orders := _orders_by_number(data, len(names))):
+            raise _no_match(data, lacking, names, unknown)
+        found = dict(zip(data.known, _places(data.names, _only_order(data, orders)), strict=True))
+    table = dict.fromkeys(range(len(data.packed or ())), UNKNOWN)
+    table |= {label: output for label, output in found.items() if output is not None}
+    if data.is_complete:  # people who type a log's labels spell one class in several ways
+        first: dict[int, int] = {}
+        for label in needed:
+            if (twin := first.setdefault(table[label], label)) != label:
+                raise InputError(
+                    f"{data.known[twin]!r} and {data.known[label]!r} of {data} both match the "
+                    f"model's {names[table[label]]!r}; make them one class, or {_NAME_THE_OUTPUTS}"
+                )
+    return table, not lacking
+
+
+def _no_match(
+    data: ClassList, lacking: list[str], names: Names, unknown: Collection[str]
+) -> InputError:
+    listed = json.dumps([*unknown, *lacking[:50]], ensure_ascii=False)
+    if len(lacking) == len(data.names) > 1:
+        problem = f"no class of {data} ({some(lacking)}) matches the model's ({some(names)})"
+    else:
+        problem = f"{data} has {some(lacking)}, which is none of the model's classes"
+        nearest = difflib.get_close_matches(lacking[0], names, n=1, cutoff=0.75)
+        problem += f" (the nearest is {nearest[0]!r})" if nearest else f" ({some(names)})"
+    return InputError(
+        f"{problem}. Correct the data, or {_NAME_THE_OUTPUTS} as the data spell them. If the model "
+        f"lacks these classes, give the stream `unknown: {listed}`"
+    )
+
+
+def _table_for_numbers(
+    data: ClassList, names: Names | None, count: int, unknown: Collection[str]
+) -> dict[int, int]:
+    """Map labels without names. The whole shards decide, whichever of their samples are played."""
+    table = {int(name): UNKNOWN for name in unknown if name.isdecimal()}
+    labels = (_labels_in(samples.whole for _, samples in data.domains) or set()) - set(table)
+    lowest, highest = min(labels, default=0), max(labels, default=0)
+    settled = {samples.settled for _, samples in data.domains}
+
+    if names and are_numbers(names):  # the model's classes are called 30 and 50, say
+        named = {int(name): output for output, name in enumerate(names)}
+        is_permutation = sorted(named) == list(range(count))
+        are_names = labels <= set(named) if labels else False in settled
+        if is_permutation or (are_names and (True not in settled or highest >= count)):
+            table, labels = named | table, labels - set(named)
+            if not labels:
+                return table
+    may_count_from_1 = False in settled or (lowest == 1 < highest and True not in settled)
+    if may_count_from_1 and lowest > 0 and highest == count:
+        return {label: label - 1 for label in range(1, count + 1)} | table
+    for name, samples in data.domains:
+        if (highest := max((_labels_in([samples]) or set()) - set(table), default=0)) >= count:
             raise InputError(
                 f"domain {name!r} has labels up to {highest}, but the model's classes are 0 to "
-                f"{classes - 1}; use a model for these classes, name those that it lacks in the "
+                f"{count - 1}; use a model for these classes, name those that it lacks in the "
                 "stream's `unknown`, or if the labels count from 1, pack with --first-label 1"
             )
+    if may_count_from_1 and 0 not in labels:
+        raise InputError(
+            f"no label of {data} is 0, so they may count from 0 or from 1; pack it with "
+            "--first-label 0 or --first-label 1, or give the model `class_names` that are the "
+            "labels of its outputs, in order"
+        )
+    return table
 
 
-def _check_unknown(
-    domains: Sequence[Samples], unknown: Collection[str], model: Names | None, classes: int
-) -> None:
+def _labels_in(domains: Iterable[Samples]) -> set[int] | None:
+    """Return the labels that occur, or None if only downloads could tell."""
+    labels: set[int] = set()
+    for samples in domains:
+        if samples.is_remote:
+            return None
+        labels.update(np.unique(samples.labels).tolist())
+    return labels - {NO_LABEL}
+
+
+def _check_unknown(domains: Sequence[Samples], unknown: Collection[str], outputs: Outputs) -> None:
     names = [name for samples in domains for name in samples.class_names or ()]
     numbered = any(samples.class_names is None for samples in domains)
     for name in unknown:
         is_number = numbered and name.isdecimal()
-        if _is_among(name, model or ()) or (is_number and int(name) < classes):
+        if _is_among(name, outputs.names or ()) or (is_number and int(name) < outputs.count):
             raise InputError(
                 f"`unknown` lists {name!r}, which is one of the model's classes; take it out of "
                 "`unknown`, or out of the model with `subset` and named classes"
@@ -95,12 +314,29 @@ def _check_unknown(
             raise InputError(f"`unknown` lists {name!r}, which the data lack: {problem}")
 
 
+def _known(names: Names | None, unknown: Collection[str]) -> dict[int, str]:
+    return {label: name for label, name in enumerate(names or ()) if not _is_among(name, unknown)}
+
+
 def _is_among(name: str, names: Collection[str]) -> bool:
     return normalize("NFC", name) in {normalize("NFC", other) for other in names}
 
 
-def numbers_of(names: tuple[str, ...], labels: tuple[str, ...]) -> list[int | None]:
-    """Which label each name is: to the letter, or else loosely, or as one of its synonyms."""
+def _places(names: Names, outputs: Names) -> list[int | None]:
+    """Find each name among the outputs. Of two namesakes, it is the one at its own place."""
+    found = numbers_of(names, outputs)
+    if len(names) == len(outputs):
+        for place, pair in enumerate(zip(names, outputs, strict=True)):
+            if found[place] is None and numbers_of(pair[:1], pair[1:]) == [0]:
+                found[place] = place
+    return found
+
+
+def numbers_of(names: Names, labels: Names) -> list[int | None]:
+    """Find each name among the labels: to the letter, or else loosely, or else as a synonym.
+
+    A label such as "sea lion, otary" lists synonyms. A name that fits several labels has no match.
+    """
     readings = [
         _unambiguous([[label] for label in labels]),
         _unambiguous([[_plain(label)] for label in labels]),
@@ -122,3 +358,12 @@ def _unambiguous(spellings: list[list[str]]) -> dict[str, int | None]:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", normalize("NFKC", name).casefold()).strip()
+
+
+# TRANSITION
+def shared_names(_: None, domains: Domains, unknown: Collection[str]) -> None:
+    require_same_classes(domains, unknown)
+
+
+def relabelling(samples: Samples, _: object, mapping: object) -> dict[int, int]:
+    return mapping.outputs_for(samples) if isinstance(mapping, ClassMap) else {}
