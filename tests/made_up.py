@@ -84,6 +84,7 @@ def make_up(
         settings=SETTINGS | {"method": learner} | settings,
         hashes={"stream": stream, "weights": "w"},
         fingerprint="f",
+        rows={name: len(table) for name, table in tables.items()},
         **record or {},
     ).write(folder)
     return folder

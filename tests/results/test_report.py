@@ -13,6 +13,7 @@ from made_up import AWKWARD, make_up
 
 import streamtta
 from streamtta import InputError, report
+from streamtta.results.store.record import current_behaviour
 from streamtta.results.store.tables import PartWriter
 
 
@@ -237,6 +238,23 @@ def test_what_sets_a_learner_apart_is_marked(learner, settings, mark):
     make_up("out", "source", [5, 5])
     make_up("out", learner, [1, 1], **settings)
     assert f"| {learner} | {mark} | **10.0** |" in markdown("out")
+
+
+def test_the_report_says_where_an_open_range_ended():
+    ends = {"ccc": [("https://host/0-99.tar", "41.tar", 42)]}
+    make_up("out", "source", [5, 5], record={"range_ends": ends})
+    assert "0-99.tar of domain 'ccc' ended at 41.tar, after 42 shards." in markdown("out")
+
+
+def test_versions_are_marked_in_legends_and_not_averaged_across_streams():
+    older = {"behaviour": current_behaviour() | {"mine": 0}}
+    make_up("one", "mine", [1, 1], record=older)
+    make_up("two", "mine", [3, 3], stream="t")
+    text = markdown("one", "two")
+    assert r"| mine \[older version\] | 10.0 | - |" in text
+    assert "| mine | - | 30.0 |" in text
+    (entry,) = streamtta.plot("one").axes[0].get_legend().texts
+    assert entry.get_text() == "mine (older version): 10.0%"
 
 
 def test_a_learner_that_hardly_learnt_is_marked():

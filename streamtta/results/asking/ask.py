@@ -77,8 +77,8 @@ def _learners(folder: Path) -> list[Group]:
     tasks = by_task(run for run in runs if run.finished)
     if len(tasks) > 1:
         raise InputError(
-            f"{folder} holds runs on {len(tasks)} streams or models, and a draw is for one; "
-            "run each into a folder of its own"
+            f"{folder} holds runs on {len(tasks)} streams, models or versions, and a draw is "
+            "for one; run each into a folder of its own"
         )
     seeds = [seed for groups in tasks for group in groups for seed in group.seeds]
     if len(set(seeds)) == len(seeds):

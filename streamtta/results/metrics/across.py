@@ -44,7 +44,7 @@ def standings(
                 for key in each.group.record.sweep
                 if key.startswith(("stream", "model", "case"))
             ]
-            name = each.group.named_without(of_task)
+            name = each.group.with_version(each.group.named_without(of_task))
             learners.setdefault(name, Standing(name)).on[title] = each
 
     complete = [learner for learner in learners.values() if len(learner.on) == len(streams)]
@@ -63,7 +63,9 @@ def _streams(
 ) -> Iterator[list[Scores]]:
     """A task counts once, or once for each folder if they ran a learner in different ways."""
     for scores in tasks:
-        if len({each.group.record.learner for each in scores}) == len(scores):
+        if len({each.group.with_version(each.group.record.learner) for each in scores}) == len(
+            scores
+        ):
             yield scores
             continue
         own = [run for run in runs if run.record.task == scores[0].group.record.task]

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from streamtta.results.metrics.marks import marks_of
-from streamtta.results.store.differences import differences
+from streamtta.results.store.differences import can_pool
 from streamtta.results.store.record import Record
 from streamtta.results.store.runs import Run
 from streamtta.results.text import readable
@@ -59,6 +59,11 @@ class Group:
         rest = [f"{key.rpartition('.')[2]} {value}" for key, value in sweep if key not in keys]
         return f"{self.learner} ({', '.join(rest)})" if rest else self.learner
 
+    def with_version(self, name: str) -> str:
+        """Add the version's mark to a name, so that versions which share the name stay apart."""
+        mark = self.record.version_mark
+        return f"{name} [{mark}]" if mark and f"[{mark}]" not in name else name
+
     def is_called(self, name: str) -> bool:
         return name in (self.name, self.record.learner, self.learner)
 
@@ -69,7 +74,7 @@ def by_task(runs: Iterable[Run]) -> list[list[Group]]:
     for run in runs:
         groups = tasks.setdefault(run.record.task, [])
         for group in groups:
-            if group.name == run.record.learner and not differences(group.record, run.record):
+            if group.name == run.record.learner and can_pool(group.record, run.record):
                 if all(other.record.seed != run.record.seed for other in group.runs):
                     group.runs.append(run)
                 break
@@ -78,11 +83,19 @@ def by_task(runs: Iterable[Run]) -> list[list[Group]]:
     return [_with_distinct_names(groups) for groups in tasks.values()]
 
 
-def set_apart(groups: list[Group]) -> tuple[list[str], list[str]]:
-    """The marks of protocol that all share, and as text the remaining ones of each."""
-    shared = [mark for mark in groups[0].protocol if all(mark in each.protocol for each in groups)]
+def shared_and_own_marks(groups: list[Group]) -> tuple[list[str], list[str]]:
+    """Return the marks that all learners share, and as text the remaining ones of each.
+
+    A version's mark always stands beside its learner, unless the learner's name holds it already.
+    """
+    shared = [
+        mark
+        for mark in groups[0].protocol
+        if mark != groups[0].record.version_mark and all(mark in each.protocol for each in groups)
+    ]
     return shared, [
-        ", ".join(mark for mark in each.protocol if mark not in shared) for each in groups
+        ", ".join(m for m in each.protocol if m not in shared and f"[{m}]" not in each.name)
+        for each in groups
     ]
 
 
@@ -115,6 +128,10 @@ def _folder(group: Group) -> str:
 
 
 def _with_distinct_names(groups: list[Group]) -> list[Group]:
+    versions = Counter(name for name, _ in {(g.name, g.record.version_mark) for g in groups})
+    groups = [
+        replace(g, name=g.with_version(g.name)) if versions[g.name] > 1 else g for g in groups
+    ]
     uses, taken = Counter(group.name for group in groups), Counter[str]()
     named = []
     for group in groups:

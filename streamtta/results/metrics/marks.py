@@ -32,6 +32,7 @@ def marks_of(run: Run) -> list[str]:
         settings.precision: settings.precision != "fp32",
         "tuned on graded samples": grades_tuning_samples(run),
         "hardly learnt": hardly_learnt(run),
+        run.record.version_mark or "": run.record.version_mark,
     }
     return [
         *(mark for mark, applies in marks.items() if applies),

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from streamtta.errors import InputError
-from streamtta.results.metrics.groups import Group, set_apart
+from streamtta.results.metrics.groups import Group, shared_and_own_marks
 from streamtta.results.metrics.series import Array
 from streamtta.results.plots.bands import bands_of, draw_bands, label_bands
 from streamtta.results.plots.panels import Line, Panel, Sheet
@@ -20,7 +20,7 @@ from streamtta.results.store.runs import Run
 
 def names_of(groups: list[Group]) -> dict[Group, str]:
     """With the marks that set each learner apart."""
-    pairs = zip(groups, set_apart(groups)[1], strict=True)
+    pairs = zip(groups, shared_and_own_marks(groups)[1], strict=True)
     return {group: f"{group.name} ({marks})" if marks else group.name for group, marks in pairs}
 
 

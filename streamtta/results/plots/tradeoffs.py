@@ -49,7 +49,8 @@ def sweep_panel(groups: list[Group], key: str) -> Panel:
         if len(own) > 1:
             raise InputError(f"--by {key} could be {' or '.join(own)}; name one in full")
         if own:
-            curves.setdefault(group.named_without(own), {})[group.record.sweep[own[0]]] = group
+            name = group.with_version(group.named_without(own))
+            curves.setdefault(name, {})[group.record.sweep[own[0]]] = group
     places = _places(list(dict.fromkeys(value for curve in curves.values() for value in curve)))
 
     lines = []
@@ -65,7 +66,7 @@ def sweep_panel(groups: list[Group], key: str) -> Panel:
     for group in groups:  # a learner that no sweep reaches is a level line
         if group.record.sweep.keys() <= {"case"}:
             accuracy = 100 - np.array(_errors(group))[:, None].repeat(2, 1)
-            lines.append(Line(group, group.name, ends, accuracy, is_level=True))
+            lines.append(Line(group, group.with_version(group.name), ends, accuracy, is_level=True))
     return Panel(lines, key, "accuracy, %", "marked curves", decorate=partial(_name_ticks, places))
 
 

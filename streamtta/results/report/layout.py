@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from streamtta.results.metrics.contest import MAX_COLUMNS
-from streamtta.results.metrics.groups import set_apart
+from streamtta.results.metrics.groups import shared_and_own_marks
 from streamtta.results.metrics.scores import MEAN, Key, Scores
 from streamtta.results.report.table import Cell, Table
 
@@ -35,12 +35,14 @@ _MAX_MOMENTS = 12
 def error_table(scores: list[Scores]) -> Table:
     title = "Error by domain, %"
     table = figures(title, scores, [*_columns(scores, "domain"), MEAN])
+    ranges = _range_notes(scores)
     if not table.rows:
-        return Table(title, ["learner"], [], note="No sample has a label, so none is graded.")
+        note = "No sample has a label, so none is graded."
+        return Table(title, ["learner"], [], note=note).with_notes(*ranges)
     scores = [each for each in scores if MEAN in each.values]
     table = replace(table, header=[*table.header[:-1], "mean"])
     table = table.with_notes("The mean is over domains.")
-    shared, protocols = set_apart([each.group for each in scores])
+    shared, protocols = shared_and_own_marks([each.group for each in scores])
     if any(protocols):
         table = table.with_column("protocol", protocols)
     if max(seeds := [len(each.group.runs) for each in scores]) > 1:
@@ -53,7 +55,20 @@ def error_table(scores: list[Scores]) -> Table:
         )
     if unknown := scores[0].mean(("metric", "unknown")):
         table = table.with_notes(f"Left out: {unknown:,.0f} samples a run of unknown classes.")
-    return table.with_notes(f"All: {', '.join(shared)}." * bool(shared))
+    return table.with_notes(f"All: {', '.join(shared)}." * bool(shared), *ranges)
+
+
+def _range_notes(scores: list[Scores]) -> list[str]:
+    """Say where each open range of shards was found to end."""
+    notes = (
+        f"The range {end.pattern} of domain {domain!r} ended at {end.last}, after "
+        f"{end.shards:,} shard{'s' * (end.shards != 1)}."
+        for each in scores
+        for run in each.group.runs
+        for domain, ends in run.record.range_ends.items()
+        for end in ends
+    )
+    return list(dict.fromkeys(notes))
 
 
 def figure_tables(scores: list[Scores]) -> list[Table]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from statistics import fmean
 from typing import Any
 
-from streamtta.results.metrics.groups import set_apart
+from streamtta.results.metrics.groups import shared_and_own_marks
 from streamtta.results.metrics.scores import MEAN, Scores
 from streamtta.results.report.table import Cell, Table
 
@@ -24,7 +24,7 @@ def published_tables(scores: Iterable[Scores]) -> list[Table]:
 
 def _table(published: dict[str, Any], scores: list[Scores]) -> Table:
     columns, metric = published["columns"], published["metric"]
-    shared, _ = set_apart([each.group for each in scores])
+    shared, _ = shared_and_own_marks([each.group for each in scores])
     rows = []
     for learner, figures in published["rows"].items():
         theirs: Figures = [*[None] * (len(columns) + 1 - len(figures)), *figures]
@@ -54,7 +54,8 @@ def _variants(learner: str, scores: list[Scores]) -> Iterator[tuple[str, list[Sc
     by_name: dict[str, list[Scores]] = {}
     for each in scores:
         if each.group.learner == learner:
-            by_name.setdefault(each.group.named_without(["case"]), []).append(each)
+            name = each.group.with_version(each.group.named_without(["case"]))
+            by_name.setdefault(name, []).append(each)
     yield from by_name.items()
 
 

@@ -8,9 +8,11 @@ import pyarrow as pa
 from rich.console import Console
 
 from streamtta.errors import some
+from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.stress import ALPHA, Outcome, Skip, in_order
 from streamtta.results.report.formats import print_table, print_text
 from streamtta.results.report.table import Cell, Table
+from streamtta.results.store.runs import read_run
 
 FORMAT = 1
 
@@ -51,6 +53,7 @@ def print_stress(
         print_table(console, _break_table(breaks))
     paragraphs = [
         _skipped(learners, [skip for skip in skips if not skip.failed]),
+        _version_marks(folder),
         [f"stress.parquet{' and stress.png are' if outcomes else ' is'} in {folder}."],
         *([sentence(learner, outcomes, skips, breaks or [])] for learner in learners),
     ]
@@ -136,6 +139,13 @@ def _skipped(learners: list[str], skips: list[Skip]) -> list[str]:
         f"Skipped {stress}{f' for {some(names)}' * (names != learners)}: {reason}."
         for (stress, reason), names in reasons.items()
     ]
+
+
+def _version_marks(folder: Path) -> list[str]:
+    """Name the learners whose stored runs today's code would not repeat."""
+    runs = filter(None, (read_run(path.parent) for path in sorted(folder.rglob("run.json"))))
+    marked = ((Group("", [run]).learner, run.record.version_mark) for run in runs)
+    return [f"Some runs of {name}: {mark}." for name, mark in dict.fromkeys(marked) if mark]
 
 
 def _listed(items: list[str]) -> str:

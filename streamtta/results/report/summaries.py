@@ -1,7 +1,7 @@
 """The tables that sum up: how learners were tuned, and all streams side by side."""
 
 from streamtta.results.metrics.across import Standing
-from streamtta.results.metrics.groups import Group, set_apart
+from streamtta.results.metrics.groups import Group, shared_and_own_marks
 from streamtta.results.metrics.scores import MEAN
 from streamtta.results.metrics.tuning import grades_tuning_samples
 from streamtta.results.report.layout import BOLD, cell
@@ -72,10 +72,14 @@ def _with_protocols(table: Table, standings: list[Standing], titles: list[str]) 
     streams_with: dict[str, list[str]] = {}
     for title in titles:
         groups = {each.name: each.on[title].group for each in standings if title in each.on}
-        shared, _ = set_apart(list(groups.values()))
+        shared, _ = shared_and_own_marks(list(groups.values()))
         streams_with.setdefault(", ".join(shared), []).append(title)
         for name, group in groups.items():
-            own[name] += [mark for mark in group.protocol if mark not in shared + own[name]]
+            own[name] += [
+                mark
+                for mark in group.protocol
+                if mark not in [*shared, *own[name], group.record.version_mark]
+            ]
     if any(own.values()):
         table = table.with_column("protocol", list(map(", ".join, own.values())))
     for marks, some in streams_with.items():

@@ -7,7 +7,7 @@ import pyarrow as pa
 from streamtta.errors import some
 from streamtta.results.metrics.columns import CLASS
 from streamtta.results.metrics.evidence import Finding, Part, Question
-from streamtta.results.metrics.groups import set_apart
+from streamtta.results.metrics.groups import shared_and_own_marks
 from streamtta.results.metrics.scores import MEAN, Scores, class_name
 from streamtta.results.metrics.verdict import Verdict, judge
 from streamtta.results.report.layout import cell
@@ -75,7 +75,7 @@ def _verdict_table(scores: list[Scores], baseline: str | None, question: Questio
     if len(set(baselines := [each.baseline.name for each in judged if each.baseline])) > 1:
         table = table.with_column("baseline", baselines)
     # An offline learner that "helps" has had more than the others.
-    marks = set_apart([each.group for each in scores])[1]
+    marks = shared_and_own_marks([each.group for each in scores])[1]
     if any(protocols := [own for each, own in zip(scores, marks, strict=True) if each.verdict]):
         table = table.with_column("protocol", protocols)
     error = "error, as the mean over classes," if question.metric == "balanced" else "error"
