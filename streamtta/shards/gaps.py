@@ -1,44 +1,59 @@
-"""Signs that some of a set of shards are missing."""
+"""This module refuses a set of files that is not all that its names or its count declare."""
 
-import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 
-from streamtta.errors import some
-
-log = logging.getLogger(__name__)
+from streamtta.errors import InputError, some
 
 COUNT_FILE = "nshards.txt"
 """clip-benchmark writes the number of shards here."""
 
+Series = tuple[str, int | None]
+"""What comes before the number in some files' names, and the total that the names state."""
 
-def warn_of_gaps(place: object, names: Sequence[str], count_file: bytes | None = None) -> None:
-    """`names` are all the shards, or other parts of one data set, that were found at `place`."""
-    stated = re.search(rb"\d{1,9}", count_file or b"")
-    if stated and int(stated[0]) != len(names):
-        log.warning(
-            f"{COUNT_FILE} in {place} says {int(stated[0])} shards, but {len(names)} are there; "
-            "the results are those of these alone, so fetch any that are missing"
-        )
+
+def require_whole(
+    place: object, names: Collection[str], count_file: bytes | None, advice: str
+) -> None:
+    """Stop if some parts of a data set are missing.
+
+    Args:
+        place: The folder, for the message.
+        names: The shards, or other parts, that were found there.
+        count_file: The content of its `COUNT_FILE`, if it has one.
+        advice: A sentence that says how to use only the files that are there.
+    """
+    if stated := re.search(rb"\d{1,9}", count_file or b""):
+        if int(stated[0]) != len(names):
+            raise InputError(
+                f"{COUNT_FILE} in {place} says {int(stated[0]):,} shards, but {len(names):,} "
+                f"were found. Copy the folder again. {advice}"
+            )
     elif gaps := _gaps(names):
-        log.warning(
-            f"{place} lacks {some(gaps)}; the results are those of the other files alone, so "
-            "fetch any that should be there"
-        )
+        raise InputError(f"{place} lacks {some(gaps)}. Copy the folder again. {advice}")
+
+
+def warn_of_gaps(place: object, names: Collection[str], count_file: bytes | None = None) -> None:
+    require_whole(place, names, count_file, "To pack only some files, name them")
+
+
+def numbered(name: str) -> tuple[Series, int] | None:
+    """Split a name such as `7.tar`, `serial_00007.tar` or `train-00007-of-00012.parquet`."""
+    if part := re.match(r"(.*?)(\d{1,9})-of-(\d{1,9})", name):
+        return (part[1], int(part[3])), int(part[2])
+    if part := re.fullmatch(r"(.*?)(\d{1,9})\.\D*", name):
+        return (part[1], None), int(part[2])
+    return None
 
 
 def _gaps(names: Iterable[str]) -> list[str]:
-    """Of names such as `7.tar`, `serial_00007.tar` and `train-00007-of-00012.parquet`."""
-    series = defaultdict[tuple[str, int | None], set[int]](set)
-    for name in names:
-        if part := re.match(r"(.*?)(\d{1,9})-of-(\d{1,9})", name):
-            series[part[1], int(part[3])].add(int(part[2]))
-        elif part := re.fullmatch(r"(.*?)(\d{1,9})\.\D*", name):
-            series[part[1], None].add(int(part[2]))
+    numbers_in = defaultdict[Series, set[int]](set)
+    for series, number in filter(None, map(numbered, names)):
+        numbers_in[series].add(number)
     gaps = []
-    for (stem, total), numbers in series.items():
+    for (stem, total), numbers in numbers_in.items():
         if total and len(numbers) < total:
             gaps.append(f"{total - len(numbers)} of the {total} files {stem}*")
         elif min(numbers) <= 1:  # other numbers, such as dates, need not be a count

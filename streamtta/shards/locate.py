@@ -1,151 +1,216 @@
-"""From the folders, files, globs and brace patterns in a scenario to a list of shards."""
+"""This module turns the folders, files, globs and ranges in a scenario into lists of shards.
+
+Whoever names files, or a closed range of them, has chosen those. A folder, a glob or an open range
+stands for all the shards that should be there, so it is checked against what declares them.
+"""
 
 import glob
-import logging
 import os
 import re
 from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from urllib.parse import unquote
 
 from braceexpand import UnbalancedBracesError, braceexpand
 from natsort import natsorted
 
 from streamtta.errors import InputError, some
 from streamtta.files import system_path
-from streamtta.shards import manifest, remote, urls
-from streamtta.shards.gaps import COUNT_FILE, warn_of_gaps
+from streamtta.shards import manifest, remote, transport
+from streamtta.shards.gaps import COUNT_FILE, numbered, require_whole
 from streamtta.shards.manifest import Manifest, parse_manifest
-
-log = logging.getLogger(__name__)
+from streamtta.shards.urls import Location, is_url
 
 MAX_SHARDS = 100_000
-_OTHER_TARS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
+TO_PLAY_A_PART = "To play only some shards, name them in `shards`, as in `{0..4}.tar` or a list"
+_OTHER_TARS = re.compile(r"(.+?)\.(tar|tgz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE)
 
 
-def is_open_ended(pattern: str) -> bool:
-    """Whether it has a range such as `{00000..99999}`, which stands for as many as there are."""
-    return re.fullmatch(r"[^{}*]*\{\d+\.\.9{4,}\}[^{}*/]*\.tar(\?[^{}]*)?", pattern) is not None
+def is_open_ended(pattern: Location) -> bool:
+    """Tell whether it has a range such as `{00000..99999}`, which means as many as there are."""
+    open_range = r"[^{}*]*\{\d+\.\.9{4,}\}[^{}*/]*\.tar(\?[^{}]*)?"
+    return re.fullmatch(open_range, pattern.with_secrets) is not None
 
 
-def locate(pattern: str, root: str) -> list[str]:
-    """What a folder or a glob holds comes in natural order. Remote shards may yet be absent."""
-    names = _expand(pattern)
-    if is_open_ended(pattern) and not urls.is_url(_joined(names[0], root)):
-        names = [name for name in names if os.path.exists(_joined(name, root))] or names[:1]
-    shards = [shard for name in names for shard in _find(name, root)]
-    chosen = defaultdict[str, set[str]](set)
-    for shard in shards:
-        if not urls.is_url(shard):
-            chosen[os.path.dirname(shard)].add(os.path.basename(shard))
-    for folder, files in chosen.items():
-        if files == set(_tars_in(folder)):  # whoever names only some has chosen to
-            _check_whole(folder, natsorted(files))
-    return shards
+def expand(pattern: Location, root: Location) -> list[Location]:
+    """Spell out the braces, whether or not the files exist."""
+    return [_joined(name, root) for name in _expand(pattern)]
 
 
-def manifest_in(folder: str) -> Manifest | None:
+def locate(pattern: Location, root: Location) -> list[Location]:
+    """Find the shards. Those of a folder or a glob come in natural order."""
+    return [shard for name in _expand(pattern) for shard in _find(name, root)]
+
+
+def manifest_in(folder: Location) -> Manifest | None:
     data = read_beside(folder, manifest.NAME)
-    return None if data is None else parse_manifest(data, f"{urls.public(folder)}/{manifest.NAME}")
+    return None if data is None else parse_manifest(data, folder / manifest.NAME)
 
 
-def read_beside(folder: str, name: str) -> bytes | None:
-    if not urls.is_url(folder):
-        return path.read_bytes() if (path := Path(f"{folder}/{name}")).is_file() else None
+def read_beside(folder: Location, name: str) -> bytes | None:
+    if not folder.is_url:
+        path = Path((folder / name).with_secrets)
+        return path.read_bytes() if path.is_file() else None
     # A query may be a token for the whole folder, or a signature for one shard alone.
-    tries = dict.fromkeys(urls.inside(each, name) for each in (folder, urls.split_query(folder)[0]))
+    tries = dict.fromkeys(each / name for each in (folder, Location(folder.address)))
     return next(filter(None, map(remote.read_if_present, tries)), None)
 
 
-def _expand(pattern: str) -> list[str]:
+def check_against_declared(
+    folder: Location,
+    found: Collection[str],
+    is_wanted: Callable[[str], bool],
+    others: Collection[str] = (),
+) -> bool:
+    """Stop unless the shards that a pattern found are all that it should have found.
+
+    Args:
+        folder: Where they lie.
+        found: Their file names.
+        is_wanted: Tells whether the pattern would match a file name.
+        others: The names of the folder's shards that the pattern does not match.
+
+    Returns:
+        Whether a manifest or a count vouches for them. Otherwise only their numbers were checked.
+    """
+    packed = manifest_in(folder)
+    if packed and (declared := set(filter(is_wanted, packed.shards))):
+        if missing := natsorted(declared - set(found)):
+            raise InputError(
+                f"{folder} lacks {some(missing)}, which `pack` wrote there. Copy or pack it "
+                f"again. {TO_PLAY_A_PART}"
+            )
+        if added := natsorted(set(found) - declared):
+            raise InputError(
+                f"{folder} holds {some(added)}, which `pack` did not write there. Move that "
+                f"away. {TO_PLAY_A_PART}"
+            )
+        return True
+    count_file = None if others else read_beside(folder, COUNT_FILE)
+    # A pattern that leaves out part of a series of numbered files has chosen its gaps.
+    thinned = {part[0] for part in map(numbered, others) if part}
+    whole = [name for name in found if not ((part := numbered(name)) and part[0] in thinned)]
+    require_whole(folder, whole, count_file, TO_PLAY_A_PART)
+    return bool(count_file)
+
+
+def _expand(pattern: Location) -> list[str]:
+    too_many = InputError(f"{pattern!r} names more than {MAX_SHARDS:,} shards")
+    # braceexpand spells out each range before it yields a name.
+    ranges = re.findall(r"(-?\d{1,30})\.\.(-?\d{1,30})", pattern.with_secrets)
+    if sum(abs(int(last) - int(first)) for first, last in ranges) > MAX_SHARDS:
+        raise too_many
     try:
-        _refuse_long_ranges(pattern)
-        names = list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
+        names = list(islice(braceexpand(pattern.with_secrets, escape=False), MAX_SHARDS + 1))
     except (UnbalancedBracesError, RecursionError):
         raise InputError(f"the braces in {pattern!r} do not pair up") from None
     if len(names) > MAX_SHARDS:
-        raise InputError(f"{pattern!r} names more than {MAX_SHARDS:,} shards")
+        raise too_many
     return names
 
 
-def _refuse_long_ranges(pattern: str) -> None:
-    """braceexpand spells out each range before it yields a name."""
-    ranges = re.findall(r"(-?\d{1,30})\.\.(-?\d{1,30})", pattern)
-    if sum(abs(int(last) - int(first)) for first, last in ranges) > MAX_SHARDS:
-        raise InputError(f"{pattern!r} names more than {MAX_SHARDS:,} shards")
-
-
-def _joined(name: str, root: str) -> str:
-    if urls.is_url(name):
-        return name
+def _joined(name: str, root: Location) -> Location:
+    if name.startswith("pipe:"):  # the command may hold secrets of any shape, so it is not shown
+        raise InputError("`pipe:` is a command, and a scenario runs none; give a path or a URL")
+    if is_url(name):
+        return Location(name)
     path = os.path.expanduser(system_path(name))
-    if urls.is_url(root) and not os.path.isabs(path):
-        return root if name == "." else urls.inside(root, name)
-    return os.path.abspath(os.path.join(system_path(root), path))
+    if root.is_url and not os.path.isabs(path):
+        return root if name == "." else root / name
+    return Location(os.path.abspath(os.path.join(system_path(root.with_secrets), path)))
 
 
-def _find(name: str, root: str) -> list[str]:
-    if name.startswith("pipe:"):
-        raise InputError(f"{name!r} is a command, and a scenario runs none; give a path or a URL")
-    path = _joined(name, root)
-    if urls.is_url(path):
-        return _find_remote(path)
-    if os.path.exists(path):
-        return _in_folder(path) if os.path.isdir(path) else [path]
+def _find(name: str, root: Location) -> list[Location]:
+    place = _joined(name, root)
+    if place.is_url:
+        return _find_remote(place)
+    if os.path.exists(path := place.with_secrets):
+        return _in_folder(place) if os.path.isdir(path) else [place]
 
-    found = glob.glob(os.path.expanduser(system_path(name)), root_dir=system_path(root))
-    matches = [os.path.abspath(os.path.join(system_path(root), each)) for each in natsorted(found)]
+    start = system_path(root.with_secrets)
+    found = natsorted(glob.glob(os.path.expanduser(system_path(name)), root_dir=start))
+    if not found:
+        advice = "" if os.path.isdir(start) else "; point `stream.root` at the packed data"
+        raise InputError(f"there is no shard at {place}{advice}")
+    paths = (os.path.abspath(os.path.join(start, each)) for each in found)
+    return _in_matches([(Location(each), os.path.isdir(each)) for each in paths], place.name)
+
+
+def _find_remote(url: Location) -> list[Location]:
+    transport.check_url(url)
+    on_web = url.scheme in transport.WEB
+    pattern = url.address if on_web else url.with_secrets  # on a store, `?` is a wildcard
+    parts = pattern.rstrip("/").split("/")
+    path = parts[3:]  # the scheme and the host are never patterns
+    if not any("*" in part for part in path):
+        return [url] if _OTHER_TARS.fullmatch(url.name) else _in_folder(url)
+    fixed = 3 + next(place for place, part in enumerate(path) if _is_glob(part))
+    start = Location("/".join(parts[:fixed]) + (url.query if on_web else ""))
+    matches = natsorted(_walk(start, parts[fixed:]), key=lambda match: match[0].address)
     if not matches:
-        advice = "" if os.path.isdir(root) else "; point `stream.root` at the packed data"
-        raise InputError(f"there is no shard at {path}{advice}")
-    return [
-        shard
-        for match in matches
-        for shard in (_in_folder(match) if os.path.isdir(match) else [match])
-    ]
+        raise InputError(f"there is no shard at {url}")
+    return _in_matches(matches, parts[-1])
 
 
-def _tars_in(folder: str) -> list[str]:
-    return natsorted(glob.glob("*.tar", root_dir=folder))
+def _walk(folder: Location, parts: Sequence[str]) -> Iterator[tuple[Location, bool]]:
+    """Yield what a glob matches below a remote folder, and whether each match is a folder."""
+    part, *rest = parts
+    if part == "**":
+        yield from _walk(folder, rest or ["*.tar"])
+    for entry in _names_in(folder):
+        name, is_folder = entry.removesuffix("/"), entry.endswith("/")
+        if part == "**" or (rest and _matches(part, name)):
+            if is_folder:
+                yield from _walk(folder / name, parts if part == "**" else rest)
+        elif not rest and _matches(part, name):
+            yield folder / name, is_folder
 
 
-def _in_folder(folder: str) -> list[str]:
-    names = _tars_in(folder)
-    if packed := manifest_in(folder):
-        if missing := [name for name in packed.shards if name not in names]:
-            raise InputError(f"{folder} lacks {missing[0]}, which `pack` wrote there")
-    elif not names:
+def _is_glob(text: str) -> bool:
+    return bool(set(text) & set("*?["))
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """Match a name as it is, or as a web server's links encode it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(unquote(name), pattern)
+
+
+def _in_matches(matches: Sequence[tuple[Location, bool]], pattern: str) -> list[Location]:
+    """Return the shards that a glob matched. `pattern` is its part after the last slash."""
+    shards, files_in = list[Location](), defaultdict[Location, set[str]](set)
+    for match, is_folder in matches:
+        shards += _in_folder(match) if is_folder else [match]
+        if not is_folder and _is_glob(pattern):
+            files_in[match.folder].add(match.name)
+    for folder, found in files_in.items():
+        others = {name for name in _names_in(folder) if name.endswith(".tar")} - found
+        check_against_declared(folder, found, partial(_matches, pattern), others)
+    return shards
+
+
+def _in_folder(folder: Location) -> list[Location]:
+    if folder.is_url and (packed := manifest_in(folder)):  # it need not allow listing
+        return [folder / name for name in packed.shards]
+    names = _names_in(folder)
+    tars = natsorted(name for name in names if name.endswith(".tar"))
+    if not check_against_declared(folder, tars, lambda _: True):
+        archives = filter(None, map(_OTHER_TARS.fullmatch, names))
+        if unread := natsorted(each[0] for each in archives if f"{each[1]}.tar" not in tars):
+            raise InputError(
+                f"{folder} holds {some(unread)}, but only files that end in .tar can be played. "
+                "Convert the folder with `streamtta pack`, or end `shards` in `/*.tar` to leave "
+                "those out"
+            )
+    if not tars:
         raise InputError(f"{folder} holds no .tar shards; make them with `streamtta pack`")
-    others = set(glob.glob("*", root_dir=folder)) - set(names)
-    if unread := natsorted(name for name in others if name.lower().endswith(_OTHER_TARS)):
-        log.warning(
-            f"only the .tar files of {folder} are played, and not {some(unread)}; convert those "
-            "with `streamtta pack`"
-        )
-    return [os.path.join(folder, name) for name in names]
+    return [folder / name for name in tars]
 
 
-def _check_whole(folder: str, names: list[str]) -> None:
-    if not (packed := manifest_in(folder)):
-        warn_of_gaps(urls.public(folder), names, read_beside(folder, COUNT_FILE))
-    elif odd := sorted(set(names) ^ set(packed.shards)):
-        log.warning(
-            f"{urls.public(folder)} does not hold the shards that `pack` wrote there: it differs "
-            f"in {some(odd)}; copy or pack it again"
-        )
-
-
-def _find_remote(url: str) -> list[str]:
-    address = urls.split_query(url)[0]
-    if "*" not in (address if url.startswith("http") else url):  # elsewhere `?` is a wildcard
-        if address.endswith(".tar"):
-            return [url]
-        if packed := manifest_in(url):
-            return [urls.inside(url, name) for name in packed.shards]
-        url = urls.inside(url, "*.tar")
-    if not (found := natsorted(remote.glob_remote(url))):
-        raise InputError(f"there is no shard at {urls.public(url)}")
-    folder, name = urls.folder_and_name(url)
-    if name.endswith("*.tar") and "*" not in folder:
-        _check_whole(folder, [urls.folder_and_name(shard)[1] for shard in found])
-    return found
+def _names_in(folder: Location) -> list[str]:
+    if folder.is_url:
+        return [name for name in remote.listing(folder) if not name.startswith(".")]
+    return glob.glob("*", root_dir=folder.with_secrets)

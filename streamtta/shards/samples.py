@@ -2,8 +2,8 @@
 
 import copy
 import hashlib
-import logging
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -16,17 +16,15 @@ from numpy.typing import NDArray
 from streamtta.cache import cache_limit
 from streamtta.errors import InputError, some
 from streamtta.files import read_lines
-from streamtta.shards import columns, remote, survey, urls
+from streamtta.shards import columns, remote, survey, transport
 from streamtta.shards.classes import agreed_classes
 from streamtta.shards.index import Row
-from streamtta.shards.locate import is_open_ended, locate, manifest_in, read_beside
+from streamtta.shards.locate import expand, is_open_ended, locate, manifest_in, read_beside
 from streamtta.shards.manifest import Manifest
 from streamtta.shards.members import Members, key_for
 from streamtta.shards.shard import Shard
-from streamtta.shards.urls import Location
+from streamtta.shards.urls import Location, public
 from streamtta.vision.decode import PixelRange
-
-log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
@@ -35,7 +33,7 @@ class Sample(NamedTuple):
     image: bytes
     shard: str
     pixel_range: PixelRange | None
-    """The one that it was packed with."""
+    """The range that the sample was packed with."""
 
 
 class RangeEnd(NamedTuple):
@@ -57,35 +55,38 @@ class Samples:
         root: str | Location,
         members: Members | None = None,
     ) -> None:
+        transport.forget_listings()
         manifests: dict[str, Manifest | None] = {}
         logs: dict[str, dict[str, pa.Table]] = {}
 
-        def shard_at(location: str) -> Shard:
-            folder, name = urls.folder_and_name(location)
-            if folder not in manifests:
-                beside = folder + urls.split_query(location)[1]
-                manifests[folder] = packed = manifest_in(beside)
-                logs[folder] = _log_in(beside, packed)
-            return Shard(location, members or Members(), manifests[folder], logs[folder].get(name))
+        def shard_at(location: Location) -> Shard:
+            folder = location.folder
+            if (place := folder.address) not in manifests:
+                manifests[place] = manifest_in(folder)
+                logs[place] = _log_in(folder, manifests[place])
+            rows = logs[place].get(location.name)
+            return Shard(location, members or Members(), manifests[place], rows)
 
         named: list[Shard] = []
         self._shards: list[Shard] = []
         self.range_ends: list[RangeEnd] = []
-        root = Location(root).with_secrets
-        for pattern in (Location(each).with_secrets for each in patterns):
-            shards = [shard_at(location) for location in locate(pattern, root)]
-            named += shards
-            open_ended = is_open_ended(pattern) and shards[0].is_remote
-            self._shards += (shards := survey.present(shards) if open_ended else shards)
+        for pattern in map(Location, patterns):
             if is_open_ended(pattern):
-                self.range_ends.append(RangeEnd(urls.public(pattern), shards[-1].name, len(shards)))
+                candidates = list(map(shard_at, expand(pattern, Location(root))))
+                shards = survey.until_end(candidates)
+                self.range_ends.append(RangeEnd(str(pattern), shards[-1].name, len(shards)))
+                named += candidates if shards[0].is_remote else shards
+            else:
+                shards = list(map(shard_at, locate(pattern, Location(root))))
+                named += shards
+            self._shards += shards
         claims = {packed and packed.settled for packed in manifests.values()}
         self.settled = False if False in claims else None if None in claims else True
         """Whether the numbering of the classes is fixed. It is None unless the manifests say."""
         self.whole = self
         """The samples before any were left out by `only` or `listed_in`."""
         self.class_names = agreed_classes(
-            {urls.public(folder): packed.classes for folder, packed in manifests.items() if packed}
+            {public(folder): packed.classes for folder, packed in manifests.items() if packed}
         )
         self.is_remote = any(shard.is_remote for shard in self._shards)
         self._starts = [0]
@@ -108,7 +109,7 @@ class Samples:
         return all(shard.size_is_known for shard in self._shards)
 
     def reach(self, count: int) -> int:
-        """The lower of `count` and the size, fetching no more shards than it takes to tell."""
+        """Return the lower of `count` and the size. Fetch only the shards needed to tell."""
         if self._chosen is not None:
             return min(count, len(self._chosen))
         while self._starts[-1] < count and len(self._starts) <= len(self._shards):
@@ -135,12 +136,12 @@ class Samples:
         return self._column("size").astype(np.int64) << 32 | self._column("sum")
 
     def content_marks(self, budget: float) -> dict[str, str]:
-        """What `digest` cannot tell of remote shards. It fetches `budget` bytes at most."""
+        """Return what `digest` cannot tell of remote shards. Fetch `budget` bytes at most."""
         shards = [shard for shard in self._shards if shard.is_remote]
         return survey.content_marks(shards, budget) if shards else {}
 
     def find(self, number: int) -> tuple[Shard, Row]:
-        """What the index knows of a sample. `reach` must have passed `number`."""
+        """Return a sample's shard and its row in the index. `reach` must have passed `number`."""
         if self._chosen is not None:
             number = int(self._chosen[number])
         place = bisect_right(self._starts, number) - 1
@@ -162,7 +163,7 @@ class Samples:
         return Sample(row.key.decode(), row.label, image, str(shard), shard.pixel_range)
 
     def listed_in(self, key_list: Path) -> "Samples":
-        """Those whose keys or image paths are in a file, one to a line, in its order."""
+        """Return the samples whose keys or image paths a file lists, in the file's order."""
         lines = [line for _, line in read_lines(key_list)]
         wanted = dict.fromkeys(lines)
         keys = (key.decode() for shard in self._shards for key in shard.index["key"].tolist())
@@ -177,16 +178,21 @@ class Samples:
             raise InputError(f"{key_list} has keys that the shards lack: {some(missing)}")
         if not found:
             raise InputError(f"{key_list} lists no key")
-        chosen = np.array(list(dict.fromkeys(n for ns in found.values() for n in ns)))
-        if len(chosen) != len(lines):
-            log.warning(
-                f"the {len(lines):,} lines of {key_list} choose {len(chosen):,} samples, "
-                "since some repeat, or name a key that several samples have"
+        if shared := [name for name, matches in found.items() if len(matches) > 1]:
+            raise InputError(
+                f"{key_list} has keys that several samples share: {some(shared)}; name the shards "
+                "to play, or make the keys distinct with `streamtta pack`"
             )
-        return self.only(chosen)
+        uses = Counter(found[line][0] for line in lines)
+        if repeated := [name for name in found if uses[found[name][0]] > 1]:
+            raise InputError(
+                f"{key_list} names a sample more than once: {some(repeated)}; list each once, and "
+                "use `repeat` to play them again"
+            )
+        return self.only(np.array(list(uses)))
 
     def only(self, numbers: NDArray[np.int64]) -> "Samples":
-        """Some of them, read from the same shards."""
+        """Return the samples with these numbers, which are read from the same shards."""
         self.reach(int(numbers.max()) + 1)
         chosen = copy.copy(self)
         for cached in "labels", "keys", "checksums":
@@ -212,10 +218,10 @@ class Samples:
         return column if self._chosen is None else column[self._chosen]
 
 
-def _log_in(folder: str, packed: Manifest | None) -> dict[str, pa.Table]:
+def _log_in(folder: Location, packed: Manifest | None) -> dict[str, pa.Table]:
     if not (packed and packed.is_log):
         return {}
-    where = f"{urls.public(folder)}/{columns.NAME}"
+    where = str(folder / columns.NAME)
     return columns.rows_by_shard(read_beside(folder, columns.NAME), packed, where)
 
 
@@ -226,13 +232,13 @@ def _joined_log(shards: list[Shard]) -> pa.Table | None:
 
 
 def _digest(shards: Iterable[Shard], log: pa.Table | None) -> str:
-    """Of the samples and their columns, however they are split. A URL stands for its content."""
+    """Digest the samples and their columns, however they are split. A URL stands for its shard."""
     digest, pixel_range = hashlib.sha256(), None
     for shard in shards:
         if shard.pixel_range != pixel_range:
             digest.update(repr(pixel_range := shard.pixel_range).encode())
         if shard.is_remote:
-            digest.update(urls.split_query(shard.location)[0].encode())
+            digest.update(shard.location.address.encode())
         else:
             labels = shard.index["label"] & (2**31 - 1)  # or -1 would hide the checksum
             digest.update(shard.index["sum"].astype("<i8") << 31 | labels)

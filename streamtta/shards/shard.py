@@ -13,11 +13,12 @@ import pyarrow as pa
 from streamtta.cache import cache_file
 from streamtta.errors import InputError
 from streamtta.files import atomic_write
-from streamtta.shards import columns, index, remote, urls
+from streamtta.shards import columns, index, remote
 from streamtta.shards.index import Index, Row
 from streamtta.shards.manifest import Manifest
 from streamtta.shards.members import NO_LABEL, Members
-from streamtta.shards.transport import Stamp
+from streamtta.shards.transport import MissingError, Stamp
+from streamtta.shards.urls import Location
 
 
 class Shard:
@@ -26,15 +27,13 @@ class Shard:
 
     def __init__(
         self,
-        location: str,
+        location: Location,
         members: Members,
         packed: Manifest | None = None,
         log: pa.Table | None = None,
     ) -> None:
         self.location, self.log = location, log
-        self.is_remote = urls.is_url(location)
-        self.name = urls.folder_and_name(location)[1]
-        self._public = urls.public(location)
+        self.is_remote, self.name = location.is_url, location.name
         self.pixel_range = packed.pixel_range if packed else None
         self._packed_size = packed.shards.get(self.name) if packed else None
         self._packed_unlabelled = packed.unlabelled.get(self.name, 0) if packed else 0
@@ -43,7 +42,7 @@ class Shard:
         self._index: Index | None = None
 
     def __str__(self) -> str:
-        return self._public
+        return str(self.location)
 
     def __len__(self) -> int:
         return len(self.index) if self._packed_size is None else self._packed_size
@@ -53,10 +52,21 @@ class Shard:
         """Whether `len` can answer without a download."""
         return not self.is_remote or self._packed_size is not None or self._index_file().exists()
 
-    def stamp(self) -> Stamp | None:
-        """Of a remote shard, if it is there."""
-        self._stamp = self._stamp or remote.stamp_if_present(self.location)
+    def stamp(self) -> Stamp:
+        """Return the version of a remote shard. The server is asked only once."""
+        self._stamp = self._stamp or remote.stamp(self.location)
         return self._stamp
+
+    def absence(self) -> MissingError | None:
+        """Return the reason why the shard cannot be had, or None if it is there."""
+        if not self.is_remote:
+            exists = os.path.exists(self.location.with_secrets)
+            return None if exists else MissingError(f"there is no shard at {self}")
+        try:
+            self.stamp()
+        except MissingError as error:
+            return error
+        return None
 
     @property
     def index(self) -> Index:
@@ -74,16 +84,11 @@ class Shard:
 
     def open(self) -> BinaryIO:
         if self.is_remote:
-            return remote.open_remote(self.location, self._known_stamp())
+            return remote.open_shard(self.location, self.stamp())
         try:
-            return open(self.location, "rb", buffering=0)
+            return open(self.location.with_secrets, "rb", buffering=0)
         except OSError as error:
             raise InputError(f"cannot read {self}: {error.strerror}") from None
-
-    def _known_stamp(self) -> Stamp:
-        """Where the server gave none, the download will tell what is wrong, if anything is."""
-        self._stamp = self.stamp() or Stamp()
-        return self._stamp
 
     def _load_index(self) -> Index:
         kept = self._index_file()
@@ -92,7 +97,10 @@ class Shard:
         except (OSError, ValueError, EOFError):
             with self.open() as file:
                 rows = index.build_index(file, self._members, self)
-            with suppress(OSError), atomic_write(kept) as cached:  # it only saves time
+            with (
+                suppress(OSError),
+                atomic_write(kept, private=True) as cached,
+            ):  # it only saves time
                 np.save(cached, rows)
         return rows
 
@@ -116,9 +124,10 @@ class Shard:
     def _index_file(self) -> Path:
         state: object
         if self.is_remote:
-            state = self._known_stamp()
+            state = self.stamp()
         else:
             # Tools such as `cp -p` put the time of modification back, but not that of change.
-            stat = os.stat(self.location)
+            stat = os.stat(self.location.with_secrets)
             state = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        return cache_file("indexes", (index.VERSION, self.location, self._members, state), ".npy")
+        identity = index.VERSION, self.location.with_secrets, self._members, state
+        return cache_file("indexes", identity, ".npy")

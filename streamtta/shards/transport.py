@@ -1,21 +1,35 @@
-"""Single requests: to web servers with urllib, and to object stores with fsspec."""
+"""Single requests to web servers and object stores, and what their failures mean."""
 
 import base64
+import errno
 import re
+import socket
 import string
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from html.parser import HTMLParser
 from http.client import HTTPResponse
-from typing import Any, NamedTuple
-from urllib.error import HTTPError
-from urllib.parse import quote, unquote_to_bytes, urlsplit
+from typing import Any, NamedTuple, TypeVar
+from urllib.error import HTTPError, URLError
+from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 from urllib.request import Request, build_opener
 
 from streamtta.errors import InputError
+from streamtta.shards.urls import Location, redact
 
+WEB = ("https", "http")
 # fsspec knows many more, and some of them run commands or read local files.
-SCHEMES = ("https", "http", "s3", "gs", "hf")
+STORES = ("s3", "gs", "hf")
 STALL_SECONDS = 60.0
 _BLOCK_BYTES = 1 << 20
+# The first that an object has tells its version. Composite objects on gs have no md5Hash.
+_VERSION_KEYS = ("ETag", "md5Hash", "generation", "blob_id", "xet_hash")
+
+T = TypeVar("T")
+
+_filesystems: dict[tuple[str, bool], Any] = {}
+"""The file systems that have been used, each of which remembers what it has listed."""
 
 
 class Stamp(NamedTuple):
@@ -26,57 +40,127 @@ class Stamp(NamedTuple):
     date: str | None = None
 
 
-def check_url(url: str) -> None:
-    if url.partition("://")[0] not in SCHEMES or "::" in url:
-        raise InputError(f"cannot read {url!r}: a URL is one of {', '.join(SCHEMES)}, with no `::`")
+class MissingError(InputError):
+    """The file is not there, or the server refuses it."""
+
+
+class RefusedError(MissingError):
+    """The server refuses the file. A bucket that may not be listed does so for absent ones too."""
+
+
+class TransientError(InputError):
+    """A request failed in a way that another try may mend."""
+
+    retry_after = 0.0
+    """The seconds for which the server asks us to wait."""
+
+
+class UnreachableError(TransientError):
+    """No answer came from the server."""
+
+    was_slow = False
+    """Whether finding that out takes long, as it does behind a firewall."""
+
+
+def check_url(url: Location) -> None:
+    """Refuse a malformed URL. The libraries' own messages would quote parts of its password."""
+    if url.scheme not in WEB + STORES:
+        raise InputError(
+            f"cannot read {url!r}: a URL is one of {', '.join(WEB + STORES)}, followed by `://`. "
+            "If it is a path, start it with `./`"
+        )
     try:
-        urlsplit(url)
-    except ValueError as error:
-        raise InputError(f"cannot read {url!r}: {error}") from None
+        parts = urlsplit(url.with_secrets)
+        is_sound = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_sound = False
+    if not is_sound:
+        raise InputError(
+            f"cannot read {url!r}: its host or port is malformed. In a password, write / ? # as "
+            "%2F %3F %23"
+        )
+    if url.scheme in STORES and ("@" in parts.netloc or "::" in url.with_secrets):
+        raise InputError(
+            f"cannot read {url!r}: a store's URL holds no login and no `::`. Give credentials as "
+            "for the store's own tools"
+        )
 
 
-def blocks(url: str) -> Iterator[bytes]:
-    """A file's bytes, from one request, since many web servers cannot serve ranges."""
-    if url.startswith("http"):
-        with _request(url) as response:
-            yield from iter(lambda: response.read(_BLOCK_BYTES), b"")
-            if response.length:
-                raise OSError("it arrived cut short")
-    else:
-        filesystem, path = _filesystem(url)
-        with filesystem.open(path) as file:
-            yield from iter(lambda: file.read(_BLOCK_BYTES), b"")
+def stamp(url: Location) -> Stamp:
+    if url.scheme in STORES:
+        return _stamp_of_object(_on_store(url, lambda store, path: store.info(path)))
+    # A URL that is signed for GET refuses HEAD, so this asks for the first byte.
+    with _request(url, Range="bytes=0-0") as response:
+        return _stamp_of_response(response)
 
 
-def stamp(url: str) -> Stamp:
-    if not url.startswith("http"):
-        filesystem, path = _filesystem(url)
-        info = filesystem.info(path)
-        tags = (info.get(name) for name in ("ETag", "md5Hash", "blob_id"))  # s3, gs and hf
-        return Stamp(info.get("size"), next(filter(None, tags), None))
-    try:
-        response = _request(url, "HEAD")
-    except HTTPError as error:
-        if error.code not in (400, 401, 403, 405, 501):
-            raise
-        response = _request(url, Range="bytes=0-0")  # a URL that is signed for GET refuses HEAD
-    with response:
-        headers = response.headers
-    size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
-    return Stamp(int(size) if size.isdigit() else None, headers["ETag"], headers["Last-Modified"])
+def blocks(url: Location, expected: Stamp | None = None) -> Iterator[bytes]:
+    """Yield a file's bytes, and stop if it is no longer the one with the `expected` stamp."""
+    is_object = url.scheme in STORES
+    file = _on_store(url, lambda store, path: store.open(path)) if is_object else _request(url)
+    with file:
+        found = _stamp_of_object(file.details) if is_object else _stamp_of_response(file)
+        if expected and _contradict(expected, found):
+            raise InputError(f"{url} was replaced while it was in use; start again")
+        size = 0
+        while block := file.read(_BLOCK_BYTES):
+            size += len(block)
+            yield block
+    if size < (found.size or (expected and expected.size) or 0):
+        raise OSError("it arrived cut short")
 
 
-def glob(pattern: str) -> list[str]:
-    filesystem, path = _filesystem(pattern)
-    return [filesystem.unstrip_protocol(name) for name in filesystem.glob(path)]
+def listing(folder: Location) -> list[str]:
+    """Return the names in a folder. Those of subfolders end in a slash."""
+    if folder.scheme in STORES:
+        return _on_store(folder, _names_in_store)
+    links = _Links()
+    with _request(folder / "") as response:
+        if response.headers.get("Content-Type", "text/html").startswith("text/html"):
+            links.feed(response.read().decode(errors="replace"))
+    here = urlsplit((folder / "").address).path
+    names = []
+    for path in (urlsplit(urljoin(here, link)).path for link in links.targets):
+        parent, _, name = path.removesuffix("/").rpartition("/")
+        if name and unquote(f"{parent}/") == unquote(here):
+            names.append(name + "/" * path.endswith("/"))
+    return list(dict.fromkeys(names))
 
 
-def _request(url: str, method: str = "GET", **headers: str) -> HTTPResponse:
-    parts = urlsplit(url)
+def forget_listings() -> None:
+    """Make the stores' libraries ask again, so that a long-lived process sees replaced objects."""
+    for filesystem in list(_filesystems.values()):
+        filesystem.invalidate_cache()
+
+
+def diagnosis(url: Location, error: Exception) -> InputError:
+    """Turn any library's error into one of ours, whose message has none of the URL's secrets."""
+    message = f"cannot fetch {url}: {_reason(url, error)}"
+    response = getattr(error, "response", None)
+    # urllib and gcsfs give the status as `code`, and Hugging Face gives it with the response.
+    status = getattr(error, "code", None) or getattr(response, "status_code", None)
+    if status in (404, 410) or isinstance(error, FileNotFoundError):
+        return MissingError(message)
+    # s3fs raises PermissionError for status 403, and gcsfs a plain OSError.
+    is_forbidden = isinstance(error, PermissionError) or str(error).startswith("Forbidden")
+    if status in (400, 401, 403) or is_forbidden:
+        return RefusedError(message)
+    if not status and any(map(_is_lost_connection, _causes(error))):
+        unreachable = UnreachableError(message)
+        timed_out = any(isinstance(cause, TimeoutError) for cause in _causes(error))
+        unreachable.was_slow = timed_out or url.scheme in STORES  # their libraries retry
+        return unreachable
+    transient = TransientError(message)
+    transient.retry_after = _retry_after(getattr(response or error, "headers", None) or {})
+    return transient
+
+
+def _request(url: Location, **headers: str) -> HTTPResponse:
+    parts = urlsplit(url.with_secrets)
     login, _, host = parts.netloc.rpartition("@")
     address = parts._replace(netloc=host).geturl()
     address = quote(re.sub(r"%(?![0-9a-fA-F]{2})", "%25", address), safe=string.punctuation)
-    request = Request(address, headers={"User-Agent": "streamtta", **headers}, method=method)
+    request = Request(address, headers={"User-Agent": "streamtta", **headers})
     if login:
         encoded = base64.b64encode(unquote_to_bytes(login)).decode()
         request.add_unredirected_header("Authorization", f"Basic {encoded}")
@@ -84,14 +168,83 @@ def _request(url: str, method: str = "GET", **headers: str) -> HTTPResponse:
     return build_opener().open(request, timeout=STALL_SECONDS)
 
 
-def _filesystem(url: str) -> tuple[Any, str]:
-    import fsspec
-    from aiohttp import ClientTimeout
+def _stamp_of_response(response: HTTPResponse) -> Stamp:
+    headers = response.headers
+    size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
+    return Stamp(int(size) if size.isdigit() else None, headers["ETag"], headers["Last-Modified"])
 
-    timeout = ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
-    web = {"client_kwargs": {"trust_env": True, "timeout": timeout}}
+
+class _Links(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.targets: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "a" and (target := dict(attrs).get("href")):
+            self.targets.append(target)
+
+
+def _on_store(url: Location, action: Callable[[Any, str], T], anonymous: bool = False) -> T:
+    """Call `action` with the URL's file system and its path there."""
+    import fsspec
+
     try:
-        filesystem, path = fsspec.url_to_fs(url, **web if url.startswith("http") else {})
+        filesystem, path = fsspec.url_to_fs(url.with_secrets, **{"anon": True} if anonymous else {})
+        _filesystems[url.scheme, anonymous] = filesystem
+        return action(filesystem, path)
     except ImportError as error:
         raise InputError(f"cannot read {url}: {error}") from None
-    return filesystem, path
+    except Exception as error:
+        # Unlike the other libraries, s3fs reads a public bucket only if it is told to.
+        if anonymous or type(error).__name__ != "NoCredentialsError":
+            raise
+    return _on_store(url, action, anonymous=True)
+
+
+def _stamp_of_object(info: Mapping[str, Any]) -> Stamp:
+    return Stamp(info.get("size"), next(filter(None, map(info.get, _VERSION_KEYS)), None))
+
+
+def _names_in_store(store: Any, path: str) -> list[str]:
+    return [
+        name.rpartition("/")[2] + "/" * (entry["type"] == "directory")
+        for entry in store.ls(path, detail=True)
+        if (name := entry["name"].rstrip("/")) != path.rstrip("/")
+    ]
+
+
+def _contradict(one: Stamp, other: Stamp) -> bool:
+    """Compare sizes and ETags. Dates are left out, since mirrors of one file may differ in them."""
+    etags = (stamp.etag and stamp.etag.removeprefix("W/") for stamp in (one, other))
+    return any(a and b and a != b for a, b in ((one.size, other.size), etags))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_lost_connection(error: BaseException) -> bool:
+    """Each library has error classes of its own, but the system's error lies under them."""
+    if isinstance(error, URLError):
+        return not isinstance(error, HTTPError)
+    no_route = getattr(error, "errno", None) in (errno.ENETUNREACH, errno.EHOSTUNREACH)
+    return no_route or isinstance(error, ConnectionError | TimeoutError | socket.gaierror)
+
+
+def _reason(url: Location, error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return f"nothing arrived for {STALL_SECONDS:g} s"
+    # With a cause, the library has more to say than the path, such as a hint to log in.
+    if isinstance(error, FileNotFoundError) and not error.__cause__:
+        return "there is no such file"
+    return redact(str(error).replace(url.query, "")) or type(error).__name__
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """Return the seconds that the server asks for, as a number or as a date."""
+    asked = headers.get("Retry-After", "").strip()
+    if asked.replace(".", "", 1).isdecimal():
+        return float(asked)
+    return mktime_tz(date) - time.time() if (date := parsedate_tz(asked)) else 0

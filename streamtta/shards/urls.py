@@ -26,6 +26,7 @@ class Location:
     def __init__(self, text: "str | Location") -> None:
         self.with_secrets: str = text.with_secrets if isinstance(text, Location) else text
         """The text as it was given. It is only for requests and for private files."""
+        self.is_url = is_url(self.with_secrets)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Location) and self.with_secrets == other.with_secrets
@@ -44,8 +45,30 @@ class Location:
         return str(self) != self.with_secrets
 
     @property
-    def is_url(self) -> bool:
-        return is_url(self.with_secrets)
+    def scheme(self) -> str:
+        return self.with_secrets.partition("://")[0] if self.is_url else ""
+
+    @property
+    def address(self) -> str:
+        """The text before the query. It keeps the login, so it is not for showing."""
+        return self.with_secrets.partition("?")[0] if self.is_url else self.with_secrets
+
+    @property
+    def query(self) -> str:
+        """The query with its `?`. A path has none."""
+        return self.with_secrets.removeprefix(self.address)
+
+    @property
+    def name(self) -> str:
+        return (str(self) if self.is_url else self.with_secrets).rpartition("/")[2]
+
+    @property
+    def folder(self) -> "Location":
+        return Location((self.address.rpartition("/")[0] or "/") + self.query)
+
+    def __truediv__(self, name: str) -> "Location":
+        """Name a file in this folder. The folder's query, such as a token, goes with it."""
+        return Location(f"{self.address.rstrip('/')}/{name}{'' if '?' in name else self.query}")
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
@@ -84,20 +107,3 @@ def public(text: str) -> str:
 def redact(message: str) -> str:
     """Remove the secrets from each URL in a longer text, such as a library's error."""
     return re.sub(r"""[\w+]+:/[^\s'"]+""", lambda url: public(url[0]), message)
-
-
-def split_query(location: str) -> tuple[str, str]:
-    """The query keeps its `?`. A path has none."""
-    address, mark, query = location.partition("?") if is_url(location) else (location, "", "")
-    return address, mark + query
-
-
-def folder_and_name(location: str) -> tuple[str, str]:
-    folder, _, name = split_query(location)[0].rpartition("/")
-    return folder, name
-
-
-def inside(folder: str, name: str) -> str:
-    """A folder's query, such as a token, goes with what it holds."""
-    address, query = split_query(folder)
-    return f"{address.rstrip('/')}/{name}{'' if '?' in name else query}"

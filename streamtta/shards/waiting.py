@@ -1,7 +1,5 @@
-"""Waiting for the network in a way that can be cancelled."""
+"""This module waits for the network in a way that can be cancelled."""
 
-import atexit
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,13 +22,10 @@ class DownloadCancelledError(Exception):
 
 
 class _State:
-    """Plain values only: a signal handler that took a lock could deadlock."""
+    """This holds plain values only, because a signal handler that took a lock could deadlock."""
 
     cancelled = False
     cancellations = 0
-
-
-_partial_files: set[Path] = set()
 
 
 def cancel_downloads() -> None:
@@ -40,18 +35,11 @@ def cancel_downloads() -> None:
     """
     _State.cancelled = True
     _State.cancellations += 1
-    for path in list(_partial_files):  # the process may end before their writers wake
-        with suppress(OSError):
-            path.unlink()
 
 
 def allow_downloads() -> None:
     """Let new downloads start. Those that were cancelled stay so."""
     _State.cancelled = False
-
-
-atexit.register(cancel_downloads)
-os.register_at_fork(after_in_child=_partial_files.clear)
 
 
 class Wait:
@@ -65,7 +53,7 @@ class Wait:
             raise DownloadCancelledError("the download was cancelled")
 
     def call(self, blocking: Callable[[], T]) -> T:
-        """No other thread can interrupt a socket, so it is left to one that does not block exit."""
+        """Call `blocking` on a thread that can be abandoned, since nothing interrupts a socket."""
         outcome = Future[T]()
 
         def work() -> None:
@@ -97,14 +85,3 @@ class Wait:
             yield
         finally:
             lock.release()
-
-    @contextmanager
-    def writing(self, partial: Path) -> Iterator[None]:
-        """Remove this file on leaving, or as soon as downloads are cancelled."""
-        _partial_files.add(partial)
-        try:
-            self.check()
-            yield
-        finally:
-            partial.unlink(missing_ok=True)
-            _partial_files.discard(partial)

@@ -22,7 +22,7 @@ from streamtta.stream.labels import Names
 from streamtta.stream.pixel_cache import PixelCache, Slot
 from streamtta.stream.segment import Pick, Segment
 from streamtta.vision.corruptions import Corruption
-from streamtta.vision.decode import PixelRange, UnreadableImageError, decode
+from streamtta.vision.decode import PixelRange, UnreadableImageError, size_of
 from streamtta.vision.preprocessing import Preprocessing
 from streamtta.vision.render import Original, Rendered, render, renderer_version
 
@@ -154,8 +154,6 @@ class Loader:
 
 
 def _find(data: StreamData, picks: list[Pick]) -> list[_Sample]:
-    for name, number in {pick.domain: pick.number for pick in reversed(picks)}.items():
-        data.inspect_pixels(name, number)
     samples = []
     for pick in picks:
         shard, row = data.samples[pick.domain].find(pick.number)
@@ -198,10 +196,8 @@ def image_size(data: StreamData, preprocessing: Preprocessing) -> tuple[int, int
     for name, samples in data.packed.items():
         with under("domains", name):
             for number in range(samples.reach(16)):
-                try:
-                    found = decode(samples.read(number).image).size[::-1]
-                except UnreadableImageError:  # the run reports or skips it
-                    continue
+                if (found := size_of(samples.read(number).image)) is None:
+                    continue  # the run reports or skips it
                 if found != (size := size or found):
                     raise InputError(f"domain {name!r} {_sizes_differ(found, size)}")
     if size is None:

@@ -83,7 +83,8 @@ class PixelCache:
         """A file counts at its full size from the start, so that writers need not agree."""
         if number not in self._reserved and not self.is_full:
             path = self._path(number)
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)  # the user may have cleared it
+            path.touch(0o600)  # the images may be private
             size = self._offset(self._per_file)
             with path.open("ab") as file:
                 if file.tell() < size:

@@ -3,12 +3,14 @@ import os
 import subprocess
 import tarfile
 import time
+from pathlib import Path
 
 import pytest
 from helpers import encoded, write, write_domain, write_tar
 
 from streamtta import InputError
 from streamtta.shards import index
+from streamtta.shards.manifest import Manifest
 from streamtta.shards.members import NO_LABEL, Members
 from streamtta.shards.samples import Samples
 
@@ -125,6 +127,14 @@ def test_a_key_list_chooses_and_orders_samples():
         Samples(["d"], ".").listed_in(write("keys.txt", "00099"))
 
 
+def test_a_key_list_names_one_sample_on_each_line():
+    write_domain("d", 2)
+    with pytest.raises(InputError, match=r"more than once: 00001, 00001\.png"):
+        Samples(["d"], ".").listed_in(write("keys.txt", "00001\n00000\n00001.png"))
+    with pytest.raises(InputError, match="several samples share: 00001"):
+        Samples(["d", "d"], ".").listed_in(write("keys.txt", "00001"))
+
+
 def relabel_in_place(path):
     before = os.stat(path)
     with tarfile.open(path) as tar:
@@ -148,32 +158,66 @@ def test_a_changed_label_is_noticed_though_size_and_time_are_the_same():
         before.read(0)
 
 
-@pytest.mark.parametrize("pattern", ["d", "d/*.tar", "d/{0..10}.tar"])
-def test_fewer_shards_than_nshards_says_get_a_warning(pattern, caplog):
-    write_domain("d", 11, shard_size=1)
-    write("d/nshards.txt", "11\n")
-    contents(pattern)
-    assert not caplog.records
-    write("d/nshards.txt", "12\n")
-    contents("d/{0..3}.tar")
-    assert len(contents(pattern)) == 11
-    assert ["says 12 shards, but 11 are there" in text for text in caplog.messages] == [True]
+WHOLE_FOLDER = ["d", "d/*.tar", "d*", "d/{0..9999}.tar"]
 
 
-def test_gaps_and_unread_shards_in_a_folder_get_a_warning(caplog):
+@pytest.mark.parametrize("pattern", WHOLE_FOLDER)
+def test_fewer_shards_than_nshards_says_are_refused(pattern):
+    write_domain("d", 2, shard_size=1)
+    write("d/nshards.txt", "2\n")
+    assert len(contents(pattern)) == 2
+    write("d/nshards.txt", "5\n")
+    with pytest.raises(InputError, match=r"says 5 shards, but 2 were found.*name them in `shards`"):
+        contents(pattern)
+    assert len(contents("d/{0..1}.tar")) == 2
+
+
+@pytest.mark.parametrize("pattern", [*WHOLE_FOLDER, "d/{0..3}.tar"])
+def test_a_gap_in_the_numbers_is_refused(pattern):
     write_domain("d", 4, shard_size=1)
-    os.rename("d/2.tar", "d/2.tar.gz")
-    assert len(contents("d")) == 3
-    assert "lacks number 2" in caplog.text
-    assert "and not 2.tar.gz" in caplog.text
+    os.remove("d/2.tar")
+    with pytest.raises(InputError, match=r"lacks number 2|no shard at .*/2\.tar"):
+        contents(pattern)
+    assert [key for key, _, _ in contents("d/{0,1,3}.tar")] == ["00000", "00001", "00003"]
 
 
-def test_an_open_ended_range_takes_the_shards_that_are_there():
+def test_a_glob_is_checked_only_for_the_series_that_it_takes_whole():
+    for name in "a0", "a1", "a10", "b0", "b2", "c-0-of-2":
+        write_tar(f"d/{name}.tar", {f"{name}.png": encoded(), f"{name}.cls": b"0"})
+    assert [key for key, _, _ in contents("d/a1*.tar")] == ["a1", "a10"]
+    with pytest.raises(InputError, match=r"lacks number 1 of b\*\."):
+        contents("d/b*.tar")
+    with pytest.raises(InputError, match="lacks 1 of the 2 files c-"):
+        contents("d/c*.tar")
+
+
+@pytest.mark.parametrize("pattern", WHOLE_FOLDER)
+def test_a_packed_folder_holds_just_the_shards_of_its_manifest(pattern):
+    write_domain("d", 3, shard_size=1)
+    Manifest(None, {f"{n}.tar": 1 for n in range(4)}).write(Path("d"))
+    with pytest.raises(InputError, match=r"lacks 3\.tar, which `pack` wrote"):
+        contents(pattern)
+    assert len(contents("d/[01].tar")) == 2
+    Manifest(None, {f"{n}.tar": 1 for n in range(2)}).write(Path("d"))
+    with pytest.raises(InputError, match=r"holds 2\.tar, which `pack` did not write"):
+        contents(pattern)
+
+
+def test_a_compressed_shard_is_not_passed_over_unless_its_tar_is_there():
+    write_domain("d", 2, shard_size=1)
+    write("d/1.tar.gz", b"")
+    assert len(contents("d")) == 2
+    write("d/2.tar.gz", b"")
+    with pytest.raises(InputError, match=r"holds 2\.tar\.gz, but only"):
+        contents("d")
+    assert len(contents("d/*.tar")) == 2
+
+
+def test_an_open_range_tells_where_it_ended():
     write_domain("d", 4, shard_size=1)
-    os.remove("d/1.tar")
-    assert [key for key, _, _ in contents("d/{0..9999}.tar")] == ["00000", "00002", "00003"]
-    with pytest.raises(InputError, match=r"no shard at .*1\.tar"):
-        contents("d/{0..3}.tar")
+    samples = Samples(["d/{0..9999}.tar"], ".")
+    assert samples.range_ends == [("d/{0..9999}.tar", "3.tar", 4)]
+    assert samples.digest == Samples(["d"], ".").digest
 
 
 @pytest.mark.parametrize(

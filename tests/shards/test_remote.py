@@ -1,19 +1,21 @@
 import hashlib
+import io
 import os
 import shutil
 import signal
+import socket
 import ssl
 import subprocess
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from email.utils import formatdate
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.error import URLError
 
 import pytest
 from helpers import encoded, rows, write, write_domain, write_tar
@@ -22,6 +24,7 @@ import streamtta
 from streamtta.runs.recorder import Recorder
 from streamtta.shards import remote, survey, transport, waiting
 from streamtta.shards.manifest import Manifest
+from streamtta.shards.samples import Samples
 from streamtta.stream import plan
 from streamtta.stream.data import StreamData
 from streamtta.stream.definition import Stream
@@ -37,16 +40,39 @@ class Handler(SimpleHTTPRequestHandler):
     def translate_path(self, path):
         return super().translate_path("/v2" + path if "v=2" in path else path)
 
+    @property
+    def kind(self):
+        return "stamp" if self.headers["Range"] else "file"
+
     def send_head(self):
-        if refusals := self.server.refusals.get((self.command, self.name)):
+        self.server.asked.append((self.command, self.kind, self.name))
+        if refusals := self.server.refusals.get((self.kind, self.name)):
             status, retry_after = refusals.pop()
             self.send_response(status)
             self.send_header("Retry-After", retry_after)
             return self.end_headers()
+        path = Path(self.translate_path(self.path))
+        if self.server.forbids(self.path, path):
+            return self.send_error(403)
         self.server.logins.add(self.headers["Authorization"])
-        return super().send_head()
+        if self.kind == "file" or not path.is_file() or not self.server.serves_ranges:
+            return super().send_head()
+        self.send_response(206)
+        self.send_header("Content-Length", "1")
+        self.send_header("Content-Range", f"bytes 0-0/{path.stat().st_size}")
+        self.send_header("Last-Modified", self.date_time_string(path.stat().st_mtime))
+        self.end_headers()
+        return io.BytesIO(path.read_bytes()[:1])
+
+    def send_header(self, keyword, value):
+        if keyword not in self.server.withheld:
+            super().send_header(keyword, value)
 
     def copyfile(self, source, output):
+        if self.kind == "stamp":
+            with suppress(ConnectionError):  # the client reads only the headers
+                output.write(source.read())
+            return
         self.server.requested.append(self.name)
         cut = self.server.cuts.pop() if self.server.cuts else None
         data = source.read()[:cut]
@@ -76,6 +102,8 @@ def serving(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
         server.requested, server.cuts, server.tunnels, server.logins = [], [], [], set()
         server.refusals, server.stalls, server.pause = {}, None, 0
+        server.asked, server.withheld, server.serves_ranges = [], (), True
+        server.forbids = lambda url, path: False
         server.stalled, server.ended = threading.Event(), threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.shards = f"{server.url}/{{0..5}}.tar"
@@ -91,6 +119,7 @@ def own_cache(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("STREAMTTA_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(survey, "LONGEST_GAP", 5)
     write_domain("served", 96)
     yield
     remote.cancel_downloads()
@@ -173,10 +202,11 @@ def test_cancelling_frees_readers_and_leaves_no_partial_file(server):
         readers = [pool.submit(played, server.shards) for _ in range(2)]
         assert server.stalled.wait(20)
         remote.cancel_downloads()
-        assert not list(Path("cache/shards").glob("*.partial"))
         for reader in readers:
             with pytest.raises(remote.DownloadCancelledError):
                 reader.result(20)
+    remote._stop_fetching_ahead()
+    assert not list(Path("cache").rglob("*.partial"))
     server.stalls = None
     remote.allow_downloads()
     assert len(played(server.shards)) == 96
@@ -194,7 +224,6 @@ def test_closing_a_stream_does_not_wait_for_a_stalled_download(server):
 
 READER = """
 import signal, sys
-from streamtta.runs.recorder import Recorder
 from streamtta.shards import remote, samples
 signal.signal(signal.SIGTERM, lambda *_: remote.cancel_downloads())
 try:
@@ -217,7 +246,7 @@ def test_a_stalled_process_stops_and_its_partial_file_goes(server, stop, status,
 
 
 @pytest.mark.parametrize(
-    "request_", [("GET", "streamtta.json"), ("HEAD", "0.tar"), ("GET", "0.tar")]
+    "request_", [("file", "streamtta.json"), ("stamp", "0.tar"), ("file", "0.tar")]
 )
 def test_a_busy_server_is_asked_again_when_it_says(server, monkeypatch, request_):
     Manifest(tuple("abcd"), {"0.tar": 16}).write(Path("served"))
@@ -231,15 +260,16 @@ def test_a_busy_server_is_asked_again_when_it_says(server, monkeypatch, request_
 
 @pytest.mark.parametrize(("wait", "message"), [("0", "503"), ("7200", "try again in 7,200 s")])
 def test_a_manifest_that_stays_unavailable_is_an_error(server, wait, message):
-    server.refusals["GET", "streamtta.json"] = [(503, wait)] * 3
+    server.refusals["file", "streamtta.json"] = [(503, wait)] * 3
     with pytest.raises(streamtta.InputError, match=f"streamtta.json.*{message}"):
         opened(server.shards)
 
 
 def test_a_signed_url_needs_neither_head_nor_a_manifest_and_stays_secret(server):
-    server.refusals = {("HEAD", "0.tar"): [(403, "")], ("GET", "streamtta.json"): [(403, "")] * 2}
+    server.refusals = {("file", "streamtta.json"): [(403, "")] * 2}
     url = server.url.replace("://", "://me:secret@")
     assert len(played(f"{url}/0.tar?signature=a/b")) == 16
+    assert server.asked[2:] == [("GET", "stamp", "0.tar"), ("GET", "file", "0.tar")]
     assert server.logins == {"Basic bWU6c2VjcmV0"}
     with pytest.raises(streamtta.InputError, match=r"fetch http://127[.:\d]+/9\.tar: .*404"):
         played(f"{url}/9.tar?signature=a/b")
@@ -285,38 +315,132 @@ def test_a_shard_that_changed_behind_its_url_is_noticed_and_fetched_again(server
     assert after.samples["d"].labels.tolist() == [*labels[:80], *[0] * 16]
 
 
-def test_a_filled_cache_serves_without_the_server(tmp_path):
+def test_a_server_that_tells_no_version_is_not_trusted_by_size(server, monkeypatch):
+    server.withheld = ["Last-Modified"]
+    marks = opened(server.shards).content_marks
+    monkeypatch.setattr(remote, "_THIS_PROCESS", "second")
+    assert opened(server.shards).content_marks == marks
+    write_domain("served", 96, label=lambda n: 0 if n >= 80 else n % 4)
+    monkeypatch.setattr(remote, "_THIS_PROCESS", "third")
+    after = opened(server.shards)
+    assert differ(marks, after.content_marks)
+    assert after.samples["d"].labels[80:].tolist() == [0] * 16
+
+
+def test_a_shard_that_is_replaced_in_the_middle_of_a_run_is_refused(server):
+    samples = Samples([server.shards], ".")
+    samples.content_marks(0)
+    write_domain("served", 1)
+    with pytest.raises(streamtta.InputError, match=r"0\.tar was replaced while it was in use"):
+        len(samples)
+
+
+def test_a_server_without_ranges_gives_the_same_marks(server):
+    marks, server.serves_ranges = opened(server.shards).content_marks, False
+    assert opened(server.shards).content_marks == marks
+
+
+@pytest.mark.parametrize("pattern", ["", "/?token=T", "/*.tar", "/{0..5}.tar", "/{0..9999}.tar"])
+def test_a_filled_cache_serves_without_the_server(tmp_path, pattern):
     with serving(tmp_path / "served") as server:
-        keys, marks = played(server.shards), opened(server.shards).content_marks
+        shards = server.url + pattern
+        keys, marks = played(shards), opened(shards).content_marks
+        server.shutdown()
+        server.socket.close()
+        with socket.socket() as held:  # it refuses connections, and keeps others off the port
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            held.bind(server.server_address)
+            assert (played(shards), opened(shards).content_marks) == (keys, marks)
+    assert len(keys) == 96
 
-        def refuse(*_, **__):
-            raise URLError(ConnectionRefusedError())
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(transport, "_request", refuse)
-            assert (played(server.shards), opened(server.shards).content_marks) == (keys, marks)
+@pytest.mark.parametrize(
+    ("pattern", "count"), [("a b", 2), ("a b/*.tar", 2), ("a*", 2), ("*/1.tar", 1), ("**/0*", 17)]
+)
+def test_a_folders_token_and_login_go_with_its_listing_and_its_shards(server, pattern, count):
+    write_domain("served/a b", 2, shard_size=1)
+    server.forbids = lambda url, path: not url.endswith("?token=T")
+    assert len(played(f"{server.url.replace('://', '://me:p*w@')}/{pattern}?token=T")) == count
+    assert server.logins == {"Basic bWU6cCp3"}
 
 
-def test_a_listed_folder_is_checked_against_nshards(server, caplog):
+@pytest.mark.parametrize("pattern", ["", "/*.tar", "/{0..9999}.tar"])
+def test_remote_shards_are_checked_against_nshards(server, pattern):
     write("served/nshards.txt", "7")
-    assert len(played(server.url)) == 96
-    assert "says 7 shards, but 6 are there" in caplog.text
+    with pytest.raises(streamtta.InputError, match="says 7 shards, but 6 were found"):
+        opened(server.url + pattern)
 
 
-def test_cccs_pattern_plays_to_the_end_and_each_sample_names_its_shard(server, caplog, monkeypatch):
-    monkeypatch.setattr(survey, "LONGEST_GAP", 5)
-    names = [f"serial_{n:05}.tar" for n in (0, 1, 4)]
+def test_a_refusal_does_not_end_an_open_range(server):
+    server.forbids = lambda url, path: path.name in ("3.tar", "4.tar", "5.tar")
+    with pytest.raises(streamtta.InputError, match=r"3\.tar: HTTP Error 403.*may end at 2\.tar"):
+        opened(f"{server.url}/{{0..9999}}.tar")
+    assert len(played(f"{server.url}/{{0..2}}.tar")) == 48
+
+
+def test_a_count_tells_the_end_on_a_server_that_refuses_what_it_lacks(server):
+    server.forbids = lambda url, path: not path.is_file()
+    write("served/nshards.txt", "6")
+    samples = Samples(["{0..9999}.tar"], server.url)
+    assert samples.range_ends == [("{0..9999}.tar", "5.tar", 6)]
+
+
+def test_cccs_pattern_plays_to_the_end_and_each_sample_names_its_shard(server):
+    names = [f"serial_{n:05}.tar" for n in range(3)]
     for n, name in enumerate(names):
         sample = {"sample_0.input.jpg": encoded(n, "JPEG"), "sample_0.output.cls": b"%d" % n}
         write_tar(f"served/run+1/{name}", sample)
-    data = opened(f"{server.url}/run+1/serial_{{00000..99999}}.tar")
+    pattern = f"{server.url}/run+1/serial_{{00000..99999}}.tar"
+    data = opened(f"{pattern}?sig=S")
     ((segment, taken),) = plan.steps(data, 0, 8)
     loaded = Loader(Preprocessing(), (12, 12)).load(segment, segment.picks(taken))
     assert (loaded.keys, loaded.labels, loaded.shards) == (["sample_0"] * 3, [0, 1, 2], names)
-    assert "lacks numbers 2 to 3" in caplog.text
+    assert data.samples["d"].range_ends == [(pattern, "serial_00002.tar", 3)]
     # Stored runs that took only the first samples have a digest of every URL in the range.
     every = "".join(f"{server.url}/run+1/serial_{n:05}.tar" for n in range(100_000))
     assert data.samples["d"].digest == hashlib.sha256(every.encode()).hexdigest()
+
+
+def test_a_gap_in_an_open_range_is_refused(server):
+    os.remove("served/2.tar")
+    with pytest.raises(streamtta.InputError, match=r"2\.tar: .*404.*though 3\.tar is there"):
+        opened(f"{server.url}/{{0..9999}}.tar")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "http://me:SECRET@HOST/9.tar?sig=SECRET",
+        "http://me:SECRET@HOST/none?sig=SECRET",
+        "http://me:SECRET@HOST/x*.tar?sig=SECRET",
+        "http://me:SECRET@HOST/x{0..9999}.tar?sig=SECRET",
+        "http://me:SECRET@HOST/{0..3.tar?sig=SECRET",
+        "http://me:SECRET@HOST/{0..999999}.tar?sig=SECRET",
+        "http://me:SECRET/x@HOST/0.tar",
+        "http://me:SECRET?x@HOST/0.tar",
+        "http://me:SECRET@[HOST/0.tar?sig=SECRET",
+        "http:/me:SECRET@HOST/0.tar?sig=SECRET",
+        "htp://me:SECRET@HOST/0.tar?sig=SECRET",
+        "me:SECRET@HOST/0.tar?sig=SECRET",
+        "HOST/0.tar?sig=SECRET",
+        "pipe:curl -H 'Token: SECRET' HOST/0.tar",
+    ],
+)
+def test_no_error_shows_a_secret(server, pattern):
+    pattern = pattern.replace("HOST", server.url.removeprefix("http://"))
+    with pytest.raises(streamtta.InputError) as caught:
+        Samples([pattern], ".")._shards[0].open()
+    assert "SECRET" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_cache_is_private_and_holds_no_secret(server, scenario):
+    url = server.url.replace("://", "://me:SECRET@")
+    streamtta.run(scenario | streaming(f"{url}?sig=SECRET") | {"learners": ["source", "bn"]}, "out")
+    paths = [path for path in Path("cache").rglob("*") if path.suffix != ".lock"]
+    assert {".tar", ".npy", ".pixels"} <= {path.suffix for path in paths}
+    assert {path.stat().st_mode & 0o777 for path in paths} == {0o600, 0o700}
+    assert "SECRET" not in str(paths)
+    assert not any(b"SECRET" in path.read_bytes() for path in paths if path.is_file())
 
 
 def test_a_run_resumes_on_a_renewed_signature_and_refuses_other_bytes(server, scenario):
