@@ -48,7 +48,7 @@ class Calibration:
         # Noise goes on last, or a blur would wipe it away.
         self._kinds = [kind for kind in reversed(EVERY_KIND) if kind in ccc.corruptions]
         about = _FORMAT, ccc.accuracy, ccc.scale, self._kinds, data.digest, model.digest
-        graded = model.preprocessing.as_dict(), model.subset, loader.class_names.names
+        graded = model.preprocessing.as_dict(), model.subset, loader.class_map.names
         self.digest = hashlib.sha256(repr((about, graded)).encode()).hexdigest()
 
     def paths(self) -> Paths:
@@ -125,7 +125,7 @@ class _Grader:
         scale: int | None,
     ) -> None:
         ((self._name, samples),) = data.samples.items()
-        changes = loader.class_names.outputs_for(samples)
+        changes = loader.class_map.outputs_for(samples)
         ungraded = [NO_LABEL, *(label for label, to in changes.items() if to == UNKNOWN)]
         self._numbers = np.flatnonzero(~np.isin(samples.labels, ungraded))
         if not len(self._numbers):

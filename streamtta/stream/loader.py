@@ -18,7 +18,7 @@ from streamtta.seeding import derive_seed
 from streamtta.shards.index import Row
 from streamtta.shards.shard import Shard
 from streamtta.stream.data import StreamData
-from streamtta.stream.labels import Names
+from streamtta.stream.labels import ClassMap
 from streamtta.stream.pixel_cache import PixelCache, Slot
 from streamtta.stream.segment import Pick, Segment
 from streamtta.vision.corruptions import Corruption
@@ -84,8 +84,8 @@ class Loader:
     size: tuple[int, int]
     classes: int | None = None
     skip_unreadable: bool = False
-    class_names: Names | None = None
-    """The model's, which a log's labels are matched with."""
+    class_map: ClassMap = field(default_factory=ClassMap)
+    """It turns the shards' labels into the model's outputs."""
 
     def cache_for(self, data: StreamData, seed: int) -> PixelCache:
         """For picks that stand where this stream's plan puts them."""
@@ -143,7 +143,7 @@ class Loader:
 
     def _labels(self, data: StreamData, samples: list[_Sample]) -> list[int]:
         names = {sample.pick.domain for sample in samples}
-        relabellings = {name: data.relabelling(name, self.class_names) for name in names}
+        relabellings = {name: self.class_map.outputs_for(data.samples[name]) for name in names}
         labels = [
             relabellings[pick.domain].get(row.label, row.label) for pick, _, row, _ in samples
         ]

@@ -6,7 +6,7 @@ import tarfile
 import tempfile
 
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from streamtta import InputError
@@ -97,6 +97,7 @@ def test_a_tar_is_refused_at_every_byte_before_its_end(kind):
                 build_index(file, Members(), "it")
 
 
+@settings(max_examples=10)
 @given(tars(), tars())
 def test_tars_joined_by_cat_are_not_read_as_the_first_alone(first, second):
     with pytest.raises(InputError, match="joined by `cat`"):

@@ -1,8 +1,4 @@
-import io
-
-import numpy as np
-from helpers import encoded, rows, write_tar
-from PIL import Image
+from helpers import encoded, rows, write_domain, write_tar
 
 import streamtta
 
@@ -15,13 +11,10 @@ def test_the_shard_traces_a_sample_whose_key_repeats(scenario):
     assert rows(table, "shard", "key") == [("0.tar", "sample_0"), ("1.tar", "sample_0")]
 
 
-def test_probes_and_sweeps_do_not_repeat_warnings_on_the_data(scenario, caplog):
-    Image.fromarray(np.arange(144, dtype=np.uint16).reshape(12, 12)).save(
-        dark := io.BytesIO(), "PNG"
-    )
-    for n in 0, 2:
-        write_tar(f"d/{n}.tar", {"0.png": dark.getvalue(), "0.cls": b"1"})
-    scenario["stream"] = {"domains": {"d": {"shards": "d"}}, "sequence": "d"}
+def test_probes_and_sweeps_open_a_domain_once(scenario, caplog):
+    caplog.set_level("INFO", "streamtta")
+    write_domain("d", 8, shard_size=4)
+    scenario["stream"] = {"domains": {"d": {"shards": "d/{0..9999}.tar"}}, "sequence": "d"}
     scenario |= {"probes": {"domains": "d"}, "sweep": {"stream.order": ["stored", "by-class"]}}
     streamtta.run(scenario, "out")
-    assert caplog.text.count("lacks number 1") == caplog.text.count("use little of") == 1
+    assert caplog.text.count("ends at 1.tar, after 2 shards") == 1
