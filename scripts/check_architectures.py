@@ -161,7 +161,7 @@ def _saved(network: nn.Module, arch: str, folder: Path | None) -> dict[str, Any]
     if folder is None:
         return {"arch": arch}
     torch.save(_shaken(network).state_dict(), folder / "weights.pt")
-    return {"arch": arch, "checkpoint": folder / "weights.pt", "resize": "published"}
+    return {"arch": arch, "checkpoint": folder / "weights.pt"}
 
 
 @torch.no_grad()

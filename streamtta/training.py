@@ -1,4 +1,4 @@
-"""`train`: a source model, trained as in the CNG-SFDA paper."""
+"""This module trains a source model, as the CNG-SFDA paper does."""
 
 import logging
 import operator
@@ -17,15 +17,14 @@ from streamtta import bundled, devices
 from streamtta.errors import InputError, unknown
 from streamtta.evaluate.loading import load_tasks
 from streamtta.evaluate.schedule import Task
-from streamtta.files import PathLike
+from streamtta.files import PathLike, check_output
 from streamtta.learners.parts.optimizer import OptimizerOptions, make_optimizer, optimizer_step
 from streamtta.models import architectures
-from streamtta.models.checkpoints import write_checkpoint
+from streamtta.models.checkpoints import is_checkpoint, write_checkpoint
 from streamtta.models.classifier import BatchNorm, Classifier
 from streamtta.models.heads import BOTTLENECK_WIDTH, BottleneckNet, head_names, replace_head
-from streamtta.models.inputs import try_out
 from streamtta.models.source import SourceModel
-from streamtta.models.trial import working_dtype
+from streamtta.models.trial import try_out, working_dtype
 from streamtta.plugins import load_plugins
 from streamtta.seeding import derive_seed, rng_for
 from streamtta.stream import plan
@@ -59,7 +58,7 @@ def train(
     seed: int = 0,
     device: str | None = None,
     plugins: Sequence[PathLike] = (),
-    head: Literal["bottleneck", "plain"] = "bottleneck",
+    head: Literal["bottleneck", "plain"] | None = None,
 ) -> float:
     """Train a source model, write its checkpoint, and return its error on a held-out tenth.
 
@@ -79,24 +78,24 @@ def train(
         device: `cpu`, `cuda`, `cuda:N` or `mps`. By default a CUDA GPU if there is one.
         plugins: Python files that register architectures.
         head: `bottleneck` adds 256 units and BatchNorm before a weight-normalised classifier, as
-            source-free methods do. `plain` keeps the architecture's own head.
+            source-free methods do. `plain` keeps the architecture's own head. By default, only an
+            architecture that has BatchNorm already gets the bottleneck, so a ViT gets none.
 
     >>> shard = "bundled:fashion-mnist/shard-000000.tar"
     >>> streamtta.train(shard, "small-cnn", "model.pt", epochs=1, resize=12) < 0.8
     True
     """
-    if Path(out).is_dir():
-        raise InputError(f"{out} is a folder; name the checkpoint file to write")
-    if head not in _HEADS:
+    given = [shards] if isinstance(shards, str | os.PathLike) else shards
+    check_output(out, is_checkpoint, [*given, *plugins])
+    if head is not None and head not in _HEADS:
         raise InputError(unknown("head", head, _HEADS))
     if min(epochs, batch_size) < 1:
         raise InputError("`epochs` and `batch_size` must be at least 1")
     seed = operator.index(seed)  # a NumPy integer would derive other seeds
     load_plugins(plugins)
     where = devices.choose_device(device)
-    given = [shards] if isinstance(shards, str | os.PathLike) else shards
     domains = {"source": Domain(shards=tuple(map(_located, given)))}
-    data = StreamData(Stream(domains=domains, sequence=(Entry(domain="source"),)))
+    data = StreamData(Stream(domains=domains, sequence=(Entry(domain="source"),), order="shuffled"))
     labels = data.samples["source"].labels
     if len(labels) < 2:
         raise InputError("training needs at least two samples, one of them to hold out")
@@ -104,13 +103,20 @@ def train(
         raise InputError(f"training needs labels, and {(labels < 0).sum():,} samples have none")
     classes = len(data.class_names or ()) or int(labels.max()) + 1
 
+    if head is None and not pretrained:  # it decides how many outputs to build the network with
+        with devices.seeded(torch.device("cpu"), 0):
+            head = _usual_head(architectures.untrained(arch, classes)[0])
     with devices.seeded(where, derive_seed(seed, "weights")):
         if pretrained:
-            network, sizing = architectures.published(arch, needs_head=False)
+            network, published = architectures.published(arch, needs_head=False)
+            if reason := published.unknown.get("normalize"):
+                raise InputError(f"{reason}, so the pretrained weights' input is not known")
+            sizing = published.preprocessing
         else:
             outputs = classes if head == "plain" else BOTTLENECK_WIDTH
-            network, sizing = architectures.untrained(arch, outputs)
-            sizing = architectures.colours_only(sizing)
+            network, published = architectures.untrained(arch, outputs)
+            sizing = architectures.colours_only(published.preprocessing)
+        head = head or _usual_head(network)
         sizing = _squashing(sizing, resize, crop)
         loader = Loader(sizing, image_size(data, sizing))
         arguments = architectures.unstored_arguments(network)
@@ -146,17 +152,18 @@ def _squashing(declared: Preprocessing, resize: int | None, crop: int | None) ->
     )
 
 
+def _usual_head(network: nn.Module) -> Literal["bottleneck", "plain"]:
+    """Keep BatchNorm out of a network that has none, since `bn` and `tent` would adapt only it."""
+    has_batch_norm = any(isinstance(module, BatchNorm) for module in network.modules())
+    return "bottleneck" if has_batch_norm else "plain"
+
+
 def _with_new_head(network: nn.Module, head: str, classes: int, size: Size) -> nn.Module:
     heads = head_names(try_out(network.to(working_dtype()).eval(), size)[0])
     if head == "plain":
         for name in heads:
             replace_head(network, name, classes)
         return network
-    if not any(isinstance(module, BatchNorm) for module in network.modules()):
-        log.warning(
-            "This architecture has no BatchNorm, but the bottleneck head adds one, which `bn`, "
-            "`tent` and their like will then adapt. For its own plain head, use --head plain"
-        )
     return BottleneckNet(network, classes, heads=heads)
 
 

@@ -2,12 +2,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import pixels, save_tiny_model, write_domain
 from PIL import Image
 from torch import nn
 
 import streamtta
 from streamtta.models.classifier import BatchNorm
+from streamtta.models.heads import BottleneckNet
 from streamtta.models.source import load_source_model
 
 
@@ -28,14 +30,28 @@ def test_a_model_trained_on_pooled_domains_runs_from_its_checkpoint_alone():
         streamtta.check(scenario, overrides={"model.resize": 12})
 
 
-@pytest.mark.parametrize("head", ["bottleneck", "plain"])
-def test_a_vit_is_told_of_the_batch_norm_that_a_bottleneck_adds(head, caplog):
+@pytest.mark.parametrize("head", [None, "bottleneck"])
+def test_a_vit_gets_a_plain_head_unless_a_bottleneck_is_asked_for(head, caplog):
     write_domain("data", 12)
     streamtta.train("data", "test_vit", "m.pt", epochs=1, resize=32, head=head)
     model = load_source_model(None, Path("m.pt")).classifier((32, 32))
     has_batch_norm = any(isinstance(module, BatchNorm) for module in model.modules())
-    assert has_batch_norm == ("--head plain" in caplog.text) == (head == "bottleneck")
-    assert model.classes == 4
+    assert (has_batch_norm, model.classes) == (head == "bottleneck", 4)
+    assert all(record.levelname == "INFO" for record in caplog.records)
+
+
+def test_only_an_earlier_checkpoint_is_overwritten():
+    write_domain("data", 12)
+    for _ in range(2):
+        streamtta.train("data", "small-cnn", "m.pt", epochs=1)
+    assert isinstance(load_source_model(None, Path("m.pt")).network, BottleneckNet)
+    streamtta.Adapter("m.pt", "source").save("adapter.pt")
+    torch.save({"weight": torch.ones(1)}, "theirs.pt")
+    for out in "adapter.pt", "theirs.pt", "data/0.tar":
+        before = Path(out).read_bytes()
+        with pytest.raises(streamtta.InputError, match=r"is an input|is not an earlier output"):
+            streamtta.train("data/0.tar", "small-cnn", out, epochs=1)
+        assert Path(out).read_bytes() == before
 
 
 def test_the_bottleneck_takes_the_place_of_the_head_wherever_that_is_defined():
@@ -48,7 +64,8 @@ def test_the_bottleneck_takes_the_place_of_the_head_wherever_that_is_defined():
         def forward(self, images):
             return self.head(self.body(images.mean((2, 3))))
 
-    streamtta.train("bundled:fashion-mnist/shard-000000.tar", "head-first", "m.pt", epochs=1)
+    shard = "bundled:fashion-mnist/shard-000000.tar"
+    streamtta.train(shard, "head-first", "m.pt", epochs=1, head="bottleneck")
     model = load_source_model(None, Path("m.pt")).classifier((28, 28))
     backbone, head = model.network.encoder[0], set(model.head_parameters())
     assert backbone.head.weight in head and backbone.body.weight not in head

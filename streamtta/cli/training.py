@@ -16,8 +16,8 @@ from streamtta.cli.common import POSITIVE, device_option, plugins_option
 @click.option(
     "--head",
     type=click.Choice(["bottleneck", "plain"]),
-    default="bottleneck",
-    help="256 units and BatchNorm before the classifier, or the architecture's own. (bottleneck)",
+    help="256 units and BatchNorm before the classifier, or the architecture's own head. "
+    "(bottleneck if the architecture has BatchNorm)",
 )
 @click.option("--epochs", type=POSITIVE, default=6, metavar="N", help="(6)")
 @click.option("--resize", type=POSITIVE, metavar="N", help="The side of the square to resize to.")

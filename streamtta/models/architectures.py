@@ -1,8 +1,8 @@
-"""Networks by name: ours, plugins', timm's, torchvision's and those of `transformers`."""
+"""This module builds networks by name: its own, plugins', and those of three libraries."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,13 @@ from torch import nn
 from streamtta.errors import InputError, some, unknown
 from streamtta.models import huggingface, zero_shot
 from streamtta.models.networks import resnext_29, small_cnn, wide_resnet_28_10
-from streamtta.models.processors import timm_preprocessing, torchvision_preprocessing
-from streamtta.vision.preprocessing import Preprocessing
+from streamtta.models.processors import (
+    Published,
+    timm_preprocessing,
+    torchvision_preprocessing,
+    unpublished,
+)
+from streamtta.vision.preprocessing import Preprocessing, pair
 
 Builder = Callable[..., nn.Module]
 Arguments = Mapping[str, Any]
@@ -56,12 +61,12 @@ def features_of(arch: str) -> str | None:
 
 
 def is_registered(arch: str) -> bool:
-    """Whether a plugin builds it."""
+    """Tell whether a plugin builds the architecture."""
     return arch in _BUILDERS and not _BUILDERS[arch].__module__.startswith("streamtta.")
 
 
 def library_of(arch: str) -> str | None:
-    """None for ours and plugins'."""
+    """Return the library that builds the architecture, or None for streamtta's and plugins'."""
     if arch in _BUILDERS:
         return None
     library, _, name = arch.partition("/") if "/" in arch else ("", "", arch)
@@ -83,31 +88,31 @@ def library_of(arch: str) -> str | None:
 
 def untrained(
     arch: str, classes: int, arguments: Arguments | None = None, config: Arguments | None = None
-) -> tuple[nn.Module, Preprocessing]:
-    """A network for a checkpoint to fill, and the preprocessing of its published weights.
+) -> tuple[nn.Module, Published]:
+    """Return a network for a checkpoint to fill, and the preprocessing of its published weights.
 
     With its `config`, a `transformers` network needs no download.
     """
     library, name = library_of(arch), arch.split("/", 1)[-1]
     with _building(arch, arguments) as keywords:
         if library is None:
-            return _BUILDERS[arch](classes, **keywords), Preprocessing()
+            return _BUILDERS[arch](classes, **keywords), Published()
         if library == "timm":
             return _from_timm(name, keywords | {"num_classes": classes})
         if library == "torchvision":
             return _from_torchvision(name, keywords | {"num_classes": classes}, trained=False)
         if config and config.get("model_type") in zero_shot.TOWERS:
-            return zero_shot.untrained(config, classes, keywords), Preprocessing()
+            return zero_shot.untrained(config, classes, keywords), Published()
         if config:
-            return huggingface.untrained(config, classes, keywords), Preprocessing()
+            return huggingface.untrained(config, classes, keywords), Published()
         config = huggingface.published_config(_hub_name(name))
         return huggingface.untrained(config, classes, keywords), huggingface.preprocessing(name)
 
 
 def published(
     arch: str, arguments: Arguments | None = None, needs_head: bool = True
-) -> tuple[nn.Module, Preprocessing]:
-    """A network with its published weights, and the preprocessing that those declare."""
+) -> tuple[nn.Module, Published]:
+    """Return a network with its published weights, and the preprocessing that those declare."""
     if (library := library_of(arch)) is None:
         raise InputError(f"{arch} has no published weights; give a checkpoint")
     name = arch.split("/", 1)[-1]
@@ -127,8 +132,8 @@ def published(
 
 def prompted(
     arch: str, arguments: Arguments, prompts: Sequence[str], class_names: Sequence[str]
-) -> tuple[nn.Module, Preprocessing, str]:
-    """A zero-shot network, its preprocessing, and the digest of what it was made from."""
+) -> tuple[nn.Module, Published, str]:
+    """Return a zero-shot network, its preprocessing, and the digest of what it was made from."""
     library, _, name = arch.partition("/")
     if library != "transformers":
         raise InputError("`prompts` need a CLIP or SigLIP model, as `transformers/ORG/NAME`")
@@ -137,13 +142,44 @@ def prompted(
         return network, huggingface.preprocessing(name), digest
 
 
+def published_for(network: nn.Module) -> Published:
+    """Return the preprocessing that a live network's library publishes for it."""
+    if config := getattr(network, "pretrained_cfg", None):
+        return at_own_size(Published(timm_preprocessing(config)), network)
+    if name := getattr(network, "name_or_path", None):
+        with suppress(OSError, ValueError):
+            return huggingface.preprocessing(name)
+    for module in network.modules():
+        if library := re.match(r"(timm|torchvision|transformers)\.models", type(module).__module__):
+            return unpublished(
+                f"the live model is built from {library[1]}'s networks, and does not say how its "
+                "images are prepared"
+            )
+    return Published()
+
+
+def at_own_size(published: Published, network: nn.Module) -> Published:
+    """Mark the published size as unknown if this vision transformer was built for another."""
+    size = getattr(network, "image_size", None)  # torchvision's
+    if getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):
+        size = getattr(getattr(network, "patch_embed", None), "img_size", None)
+    crop = pair(published.preprocessing.crop)
+    if size is None or crop is None or (own := tuple(pair(size) or ())) == crop:
+        return published
+    return published.lacking(
+        f"the network takes images of {own[1]} x {own[0]}, and the published preprocessing is for "
+        f"{crop[1]} x {crop[0]}",
+        "resize",
+    )
+
+
 def colours_only(declared: Preprocessing) -> Preprocessing:
-    """For other weights than the published ones, which may have seen any size."""
+    """Keep the normalisation and the channels' order, for weights with a size of their own."""
     return replace(Preprocessing(), mean=declared.mean, std=declared.std, bgr=declared.bgr)
 
 
 def unstored_arguments(network: nn.Module) -> dict[str, Any]:
-    """What torchvision's Inception and GoogLeNet were built with, and a state dict forgets."""
+    """Return what torchvision's Inception or GoogLeNet was built with, and its weights omit."""
     if type(network).__module__.startswith("torchvision.") and hasattr(network, "transform_input"):
         return {"transform_input": network.transform_input}
     return {}
@@ -169,18 +205,18 @@ def _hub_name(name: str) -> str:
     return name
 
 
-def _from_timm(name: str, arguments: Arguments) -> tuple[Any, Preprocessing]:
+def _from_timm(name: str, arguments: Arguments) -> tuple[Any, Published]:
     import timm
 
     if "." in name and name not in (tagged := timm.list_pretrained()):
         raise InputError(unknown("set of timm weights", name, tagged))
     network = timm.create_model(name, **arguments)
-    return network, timm_preprocessing(network.pretrained_cfg)
+    return network, Published(timm_preprocessing(network.pretrained_cfg))
 
 
 def _from_torchvision(
     name: str, arguments: Arguments, trained: bool
-) -> tuple[nn.Module, Preprocessing]:
+) -> tuple[nn.Module, Published]:
     import torchvision
 
     model, _, tag = name.partition(".")
@@ -191,4 +227,4 @@ def _from_torchvision(
     if not trained and model in ("googlenet", "inception_v3"):
         arguments = {"init_weights": False, **arguments}  # their own scheme is slow, and warns
     network = torchvision.models.get_model(model, weights=weights if trained else None, **arguments)
-    return network, torchvision_preprocessing(weights.transforms())
+    return network, Published(torchvision_preprocessing(weights.transforms()))

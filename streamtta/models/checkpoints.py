@@ -1,7 +1,7 @@
-"""Our checkpoint files. docs/models.md gives their format."""
+"""This module defines streamtta's own checkpoints. docs/models.md gives their format."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from streamtta.errors import InputError
 from streamtta.files import atomic_write, check_format
+from streamtta.migrate.checkpoints import upgrade_checkpoint
+from streamtta.models.processors import Published
 from streamtta.vision.preprocessing import Preprocessing
 
-FORMAT = 2
-_SINCE_FORMAT_2 = ("arguments", "config", "features", "labels", "subset", "answering")
+FORMAT = 3
+_PLAIN_KEYS = ("arch", "class_names", "arguments", "config", "features", "labels", "subset")
 
 Weights = dict[str, Tensor]
 
@@ -28,12 +30,14 @@ class Checkpoint:
     class_names: tuple[str, ...] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] | None = None
-    """Of a `transformers` network."""
+    """The configuration of a `transformers` network."""
     features: str | None = None
     labels: tuple[str, ...] | None = None
     subset: tuple[int, ...] | None = None
     answering: tuple[Weights, ...] = ()
     """Where `weights` are a student's: those of the networks whose mean logits are the answer."""
+    published: Published | None = None
+    """The preprocessing that a library saved beside the weights. It is read, and never written."""
 
 
 def digest_of(weights: Weights) -> str:
@@ -46,18 +50,12 @@ def digest_of(weights: Weights) -> str:
 
 
 def to_content(checkpoint: Checkpoint) -> dict[str, Any]:
-    """As tensors and plain values, in the oldest format that holds them all."""
-    later = {key: value for key in _SINCE_FORMAT_2 if (value := getattr(checkpoint, key))}
-    if checkpoint.answering:
-        later["answering"] = tuple(map(_on_cpu, checkpoint.answering))
-    usual = checkpoint.preprocessing or Preprocessing()
-    oblong = isinstance(usual.resize, tuple) or isinstance(usual.crop, tuple)
+    """Return the checkpoint as tensors and plain values."""
     return {
-        "streamtta_format": 2 if later or oblong or usual.bgr or usual.truncate_crop else 1,
-        "arch": checkpoint.arch,
-        "preprocessing": checkpoint.preprocessing and checkpoint.preprocessing.as_dict(),
-        "class_names": checkpoint.class_names,
-        **later,
+        "streamtta_format": FORMAT,
+        **{key: getattr(checkpoint, key) for key in _PLAIN_KEYS},
+        "preprocessing": checkpoint.preprocessing and asdict(checkpoint.preprocessing),
+        "answering": tuple(map(_on_cpu, checkpoint.answering)),
         "state_dict": _on_cpu(checkpoint.weights),
     }
 
@@ -70,18 +68,22 @@ def _on_cpu(weights: Weights) -> Weights:
 
 
 def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
-    if content["streamtta_format"] != 1:
-        check_format(path, content["streamtta_format"], FORMAT)
     try:
+        content = upgrade_checkpoint(content)
+        check_format(path, content["streamtta_format"], FORMAT)
         return Checkpoint(
             content["state_dict"],
-            content["arch"],
-            content["preprocessing"] and Preprocessing(**content["preprocessing"]),
-            content["class_names"],
-            **{key: content[key] for key in _SINCE_FORMAT_2 if key in content},
+            preprocessing=content["preprocessing"] and Preprocessing(**content["preprocessing"]),
+            answering=content["answering"],
+            **{key: content[key] for key in _PLAIN_KEYS},
         )
     except (KeyError, TypeError) as error:
         raise InputError(f"{path} is not a checkpoint as streamtta writes them ({error})") from None
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Tell whether streamtta wrote this file as a checkpoint. A foreign file may raise."""
+    return "streamtta_format" in torch.load(path, "cpu", weights_only=True, mmap=True)
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:

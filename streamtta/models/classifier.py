@@ -1,6 +1,7 @@
-"""The model as a learner sees it."""
+"""This module presents any network to a learner in one way: images in, logits and features out."""
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -8,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from streamtta.errors import InputError
+from streamtta.models.copies import convert_plain_tensors
 from streamtta.models.features import Head
 from streamtta.models.heads import BottleneckNet
-from streamtta.models.inputs import set_layout, try_out
-from streamtta.models.outputs import as_logits, scores_of
-from streamtta.models.trial import working_dtype
+from streamtta.models.trial import MISFITS, OutputForm, Trial, set_layout, try_out, working_dtype
 from streamtta.vision.geometry import Size
 from streamtta.vision.preprocessing import Preprocessing, pair
 
@@ -63,6 +63,7 @@ class Classifier(nn.Module):
     ) -> None:
         super().__init__()
         self.network = network.to(working_dtype())
+        convert_plain_tensors(network, _in_working_dtype)
         self.size = pair(preprocessing.crop) or image_size
         if self.size[0] > image_size[0] or self.size[1] > image_size[1]:
             raise InputError(
@@ -76,13 +77,12 @@ class Classifier(nn.Module):
         trial, self._layout = try_out(network, self.size)
         for parameter in network.parameters():
             parameter.requires_grad_(False)
-        self._head = Head(trial, features)
-        self.selects_classes = self._head.rows is not None
-        self._grey = trial.inputs.shape[1] == 1
-        self.output_place, self.gives_probabilities = trial.place, trial.gives_probabilities()
         for module in network.modules():
             if isinstance(module, BatchNorm):
                 module.register_forward_pre_hook(_spare_a_single_value)
+        self._form, self._form_in_training = trial.form, self._try_training(trial)
+        self._head = Head(trial, features)
+        self._grey = trial.inputs.shape[1] == 1
 
         constants = torch.tensor([preprocessing.mean, preprocessing.std], dtype=working_dtype())
         mean, std = (constants.mean(1) if self._grey else constants).view(2, -1, 1, 1)
@@ -109,7 +109,7 @@ class Classifier(nn.Module):
 
     @property
     def has_features(self) -> bool:
-        """If not, the logits stand in for them."""
+        """Whether features were found. If not, the logits stand in for them."""
         return self._head.has_features
 
     def forward(self, images: Tensor, mode: Mode = "eval") -> Prediction:
@@ -121,10 +121,11 @@ class Classifier(nn.Module):
         """
         inputs = self._inputs(images)
         self._set_mode(mode)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+        kind = self.device.type  # learners are sized on `meta`, which has no autocast
+        with nullcontext() if kind == "meta" else torch.autocast(kind, torch.bfloat16, self.bf16):
             output, features = self._head.run(self.network, inputs)
-        scores = scores_of(output, images.shape[0], self.output_place).to(inputs.dtype)
-        logits = as_logits(scores, self.gives_probabilities)
+        form = self._form_in_training if mode == "train" else self._form
+        logits = form.logits(output, images.shape[0], inputs.dtype)
         return Prediction(
             logits if self._subset is None else logits[:, self._subset],
             logits if features is None else features.to(inputs.dtype),
@@ -135,7 +136,7 @@ class Classifier(nn.Module):
         def __call__(self, images: Tensor, mode: Mode = "eval") -> Prediction: ...
 
     def class_weights(self) -> Tensor | None:
-        """The head's weights, (classes, width), if it is linear."""
+        """Return the head's weights, (classes, width), if it is linear."""
         if (weights := self._head.weights(self.width)) is None:
             return None
         if len(weights) == 1:  # as a softmax sees it, one logit is half for and half against
@@ -143,10 +144,28 @@ class Classifier(nn.Module):
         return weights if self._subset is None else weights[self._subset]
 
     def head_parameters(self) -> list[nn.Parameter]:
-        """Those of the head, and of the bottleneck where there is one."""
+        """Return the parameters of the head, and of the bottleneck where there is one."""
         parts = [m.bottleneck() for m in self.network.modules() if isinstance(m, BottleneckNet)]
         layers = (layer for layer in (self.head, *parts) if layer is not None)
         return [parameter for layer in layers for parameter in layer.parameters()]
+
+    def _try_training(self, trial: Trial) -> OutputForm:
+        """Find the form of the output in training mode, where many networks skip their softmax."""
+        buffers = [
+            (module, name, buffer, buffer.clone())
+            for module in self.network.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        form = trial.form
+        self._set_mode("train")
+        # A network that cannot train on these images says so itself, if a learner asks it to.
+        with torch.random.fork_rng(devices=[]), suppress(InputError, *MISFITS):
+            form = Trial(self.network, trial.inputs).form
+        self._set_mode("eval")
+        for module, name, buffer, before in buffers:
+            buffer.data = before
+            setattr(module, name, buffer)  # a layer may have replaced it
+        return form
 
     def _inputs(self, images: Tensor) -> Tensor:
         whole = images.dtype == torch.uint8
@@ -179,12 +198,17 @@ class Classifier(nn.Module):
                 flags["track_running_stats"] = mode != "batch" and module.running_mean is not None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Behind `to`. On MPS, BatchNorm's gradient is wrong when the channels come last."""
+        """Move or convert every tensor of the network. `to`, `cuda` and `cpu` call this."""
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self.device.type == "mps":
+        convert_plain_tensors(self.network, fn)
+        if self.device.type == "mps":  # there BatchNorm's gradient is wrong with the channels last
             self._layout = torch.contiguous_format
             set_layout(self.network, self._layout)
         return self
+
+
+def _in_working_dtype(tensor: Tensor) -> Tensor:
+    return tensor.to(working_dtype()) if tensor.is_floating_point() else tensor
 
 
 def _has_own_train(module: nn.Module) -> bool:

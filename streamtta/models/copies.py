@@ -1,15 +1,18 @@
-"""Copying a network that a user has been working with."""
+"""This module copies and moves a network, in whatever state its user left it."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from streamtta.errors import InputError
 
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+
 
 class _Unwrapped(nn.Module):
-    """Stands in for DataParallel or torch.compile, and keeps the names that those give."""
+    """It stands in for DataParallel or torch.compile, and keeps the names that those give."""
 
     def __init__(self, name: str, inner: nn.Module) -> None:
         super().__init__()
@@ -20,7 +23,7 @@ class _Unwrapped(nn.Module):
 
 
 def private_copy(network: nn.Module) -> nn.Module:
-    """On the CPU, neither compiled nor parallel. The original stays as it is."""
+    """Return a copy on the CPU, neither compiled nor parallel. The original stays as it is."""
     if any(tensor.is_meta for tensor in network.parameters()):
         raise InputError("the model is on the meta device, and so has no weights")
     copies: dict[int, Any] = {}
@@ -33,9 +36,36 @@ def private_copy(network: nn.Module) -> nn.Module:
         for module in reversed(list(network.modules())):  # inner wrappers first
             if name := _wrapped_name(module):
                 copies[id(module)] = _Unwrapped(name, copy.deepcopy(getattr(module, name), copies))
-        return copy.deepcopy(network, copies).cpu()
+        network = copy.deepcopy(network, copies).cpu()
     except (TypeError, RuntimeError) as error:
         raise InputError(f"the model cannot be copied with `copy.deepcopy`: {error}") from None
+    convert_plain_tensors(network, Tensor.cpu)
+    return network
+
+
+def convert_plain_tensors(network: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Convert the tensors that `Module.to` misses, since they are neither weights nor buffers."""
+    for module in network.modules():
+        for name in vars(module).keys() - _MODULE_ATTRIBUTES:
+            vars(module)[name] = _converted(vars(module)[name], convert)
+
+
+def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return value if isinstance(value, nn.Parameter) else convert(value)
+    if type(value) is tuple:
+        return tuple(_converted(item, convert) for item in value)
+    if type(value) in (list, dict):  # they change in place, since two modules may share one
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            value[key] = _converted(item, convert)
+    return value
+
+
+def unwrapped(network: nn.Module) -> nn.Module:
+    """Return the network inside any DataParallel or torch.compile."""
+    while isinstance(network, _Unwrapped) or _wrapped_name(network):
+        network = next(network.children())
+    return network
 
 
 def _wrapped_name(module: nn.Module) -> str | None:

@@ -1,54 +1,66 @@
-"""Building the network that a checkpoint's weights belong to."""
+"""This module builds the network that a checkpoint's weights belong to, and matches their names."""
 
-import logging
+import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from streamtta.errors import InputError, some, under
 from streamtta.models import architectures, huggingface
 from streamtta.models.checkpoints import Checkpoint, Weights
 from streamtta.models.heads import BottleneckNet, replace_head
-from streamtta.models.naming import adds_bottleneck, as_named_by, stored_normalization
+from streamtta.models.processors import Published
 from streamtta.models.sizes import stored_size, take_size
 from streamtta.vision.geometry import Size
-from streamtta.vision.preprocessing import Preprocessing
 
-log = logging.getLogger(__name__)
+TOP_LEVEL = "."
+"""As the model's `weights`, this chooses the weights that have no prefix."""
+WRAPPER_CONSTANT = re.compile(r"(?!running_)(\w*norm\w*\.)?(\w*_)?(mean|std|mu|sigma)")
+"""The names under which a wrapper keeps its normalisation."""
 
+_ROBUSTBENCH_CONSTANTS = ("normalize.mean", "normalize.std")
+_BACKBONE = "encoder.0."
+_WRAPPERS = re.compile(r"(?<![^.])((module|_orig_mod)\.)+")
+_TRAINING_STATE = re.compile(
+    r"(?<![a-z])(loss|criteri|metric|acc|opt(im|\b)|sched|scaler|rng|epoch|step|best|n_averaged)"
+)
 _TRIAL_CLASSES = 1000
 
 
 def load_network(
-    arch: str, checkpoint: Checkpoint, path: Path, size: Size | None
-) -> tuple[nn.Module, Preprocessing, dict[str, Any]]:
-    """The network, its published preprocessing, and the arguments that it was built with.
+    arch: str, checkpoint: Checkpoint, path: Path, size: Size | None, key: str | None = None
+) -> tuple[nn.Module, Published, dict[str, Any]]:
+    """Return the network, its published preprocessing, and the arguments that it was built with.
 
-    `size` is that of the images, if it is known.
+    `size` is that of the images, if it is known. `key` is the model's `weights`.
     """
     arguments = dict(checkpoint.arguments)
 
-    def build(classes: int) -> tuple[nn.Module, Preprocessing]:
+    def build(classes: int) -> tuple[nn.Module, Published]:
         with under("arch"):
             return architectures.untrained(arch, classes, arguments, checkpoint.config)
 
-    network, declared = build(_TRIAL_CLASSES)
+    network, published = build(_TRIAL_CLASSES)
     with under("checkpoint"):
-        weights = as_named_by(network, checkpoint.weights, path)
+        weights, constants = _as_named_by(network, checkpoint.weights, path, key)
     if architectures.unstored_arguments(network):
         if "transform_input" not in arguments:
-            log.warning(
-                f"{path} does not say whether {arch} was built with `transform_input`, so it is "
-                "off. It is on in torchvision's published weights and in all fine-tuned from them: "
-                "set the model's `arguments: {transform_input: true}`, or false to end this warning"
+            raise InputError(
+                f"{path} does not say whether {arch} was built with `transform_input`. Set the "
+                "model's `arguments: {transform_input: true}` if it began as torchvision's "
+                "published weights, and otherwise false",
+                at=("checkpoint",),
             )
         if not any("aux" in name.lower() for name in weights):
             arguments["aux_logits"] = False
     classes = (
-        _TRIAL_CLASSES if adds_bottleneck(weights, network) else _stored_classes(network, weights)
+        _TRIAL_CLASSES if _adds_bottleneck(weights, network) else _stored_classes(network, weights)
     )
     if classes != _TRIAL_CLASSES or arguments != checkpoint.arguments:
         network = build(classes)[0]
@@ -75,13 +87,123 @@ def load_network(
     state = network.state_dict()  # it carries the layers' versions, without which MNASNet refuses
     state.update(weights)
     network.load_state_dict(state)
-    constants: dict[str, Any] = stored_normalization(checkpoint.weights)
-    own = "normalize.mean" in network.state_dict()  # then it normalises for itself
-    return network, declared if own else replace(declared, **constants), arguments
+    if isinstance(network, BottleneckNet) and published.preprocessing.resize:
+        reason = f"{path} has a bottleneck head, so it was not trained by {arch}'s library"
+        published = published.lacking(f"{reason}, and it does not say at what size", "resize")
+    published = architectures.at_own_size(published, network)
+    return network, _with_constants(published, constants, path), arguments
+
+
+def _with_constants(published: Published, constants: Weights, path: Path) -> Published:
+    """Use RobustBench's normalisation. How another wrapper applied its constants is not known."""
+    values = {
+        name: tuple(round(value, 7) for value in tensor.flatten().tolist())
+        for name, tensor in constants.items()
+    }
+    if {name: len(each) for name, each in values.items()} == dict.fromkeys(
+        _ROBUSTBENCH_CONSTANTS, 3
+    ):
+        stored: dict[str, Any] = {name.partition(".")[2]: each for name, each in values.items()}
+        return replace(published, preprocessing=replace(published.preprocessing, **stored))
+    if values:
+        held = " and ".join(f"{name} {list(each)}" for name, each in values.items())
+        reason = f"{path} holds {held} beside the network, and does not say how they were applied"
+        return published.lacking(reason, "normalize")
+    return published
+
+
+def _as_named_by(
+    network: nn.Module, weights: Weights, path: Path, key: str | None
+) -> tuple[Weights, Weights]:
+    """Return the weights under the network's own names, and a wrapper's normalisation constants."""
+    names = network.state_dict().keys()
+    if weights.keys() <= names:
+        return weights, {}
+    weights = {n if n in names else _WRAPPERS.sub("", n): t for n, t in weights.items()}
+    inner = "model." if isinstance(network, huggingface.Logits) else ""
+    fitting = _best_prefixes({name.removeprefix(inner) for name in names}, weights)
+    outer = [prefix.removesuffix(f"{_BACKBONE}{inner}") for prefix in fitting]
+    if bottleneck := fitting[0] != outer[0] and f"{outer[0]}encoder.1.weight" in weights:
+        fitting, inner = outer, ""
+    prefix = min(fitting, key=len)
+    outside = f"{key}." if key not in (None, TOP_LEVEL) else ""
+    if len(fitting) > 1 and not (key == TOP_LEVEL and prefix == ""):
+        choices = [each.rstrip(".") or TOP_LEVEL for each in sorted(fitting)]
+        raise InputError(
+            f"{path} holds several sets of weights that fit: {some(choices)}. Choose one, as with "
+            f"the model's `weights: {outside}{choices[-1]}`"
+            + f"; `{TOP_LEVEL}` is the set without a prefix"
+            * (prefix == "")
+        )
+    unchosen = tuple(each for each in fitting if each != prefix)
+    buffers = dict(network.named_buffers())
+    own: Weights = {}
+    constants: Weights = {}
+    strangers = []
+    for stored, tensor in weights.items():
+        name, is_inside = inner + stored.removeprefix(prefix), stored.startswith(prefix)
+        if is_inside and name in names:
+            own[name] = tensor
+        elif is_inside and name in buffers:  # the network has it already, outside its state dict
+            own |= {} if torch.equal(tensor, buffers[name]) else {name: tensor}
+        elif stored.startswith(unchosen) or (bottleneck and name.startswith("classifier_q.")):
+            continue  # CNG-SFDA stores its head twice
+        elif tensor.numel() in (1, 3) and WRAPPER_CONSTANT.fullmatch(stored.rpartition(".")[2]):
+            constants[stored.removeprefix(prefix)] = tensor
+        elif _is_training_state(stored, prefix):
+            continue
+        elif is_inside:
+            own[name] = tensor
+        else:
+            strangers.append(stored)
+    if strangers:
+        raise InputError(
+            f"{path} also holds {some(strangers, 3)}, which are no part of this architecture. If "
+            "the model needs them, register its class as an architecture. If not, leave them out "
+            f"with the model's `weights: {outside}{prefix.rstrip('.')}`"
+        )
+    return _with_weight_norm(own) if bottleneck else own, constants
+
+
+def _is_training_state(name: str, prefix: str) -> bool:
+    """Tell whether a tensor beside the network at `prefix` is one that only training needs."""
+    parts = zip_longest(name.split("."), prefix.split("."), fillvalue="")
+    branch = next((own for own, networks in parts if own != networks), "")
+    return bool(_TRAINING_STATE.search(branch.lower()))
+
+
+def _best_prefixes(names: set[str], weights: Weights) -> list[str]:
+    """Return the prefixes after which the most of `names` are stored."""
+    counts = Counter(
+        name[: dot.end()]
+        for name in weights
+        for dot in re.finditer(r"^|\.", name)
+        if name[dot.end() :] in names
+    )
+    most = max(counts.values(), default=0)
+    best = [prefix for prefix, count in counts.items() if count == most]
+    return best if most > 2 or most == len(names) else [""]  # any layer has a weight and a bias
+
+
+def _with_weight_norm(weights: Weights) -> Weights:
+    """The classifier after a bottleneck may be stored plain, or by torch's newer weight norm."""
+    for number, name in enumerate(("fc.weight_g", "fc.weight_v")):
+        if (stored := f"fc.parametrizations.weight.original{number}") in weights:
+            weights[name] = weights.pop(stored)
+    if (plain := weights.pop("fc.weight", None)) is not None:
+        weights |= {"fc.weight_g": plain.norm(dim=1, keepdim=True), "fc.weight_v": plain}
+        weights.setdefault("fc.bias", torch.zeros(len(plain)))
+    return weights
+
+
+def _adds_bottleneck(weights: Weights, network: nn.Module) -> bool:
+    """Tell whether the weights are those of a `BottleneckNet` around the network."""
+    added = {"fc.weight_v", "encoder.1.weight"}
+    return added <= weights.keys() and not added <= network.state_dict().keys()
 
 
 def _stored_classes(network: nn.Module, weights: Weights) -> int:
-    """What the weights have where the network has the number of classes that it was tried with."""
+    """Count the stored classes, where the built network has the trial number of them."""
     for name, built in reversed(network.state_dict().items()):
         if name in weights and hasattr(built, "shape"):
             for ours, theirs in zip(built.shape, weights[name].shape, strict=False):
@@ -91,8 +213,8 @@ def _stored_classes(network: nn.Module, weights: Weights) -> int:
 
 
 def _reshaped(network: nn.Module, weights: Weights, classes: int) -> nn.Module:
-    """With what users change by hand: a grey first layer, a bottleneck, or one head of two."""
-    prefix = "encoder.0." if adds_bottleneck(weights, network) else ""
+    """Repeat what users change by hand: a grey first layer, a bottleneck, or one head of two."""
+    prefix = _BACKBONE if _adds_bottleneck(weights, network) else ""
     layers = {
         name: (layer, weights[f"{prefix}{name}.weight"])
         for name, layer in network.named_modules()

@@ -1,4 +1,4 @@
-"""The bottleneck head that source-free methods train."""
+"""This module builds the bottleneck head that source-free methods train."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from streamtta.errors import InputError
-from streamtta.models.outputs import scores_of
-from streamtta.models.trial import Trial, made_up_images
+from streamtta.models.trial import Trial, made_up_images, scores_of
 
 BOTTLENECK_WIDTH = 256
 
@@ -63,7 +62,7 @@ class BottleneckNet(nn.Module):
 
 
 def head_names(trial: Trial) -> list[str]:
-    """Of the layers that `replace_head` must replace."""
+    """Return the names of the layers that `replace_head` must replace."""
     names = {layer: name for name, layer in trial.network.named_modules()}
     layers = [call.layer for call in trial.heads()]
     if not layers or not all(isinstance(layer, nn.Linear | nn.Conv2d) for layer in layers):
@@ -81,7 +80,7 @@ def _heads_at_any_size(network: nn.Module) -> list[str]:
 
 
 def replace_head(network: nn.Module, name: str, outputs: int, add_bias: bool = False) -> None:
-    """By an untrained layer of the same kind, with this many outputs."""
+    """Replace a layer by an untrained one of the same kind, with this many outputs."""
     old = network.get_submodule(name)
     bias = add_bias or old.bias is not None
     inputs = network.get_parameter(f"{name}.weight").shape[1]

@@ -1,7 +1,6 @@
-"""The networks of `transformers`, which is an extra."""
+"""This module opens the networks of `transformers`, which is an optional dependency."""
 
 import json
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from streamtta.errors import InputError, some
-from streamtta.models.processors import transformers_preprocessing
-from streamtta.vision.preprocessing import Preprocessing
-
-log = logging.getLogger(__name__)
+from streamtta.models.processors import Published, transformers_preprocessing, unpublished
 
 
 class Logits(nn.Module):
-    """Stored checkpoints and runs know the network's parts as `model.*`."""
+    """A `transformers` classifier that returns a tensor. Checkpoints name its parts `model.*`."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -38,12 +34,11 @@ def published(name: str, arguments: Mapping[str, Any], needs_head: bool = True) 
 
 
 def load(builder: str, name: str, arguments: Mapping[str, Any]) -> tuple[Any, list[str]]:
-    """A model on Hugging Face or from `save_pretrained`, and the weights that it lacks."""
+    """Return a model from Hugging Face or `save_pretrained`, and the weights that it lacks."""
     model, loading = getattr(library(), builder).from_pretrained(
         name,
         config=as_config(published_config(name), arguments),
         trust_remote_code=False,
-        use_safetensors=None if Path(name).is_dir() else True,
         output_loading_info=True,
     )
     return model, sorted(loading["missing_keys"])
@@ -57,7 +52,7 @@ def untrained(config: Mapping[str, Any], classes: int, arguments: Mapping[str, A
 
 
 def renamed(network: Logits, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Weights that another version of the library named, as this version names them."""
+    """Rename weights from another version of the library as this version names them."""
     try:
         model, loading = type(network.model).from_pretrained(
             None,
@@ -76,14 +71,14 @@ def published_config(name: str) -> dict[str, Any]:
 
 
 def config_of(network: nn.Module) -> dict[str, Any] | None:
-    """What `untrained` needs to build a network like this one."""
+    """Return what `untrained` needs to build a network like this one."""
     found = (as_plain(m.model.config) for m in network.modules() if isinstance(m, Logits))
     return next(found, None)
 
 
 def labels_of(network: nn.Module) -> tuple[str, ...] | None:
-    """The names in `id2label`, if the network is a `transformers` classifier."""
-    model = network.model if isinstance(network, Logits) else getattr(network, "module", network)
+    """Return the names in `id2label`, if the network is a `transformers` classifier."""
+    model = network.model if isinstance(network, Logits) else network
     names = getattr(getattr(model, "config", None), "id2label", None)
     return tuple(str(names[number]) for number in sorted(names, key=int)) if names else None
 
@@ -102,13 +97,9 @@ def tokenizer(name: str) -> Any:
         raise InputError("its tokeniser needs `pip install sentencepiece protobuf`") from None
 
 
-def preprocessing(name: str) -> Preprocessing:
+def preprocessing(name: str) -> Published:
     if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
-        log.warning(
-            f"{name} holds no image processor, so only the model's `resize`, `crop` and "
-            "`normalize` apply. Set them, or call the processor's `save_pretrained` too"
-        )
-        return Preprocessing()
+        return unpublished(f"{name} holds no image processor, which its `save_pretrained` writes")
     return transformers_preprocessing(processor(name))
 
 

@@ -1,8 +1,7 @@
-"""The preprocessing that each library declares for its weights."""
+"""This module reads the preprocessing that each library publishes for its weights."""
 
-import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,22 @@ from PIL import Image
 
 from streamtta.vision.preprocessing import Preprocessing, Sides, Triple, pair
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Published:
+    """What a network's library says of its input."""
+
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    unknown: Mapping[str, str] = field(default_factory=dict)
+    """The model's keys that the user must set, each with the reason why."""
+
+    def lacking(self, reason: str, *keys: str) -> "Published":
+        return replace(self, unknown={**self.unknown, **dict.fromkeys(keys, reason)})
+
+
+def unpublished(reason: str) -> Published:
+    """Describe a library's network of which neither the size nor the normalisation is known."""
+    return Published().lacking(reason, "resize", "normalize")
 
 
 def timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
@@ -40,10 +54,10 @@ def torchvision_preprocessing(transform: Any) -> Preprocessing:
     )
 
 
-def transformers_preprocessing(processor: Any) -> Preprocessing:
-    """Found by running the processor, since each family reads its own flags in its own way."""
+def transformers_preprocessing(processor: Any) -> Published:
+    """Find it by running the processor, since each family reads its own flags in its own way."""
     if hasattr(processor, "data_config"):
-        return timm_preprocessing(processor.data_config)
+        return Published(timm_preprocessing(processor.data_config))
     colours = _colours(processor)
     photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(375, 503, 3), dtype="u1"))
     theirs = (_processed(processor, photo) * colours.std + colours.mean) * 255
@@ -56,22 +70,23 @@ def transformers_preprocessing(processor: Any) -> Preprocessing:
         return float(np.abs(ours - theirs).mean()) if ours.shape == theirs.shape else np.inf
 
     nearest = min(_geometries(processor, colours, theirs.shape[:2]), key=distance)
-    if distance(nearest) > 1:
-        log.warning(
-            f"{type(processor).__name__} resizes in a way that streamtta only comes near, with "
-            f"resize {nearest.resize} and crop {nearest.crop}. For its very pixels, resize the "
-            "images with it before packing them, and set `resize: null`"
-        )
-    return nearest
+    if distance(nearest) <= 1:
+        return Published(nearest)
+    return Published(nearest).lacking(
+        f"{type(processor).__name__} resizes in a way of its own. The nearest is resize "
+        f"{nearest.resize} with crop {nearest.crop}; for its very pixels, resize the images with "
+        "it before packing them",
+        "resize",
+    )
 
 
 def _processed(processor: Any, image: Image.Image) -> NDArray[np.float64]:
-    """(height, width, 3)."""
+    """Return the processor's output as (height, width, 3)."""
     return processor(image, return_tensors="pt")["pixel_values"][0].movedim(0, -1).double().numpy()
 
 
 def _colours(processor: Any) -> Preprocessing:
-    """The normalisation and the order of the channels, from what becomes of plain colours."""
+    """Find the normalisation and the order of the channels, from what becomes of plain colours."""
     plain = (Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red"))
     processed = (_processed(processor, image) for image in plain)
     black, white, red = (pixels[len(pixels) // 2, pixels.shape[1] // 2] for pixels in processed)

@@ -1,8 +1,7 @@
-"""Reading a checkpoint, whoever wrote it. That never runs code from it."""
+"""This module reads a checkpoint, whoever wrote it, and never runs code from it."""
 
 import argparse
 import json
-import logging
 import re
 import warnings
 import zipfile
@@ -19,9 +18,8 @@ from streamtta.errors import InputError, some
 from streamtta.files import read_text
 from streamtta.models import architectures, huggingface
 from streamtta.models.checkpoints import Checkpoint, Weights, from_content
-from streamtta.models.processors import timm_preprocessing
-
-log = logging.getLogger(__name__)
+from streamtta.models.fitting import TOP_LEVEL, WRAPPER_CONSTANT
+from streamtta.models.processors import Published, timm_preprocessing
 
 _SHOT_FILES = ("source_F.pt", "source_B.pt", "source_C.pt")
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin", "config.json")
@@ -40,7 +38,7 @@ _HARMLESS_TYPES: list[Any] = [
 
 
 def read_checkpoint(path: Path, key: str | None = None, arch: str | None = None) -> Checkpoint:
-    """`key` chooses among several sets of weights. Without an `arch`, a config may name it."""
+    """Read a file or folder. `key` chooses among several sets of weights in a file."""
     if key is not None and path.is_dir():
         raise InputError(f"`weights` chooses within a file, and {path} is a folder")
     if path.name in _SHOT_FILES:
@@ -102,7 +100,7 @@ def _kind_of_graph(path: Path) -> str | None:
 
 
 def _tensors(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Those at any depth, under dotted names that do not show DataParallel or torch.compile."""
+    """Yield the tensors at any depth, under dotted names without DataParallel's or compile's."""
     if isinstance(content, Tensor):
         yield re.sub(r"^(module\.|_orig_mod\.)+", "", prefix[:-1]), content
     elif isinstance(content, dict):
@@ -116,13 +114,15 @@ def _find_weights(content: dict[str, Any], path: Path, key: str | None = None) -
     ]
     usual = next((name for name in _USUAL_KEYS if name in sets), None)
     weights = dict(_tensors(content[usual] if usual else content))
-    if key is not None:
+    if key is not None and key != TOP_LEVEL:
         start = f"{key.rstrip('.')}."
         for named in dict(_tensors(content)), weights:
             if chosen := {
                 n.removeprefix(start): t for n, t in named.items() if n.startswith(start)
             }:
-                return chosen
+                # A wrapper's normalisation applies to whichever set is chosen.
+                beside = (name for name in named if not name.startswith(start))
+                return {n: named[n] for n in filter(WRAPPER_CONSTANT.fullmatch, beside)} | chosen
         known = dict.fromkeys(name.partition(".")[0] for name in [*map(str, content), *weights])
         raise InputError(f"{path} has no weights under {key!r}; it holds {some(list(known), 8)}")
     if not weights:
@@ -130,26 +130,29 @@ def _find_weights(content: dict[str, Any], path: Path, key: str | None = None) -
             f"{path} holds {some(list(content)) or 'nothing'}, but no state dict; "
             "save `model.state_dict()`, bare or under the key `state_dict`"
         )
-    last = next(reversed(weights))
-    rivals = [
-        name
-        for name in sets
-        if usual not in (None, name)
-        and (
-            "ema" in str(name).lower() or any(n.endswith(last) for n, _ in _tensors(content[name]))
-        )
-    ]
-    if rivals:
-        log.warning(
-            f"{path} holds weights under `{usual}` and under `{'`, `'.join(map(str, rivals))}`, "
-            f"and `{usual}` is used. Choose with the model's `weights: {usual}` or "
-            f"`weights: {rivals[0]}`"
+    if usual and (
+        rivals := [
+            name for name in sets if name != usual and _is_rival(name, content[name], weights)
+        ]
+    ):
+        raise InputError(
+            f"{path} holds weights under `{usual}` and under `{'`, `'.join(map(str, rivals))}`. "
+            f"Choose with the model's `weights: {usual}` or `weights: {rivals[0]}`"
         )
     return weights
 
 
+def _is_rival(key: object, content: Any, weights: Weights) -> bool:
+    """Tell whether a part of a file holds other weights for the same network."""
+    other, last = dict(_tensors(content)), next(reversed(weights))
+    if other.keys() == weights.keys():
+        return not all(torch.equal(other[name], weights[name]) for name in weights)
+    is_average = re.search(r"(?<![a-z])(ema|swa)(?![a-z])", str(key).lower())
+    return bool(is_average) or any(name.endswith(last) for name in other)
+
+
 def _read_shot(folder: Path) -> Checkpoint:
-    """SHOT's three files, or UCon-SFDA's two, renamed into AdaContrast's layout."""
+    """Read SHOT's three files, or UCon-SFDA's two, into AdaContrast's layout."""
     paths = [folder / name for name in _SHOT_FILES]
     backbone, neck, head = (_find_weights(_load(p), p) if p.is_file() else {} for p in paths)
     if "bottle.weight" in backbone:  # it holds the bottleneck too, and the ResNet a second time
@@ -171,7 +174,7 @@ def _read_shot(folder: Path) -> Checkpoint:
 
 
 def _read_hub(folder: Path) -> Checkpoint:
-    """What `save_pretrained` writes, or timm's `save_for_hf`."""
+    """Read a folder from `save_pretrained`, or from timm's `save_for_hf`."""
     try:
         config = json.loads(read_text(folder / "config.json"))
     except ValueError as error:
@@ -182,16 +185,16 @@ def _read_hub(folder: Path) -> Checkpoint:
         return Checkpoint(
             _find_weights(_load(file), file),
             f"timm/{config['architecture']}",
-            timm_preprocessing(config.get("pretrained_cfg", config)),
+            published=Published(timm_preprocessing(config.get("pretrained_cfg", config))),
             arguments=config.get("model_args", {})
             | {key: config[key] for key in ("global_pool",) if key in config},
             labels=tuple(config.get("label_names", ())) or None,
         )
-    network, declared = architectures.published(f"transformers/{folder}")
+    network, published = architectures.published(f"transformers/{folder}")
     return Checkpoint(
         network.state_dict(),
         f"transformers/{config['model_type']}",
-        declared,
+        published=published,
         config=huggingface.config_of(network),
         labels=huggingface.labels_of(network),
     )

@@ -1,61 +1,76 @@
-"""The source model that every run starts from."""
+"""This module resolves a model's settings, checkpoint and library into one `SourceModel`."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
 from streamtta.errors import InputError, under
-from streamtta.models import architectures, corrections, huggingface
+from streamtta.models import architectures, huggingface
 from streamtta.models.checkpoints import Checkpoint, digest_of
 from streamtta.models.classifier import Classifier
-from streamtta.models.copies import private_copy
+from streamtta.models.copies import private_copy, unwrapped
 from streamtta.models.ensemble import members_of, with_weights
 from streamtta.models.fitting import load_network
 from streamtta.models.heads import BottleneckNet
+from streamtta.models.processors import Published
 from streamtta.models.reading import read_checkpoint
 from streamtta.models.settings import Model
 from streamtta.models.zero_shot import ZeroShot
 from streamtta.vision.geometry import Size
 from streamtta.vision.preprocessing import Preprocessing, pair
 
-log = logging.getLogger(__name__)
+_HOW_TO_STATE = {
+    "resize": "`resize` (such as 256, with `crop: 224`; or `null` to keep each image's size)",
+    "normalize": "`normalize` (`imagenet`, `{mean: ..., std: ...}`, or `none` for 0 to 1)",
+}
 
 
 @dataclass(eq=False)
 class SourceModel:
+    """The model that every run starts from. A run uses these fields, and records the same ones."""
+
     network: nn.Module
     preprocessing: Preprocessing
     arch: str | None = None
     class_names: tuple[str, ...] | None = None
-    """Those that it was trained with here, which the data must have too."""
+    """The names of its outputs, as `train` or the user gave them."""
     subset: tuple[int, ...] | None = None
-    corrections: tuple[str, ...] = ()
-    """What the first release got wrong for this model, in a few words each. Some show only when
-    the network runs, so the list is whole after the first `classifier`."""
+    """The only outputs that it answers with, in their new order."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    """For building `arch` again."""
+    """The keyword arguments that build `arch` again, with those that the weights imply."""
     features: str | None = None
     labels: tuple[str, ...] | None = None
     """The class names that its library gives. The data may well spell them otherwise."""
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """The `arguments` and `prompts` that the user or the checkpoint chose."""
+    corrections: tuple[str, ...] = ()
     recorded: dict[str, Any] | None = None
-    """The identity, where it leaves out what was worked out here rather than set by the user."""
     made_from: str | None = None
-    """The digest, where some weights were worked out here."""
+    """The digest to use if some weights were computed here, and so vary in their last bits."""
 
     def classifier(self, image_size: Size) -> Classifier:
-        """A copy for one run to change."""
+        """Return a copy for one run to change."""
         network = private_copy(self.network)
-        model = Classifier(network, self.preprocessing, image_size, self.subset, self.features)
-        self.corrections = tuple(dict.fromkeys(self.corrections + corrections.of_network(model)))
-        return model
+        return Classifier(network, self.preprocessing, image_size, self.subset, self.features)
+
+    def for_images(self, domains: Iterable[set[Size]]) -> Self:
+        """Decide whether the images are cropped already, from the sizes found in each domain.
+
+        `domains` is read only if the model's sizes come from its library.
+        """
+        usual = self.preprocessing
+        if usual.if_crop_size != "pad":
+            return self
+        cropped = any(sizes == {pair(usual.crop)} for sizes in domains)
+        decided = replace(usual, if_crop_size="keep" if cropped else "resize")
+        return replace(self, preprocessing=decided)
 
     def checkpoint(self, network: nn.Module, answering: Sequence[nn.Module] = ()) -> Checkpoint:
-        """Of this model with the weights of `network`, which is a classifier's copy of it.
+        """Return this model's checkpoint with the weights of `network`, a classifier's copy.
 
         `answering` are the copies that answer in its place, such as a teacher.
         """
@@ -79,8 +94,8 @@ class SourceModel:
     @property
     def identity(self) -> dict[str, Any]:
         """What a run records. With `digest`, it tells whether two runs had the same model."""
-        optional = {"arguments": self.arguments, "features": self.features}
-        return self.recorded or {
+        optional = {**self.chosen, "features": self.features}
+        return {
             "arch": self.arch,
             "subset": self.subset,
             **self.preprocessing.as_dict(),
@@ -93,25 +108,44 @@ class SourceModel:
 
 
 def open_model(settings: Model, network: nn.Module | None = None) -> SourceModel:
-    """A live `network` takes the place of `checkpoint` and `arch`."""
+    """Open the model of a scenario. A live `network` takes the place of `checkpoint` and `arch`."""
     if settings.prompts:
-        return _zero_shot(settings, network)
-    if network is not None:
-        return _live(network, settings)
-    if (path := settings.checkpoint) is None:
-        return _published(settings)
-    with under("checkpoint"):
-        checkpoint = read_checkpoint(path, settings.weights, settings.arch)
-    return _stored(checkpoint, path, settings)
+        model = _zero_shot(settings, network)
+    elif network is not None:
+        model = _live(network, settings)
+    elif settings.checkpoint is None:
+        model = _published(settings)
+    else:
+        with under("checkpoint"):
+            checkpoint = read_checkpoint(settings.checkpoint, settings.weights, settings.arch)
+        model = _stored(checkpoint, settings.checkpoint, settings)
+    if settings.class_names is not None and not settings.prompts:
+        model.class_names = settings.read_class_names()
+    if "subset" in settings.model_fields_set:
+        model.subset = settings.read_subset()
+    model.features = settings.features or model.features
+    return model
 
 
 def from_checkpoint(checkpoint: Checkpoint, path: Path, arch: str | None = None) -> SourceModel:
-    """`path` is where it came from, for messages."""
+    """Open a checkpoint that is in memory. `path` is where it came from, for messages."""
     return _stored(checkpoint, path, Model(arch=arch))
 
 
+def from_live(checkpoint: Checkpoint, network: nn.Module) -> SourceModel:
+    """Describe a live `network` as its checkpoint does. The caller loads the weights into it."""
+    return SourceModel(
+        network,
+        checkpoint.preprocessing or Preprocessing(),
+        class_names=checkpoint.class_names,
+        subset=checkpoint.subset,
+        features=checkpoint.features,
+        labels=checkpoint.labels,
+    )
+
+
 def load_source_model(arch: str | None, path: Path | None) -> SourceModel:
-    """The weights at `path`, or without one the published weights of `arch`."""
+    """Open the weights at `path`, or without one the published weights of `arch`."""
     return open_model(Model(arch=arch, checkpoint=path))
 
 
@@ -119,19 +153,39 @@ def preprocessing_for(settings: Model, declared: Preprocessing) -> Preprocessing
     return settings.applied_to(declared)
 
 
+def _resolved(settings: Model, published: Published, retrained: bool = False) -> Preprocessing:
+    """Return the library's preprocessing under the user's keys, or stop if neither settles it.
+
+    `retrained` weights are the user's own, so a `resize` of theirs replaces all of the library's
+    resizing, its interpolation included.
+    """
+    usual = published.preprocessing
+    if retrained and usual.resize and settings.crop and pair(settings.crop) != pair(usual.crop):
+        reason = f"the published preprocessing is for a crop of {usual.crop}, not {settings.crop}"
+        published = published.lacking(reason, "resize")
+    if unset := {key: why for key, why in published.unknown.items() if not settings.states(key)}:
+        reasons = "; ".join(dict.fromkeys(unset.values()))
+        raise InputError(
+            f"{reasons}. Set the model's {' and '.join(map(_HOW_TO_STATE.__getitem__, unset))}"
+        )
+    if retrained and settings.states("resize") and settings.resize != "published":
+        usual = architectures.colours_only(usual)
+    usual = settings.applied_to(usual)
+    size, crop = usual.size, pair(usual.crop)
+    has_margin = size and crop and size != crop and size[0] >= crop[0] and size[1] >= crop[1]
+    if has_margin and not settings.states("resize"):
+        return replace(usual, if_crop_size="pad")
+    return usual
+
+
 def _live(network: nn.Module, settings: Model) -> SourceModel:
     if not isinstance(network, nn.Module):
         raise InputError(f"a live model must be an nn.Module, not a {type(network).__name__}")
-    libraries = ("timm.models", "torchvision.models", "transformers.models")
-    if settings.normalize is None and any(
-        type(module).__module__.startswith(libraries) for module in network.modules()
-    ):
-        log.warning(
-            "The live model gets pixels from 0 to 1, and most networks of its library expect them "
-            "normalised. Set the model's `normalize`, to `none` if this one does not"
-        )
-    model = SourceModel(network, Preprocessing(), labels=huggingface.labels_of(network))
-    return _with_settings(model, settings)
+    inner = unwrapped(network)
+    is_stated = settings.states("resize") and settings.resize != "published" and settings.normalize
+    published = Published() if is_stated else architectures.published_for(inner)
+    preprocessing = _resolved(settings, published, retrained=True)
+    return SourceModel(network, preprocessing, labels=huggingface.labels_of(inner))
 
 
 def _published(settings: Model) -> SourceModel:
@@ -144,13 +198,15 @@ def _published(settings: Model) -> SourceModel:
             at=("weights",),
         )
     with under("arch"):
-        network, declared = architectures.published(arch, settings.arguments)
-    first = None
-    if isinstance(network, huggingface.Logits) and declared != Preprocessing():
-        first = corrections.first_reading(huggingface.processor(arch.partition("/")[2]))
-    model = SourceModel(network, declared, arch, labels=huggingface.labels_of(network))
-    model = _with_settings(replace(model, arguments=settings.arguments), settings, first)
-    return replace(model, arguments=model.arguments | architectures.unstored_arguments(network))
+        network, published = architectures.published(arch, settings.arguments)
+    return SourceModel(
+        network,
+        _resolved(settings, published),
+        arch,
+        arguments=settings.arguments | architectures.unstored_arguments(network),
+        labels=huggingface.labels_of(network),
+        chosen={"arguments": settings.arguments},
+    )
 
 
 def _zero_shot(settings: Model, live: nn.Module | None) -> SourceModel:
@@ -165,59 +221,50 @@ def _zero_shot(settings: Model, live: nn.Module | None) -> SourceModel:
         )
     names = settings.read_class_names()
     with under("checkpoint" if folder else "arch"):
-        network, declared, digest = architectures.prompted(
+        network, published, digest = architectures.prompted(
             arch, settings.arguments, settings.prompts or (), names
         )
-    arch = "transformers/zero-shot" if folder else arch  # where a folder lies is no identity
-    model = _with_settings(SourceModel(network, declared, arch, labels=names), settings)
-    given = settings.model_dump(
-        mode="json", include={"prompts", "arguments"}, exclude_defaults=True
+    return SourceModel(
+        network,
+        _resolved(settings, published),
+        "transformers/zero-shot" if folder else arch,  # a folder may move, and stay the same model
+        labels=names,
+        chosen=settings.model_dump(mode="json", include={"prompts", "arguments"}),
+        made_from=digest,
     )
-    return replace(model, recorded=model.identity | given, made_from=digest)
 
 
 def _stored(checkpoint: Checkpoint, path: Path, settings: Model) -> SourceModel:
     if (arch := settings.arch or checkpoint.arch) is None:
         raise InputError(f"{path} does not name its architecture; set `arch`, such as resnet50")
-    usual, arguments = checkpoint.preprocessing, checkpoint.arguments | settings.arguments
-    sizes = (settings.crop, settings.resize, usual and (usual.crop or usual.resize))
+    saved = checkpoint.published.preprocessing if checkpoint.published else checkpoint.preprocessing
+    sizes = (settings.crop, settings.resize, saved and (saved.crop or saved.resize))
     size = next((pair(sides) for sides in sizes if isinstance(sides, int | tuple)), None)
-    network, declared, used = load_network(
-        arch, replace(checkpoint, arguments=arguments), path, size
+    chosen = checkpoint.arguments | settings.arguments
+    network, published, arguments = load_network(
+        arch, replace(checkpoint, arguments=chosen), path, size, settings.weights
     )
-    if settings.resize == "published" and declared.resize:
-        usual = replace(declared, mean=(usual or declared).mean, std=(usual or declared).std)
-    elif usual is None:
-        whole = isinstance(network, huggingface.Logits)
-        usual = declared if whole else architectures.colours_only(declared)
-    model = SourceModel(
+    if checkpoint.published:
+        preprocessing = _resolved(settings, checkpoint.published)
+    elif saved is None:
+        retrained = not isinstance(network, huggingface.Logits)
+        preprocessing = _resolved(settings, published, retrained)
+    elif settings.resize == "published" and published.preprocessing.resize:
+        resized = replace(published.preprocessing, mean=saved.mean, std=saved.std)
+        preprocessing = settings.applied_to(resized)
+    else:
+        preprocessing = settings.applied_to(saved)
+    features = None if isinstance(network, BottleneckNet) else architectures.features_of(arch)
+    if checkpoint.answering and settings.weights != "state_dict":
+        network = with_weights(network, checkpoint.answering)
+    return SourceModel(
         network,
-        usual,
+        preprocessing,
         arch,
         checkpoint.class_names,
         checkpoint.subset,
-        arguments=arguments,
-        features=checkpoint.features,
-        labels=checkpoint.labels,
-    )
-    if not model.features and not isinstance(network, BottleneckNet):
-        model.features = architectures.features_of(arch)
-    model = replace(_with_settings(model, settings), arguments=used)
-    if checkpoint.answering and settings.weights != "state_dict":
-        model.network = with_weights(network, checkpoint.answering)
-    return model
-
-
-def _with_settings(
-    model: SourceModel, settings: Model, first_reading: Preprocessing | None = None
-) -> SourceModel:
-    now = settings.applied_to(model.preprocessing)
-    then = settings.applied_to(first_reading or model.preprocessing)
-    subset = settings.read_subset() if "subset" in settings.model_fields_set else model.subset
-    model = replace(model, subset=subset, features=settings.features or model.features)
-    return replace(
-        model,
-        preprocessing=now,
-        corrections=corrections.of_pixels(now, then),
-        recorded=replace(model, preprocessing=then).identity,
+        arguments,
+        checkpoint.features or features,
+        checkpoint.labels,
+        chosen={"arguments": chosen},
     )

@@ -1,15 +1,42 @@
-"""Running a network on two made-up images, to see which of its layers score the classes."""
+"""This module runs a network on two made-up images, to see what it takes and what it returns.
 
-from collections.abc import Callable
-from contextlib import ExitStack
+That shows its number of channels, its memory layout, the form of its output, and which of its
+layers score the classes.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from streamtta.models.outputs import scores_of
+from streamtta.errors import InputError, some
+from streamtta.models.sizes import take_size
+from streamtta.vision.geometry import Size
+
+MISFITS = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)
+"""What a network raises when it cannot take its input."""
+
+
+@dataclass(frozen=True)
+class OutputForm:
+    """Where the class scores are in a network's output, and whether they are probabilities."""
+
+    place: int
+    are_probabilities: bool
+
+    def logits(self, output: Any, samples: int, dtype: torch.dtype) -> Tensor:
+        """Return the logits. One score is that of class 1 against class 0, so it becomes two."""
+        scores = scores_of(output, samples, self.place).to(dtype)
+        binary = scores.shape[1] == 1
+        if self.are_probabilities:
+            tiny = torch.finfo(dtype).tiny
+            scores = scores.logit(1e-7) if binary else scores.clamp(min=tiny).log()
+        return F.pad(scores, (1, 0)) if binary else scores
 
 
 @dataclass(frozen=True)
@@ -32,7 +59,7 @@ class Call:
 
 
 class Trial:
-    """One pass of a network that is in evaluation mode. It draws no random numbers."""
+    """One pass of a network. `heads` and `selection` need it to be in evaluation mode."""
 
     def __init__(self, network: nn.Module, inputs: Tensor) -> None:
         self.network, self.inputs = network, inputs
@@ -42,8 +69,12 @@ class Trial:
         if len(self.scores) != len(inputs):
             raise ValueError(f"it answers {len(inputs)} images with {len(self.scores)} rows")
 
+    @property
+    def form(self) -> OutputForm:
+        return OutputForm(self.place, self._gives_probabilities())
+
     def heads(self) -> list[Call]:
-        """The layers whose outputs become the scores. A distilled network has two."""
+        """Return the layers whose outputs become the scores. A distilled network has two."""
         classes = self.scores.shape[1]
         fitting = [call for call in self.calls.values() if call.scores.shape[-1] == classes]
         flat = [call for call in fitting if call.is_flat]
@@ -58,15 +89,15 @@ class Trial:
         return found or [call for call in last if self._decides(call, [])]
 
     def selection(self) -> tuple[Call, list[int]] | None:
-        """A layer of whose outputs the network returns only some, and which those are."""
+        """Return a layer of whose outputs the network returns only some, and which those are."""
         for call in reversed(self.calls.values()):
             if call.output.ndim == 2 and torch.isin(self.scores, call.output).all():
                 same = self.scores[0, :, None] == call.output[0]
                 return call, same.int().argmax(1).tolist()
         return None
 
-    def gives_probabilities(self) -> bool:
-        """Whether the network ends in a softmax, or with one output in a sigmoid."""
+    def _gives_probabilities(self) -> bool:
+        """Tell whether the network ends in a softmax, or with one output in a sigmoid."""
         scores = self.scores
         if scores.shape[1] > 1:
             return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-5).all())
@@ -74,7 +105,7 @@ class Trial:
         return any(torch.equal(output.sigmoid(), scores) for output in outputs)
 
     def _decides(self, call: Call, later_heads: list[Call]) -> bool:
-        """Whether raising one of the layer's outputs raises that class, and by no other head."""
+        """Tell whether raising an output of the layer raises that class, by no other head."""
         weakest = self.scores.argmin(1)
 
         def raise_weakest(changed: Call) -> None:
@@ -91,18 +122,20 @@ class Trial:
         )
 
     def _place_of_scores(self, output: Any) -> int:
-        """In a tuple they come first, unless what comes first is what they were made from."""
+        """Find the logits in a tuple. They come first, unless features or their own softmax do."""
         if isinstance(output, tuple | list):
-            for call in self.calls.values():
-                for place, member in enumerate(output):
-                    if call.input is output[0] and call.output is member:
-                        return place
+            for place, member in enumerate(output):
+                if _is_made_from(output[0], member) or any(
+                    call.input is output[0] and call.output is member
+                    for call in self.calls.values()
+                ):
+                    return place
         return 0
 
     def _run(
         self, change: Callable[[Call], None] = lambda call: None
     ) -> tuple[Any, dict[nn.Module, Call]]:
-        """The output, and the last call of each innermost layer with weights, in their order."""
+        """Return the output, and the last call of each innermost layer with weights, in order."""
         calls: dict[nn.Module, Call] = {}
 
         def note(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
@@ -125,8 +158,77 @@ class Trial:
             return self.network(self.inputs.clone()), calls
 
 
+def try_out(network: nn.Module, size: Size) -> tuple[Trial, torch.memory_format]:
+    """Run the network in colour or else in grey, and leave it in the fastest layout that works.
+
+    The network must be on the CPU and in evaluation mode.
+    """
+    try:
+        return _first_that_runs(network, size)
+    except MISFITS as error:
+        failure = error
+    with suppress(*MISFITS):
+        if take_size(network, size):
+            return _first_that_runs(network.eval(), size)
+    raise InputError(
+        f"the model cannot take images of {size[1]} x {size[0]} ({failure}); check `resize` and "
+        "`crop`"
+    )
+
+
+def _first_that_runs(network: nn.Module, size: Size) -> tuple[Trial, torch.memory_format]:
+    layouts = [torch.channels_last, torch.contiguous_format]  # `view` needs the second
+    if any(map(_crashes_with_channels_last, network.modules())):
+        del layouts[0]
+    failures = {}
+    for channels in 3, 1:
+        images = made_up_images(channels, size)
+        for layout in layouts:
+            try:
+                set_layout(network, layout)
+                return Trial(network, images.contiguous(memory_format=layout)), layout
+            except MISFITS as error:
+                failures[channels] = error
+    raise failures[3]
+
+
+def _crashes_with_channels_last(layer: nn.Module) -> bool:
+    """On some CPUs, torch 2.14 corrupts memory in the backward pass of such a narrow shortcut."""
+    return (
+        isinstance(layer, nn.Conv2d)
+        and layer.kernel_size == (1, 1) != layer.stride
+        and layer.in_channels < 16
+    )
+
+
+def set_layout(network: nn.Module, layout: torch.memory_format) -> None:
+    network.to(memory_format=layout)
+
+
+def scores_of(output: Any, samples: int, place: int = 0) -> Tensor:
+    """Return the class scores as (samples, outputs). In a tuple, they are at `place`."""
+    if isinstance(output, tuple | list):  # Inception adds its auxiliary logits when training
+        output = output[place]
+    elif isinstance(output, Mapping):
+        if "logits" not in output:
+            raise InputError(f"the model returns {some(list(output))}, but no `logits`")
+        output = output["logits"]
+    scores = output if isinstance(output, Tensor) else getattr(output, "logits", None)
+    if not isinstance(scores, Tensor) or not scores.is_floating_point():
+        kind = scores.dtype if isinstance(scores, Tensor) else type(output).__name__
+        raise InputError(f"the model must return logits, and returns {kind}")
+    if scores.ndim == 2:
+        return scores
+    if scores.squeeze().ndim > 2:
+        raise InputError(
+            f"the model must return one logit a class, and returns {list(scores.shape[1:])} "
+            "values an image"
+        )
+    return scores.reshape(samples, -1)
+
+
 def working_dtype() -> torch.dtype:
-    """Single precision, unless torch's default, and so that of a learner's tensors, is double."""
+    """Return single precision, unless torch's default for a learner's tensors is double."""
     return torch.promote_types(torch.get_default_dtype(), torch.float32)
 
 
@@ -136,9 +238,22 @@ def made_up_images(channels: int, size: tuple[int, int]) -> Tensor:
 
 
 def matrices(layer: nn.Module) -> dict[str, Tensor]:
-    """The layer's own weights, without its biases and scales."""
+    """Return the layer's own weights, without its biases and scales."""
     own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
     return {name: tensor for name, tensor in own if tensor.ndim > 1 and tensor.is_floating_point()}
+
+
+def _is_made_from(first: Any, logits: Any) -> bool:
+    """Tell whether `first` holds the probabilities or the predicted classes of these logits."""
+    if not (isinstance(first, Tensor) and isinstance(logits, Tensor)):
+        return False
+    if first is logits or logits.ndim != 2 or not logits.is_floating_point():
+        return False
+    made = logits.softmax(1), logits.sigmoid(), logits.argmax(1)
+    return any(
+        (each.shape, each.dtype) == (first.shape, first.dtype) and torch.allclose(each, first)
+        for each in made
+    ) and not torch.equal(first, logits)
 
 
 def _alike(one: Tensor, other: Tensor) -> bool:

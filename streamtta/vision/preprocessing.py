@@ -1,8 +1,9 @@
-"""What a model expects of its input."""
+"""This module describes the input that a model expects, and resizes images to it."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 from PIL import Image, ImageOps
 
 Triple = tuple[float, float, float]
@@ -31,11 +32,20 @@ class Preprocessing:
     """The network takes blue first. `mean` and `std` are in its order too."""
     truncate_crop: bool = False
     """Crop as `transformers` does: round an odd margin down, and pad what is too small."""
+    if_crop_size: Literal["resize", "keep", "pad"] = "resize"
+    """What happens to an image that already has the crop's size, as ImageNet-C's do.
+
+    `keep` leaves it alone, and crops all other images at once to match. `pad` mirrors its edges
+    out to the resized size, so that its centre crop is the image itself. That serves where the
+    images are not known beforehand.
+    """
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """(height, width) of what `resized` returns, unless each image keeps its own."""
+        """The (height, width) of what `resized` returns, unless each image keeps its own."""
         size, crop = pair(self.resize), pair(self.crop)
+        if self.if_crop_size == "keep":
+            return crop
         if size and crop and self.truncate_crop:
             return max(size[0], crop[0]), max(size[1], crop[1])
         return size
@@ -44,6 +54,8 @@ class Preprocessing:
         """The centre crop of this has the very pixels that the model's library would give."""
         if (target := pair(self.resize)) is None or (size := self.size) is None:
             return image
+        if self.if_crop_size != "resize" and image.size[::-1] == pair(self.crop):
+            return self._padded(image, size)
         method = Image.Resampling[self.interpolation.upper()]
         height, width = _covering(image, target) if self.keep_aspect else target
         if self.keep_aspect and height * width > _MOST_PIXELS:  # a sliver would fill the memory
@@ -61,13 +73,24 @@ class Preprocessing:
         return image.crop((left, top, left + size[1], top + size[0]))
 
     def margin(self, side: int, crop: int) -> int:
-        """The pixels before the centre crop."""
+        """Return the number of pixels before the centre crop."""
         return int((side - crop) / 2) if self.truncate_crop else round((side - crop) / 2)
 
     def as_dict(self) -> dict[str, Any]:
-        """For files. The two flags are left out unless set, since older files lack them."""
-        flags = ("bgr", "truncate_crop")
-        return {key: value for key, value in asdict(self).items() if value or key not in flags}
+        """Return it as plain values, without the flags that are at their defaults."""
+        defaults = {"bgr": False, "truncate_crop": False, "if_crop_size": "resize"}
+        return {
+            key: value
+            for key, value in asdict(self).items()
+            if (key, value) not in defaults.items()
+        }
+
+    def _padded(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+        margins = [
+            (before := self.margin(whole, side), whole - side - before)
+            for whole, side in zip(size, image.size[::-1], strict=True)
+        ]
+        return Image.fromarray(np.pad(np.asarray(image), [*margins, (0, 0)], "reflect"))
 
 
 def pair(sides: Sides | None) -> tuple[int, int] | None:
@@ -75,7 +98,7 @@ def pair(sides: Sides | None) -> tuple[int, int] | None:
 
 
 def _covering(image: Image.Image, target: tuple[int, int]) -> tuple[int, int]:
-    """The least (height, width) that covers `target`, rounded as torchvision and timm do."""
+    """Return the least (height, width) that covers `target`, rounded as torchvision and timm do."""
     if target[0] == target[1]:
         side, short = target[0], min(image.size)
         return int(side * image.height / short), int(side * image.width / short)

@@ -1,6 +1,5 @@
 import argparse
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,9 @@ from torch.nn import functional as F
 
 import streamtta
 from streamtta import InputError
-from streamtta.models.checkpoints import to_content, write_checkpoint
+from streamtta.migrate.checkpoints import upgrade_checkpoint
+from streamtta.models.checkpoints import write_checkpoint
+from streamtta.models.heads import BottleneckNet
 from streamtta.models.networks import small_cnn
 from streamtta.models.settings import Model
 from streamtta.models.source import load_source_model, open_model
@@ -31,7 +32,7 @@ def imagenet(images):
 
 
 def logits(arch, path, subset=None):
-    return replace(load_source_model(arch, path), subset=subset).classifier((32, 32))(IMAGES).logits
+    return opened(path, arch, resize=None, subset=subset)(IMAGES).logits
 
 
 def assert_close(ours, theirs):
@@ -60,6 +61,8 @@ def test_the_layout_of_adacontrast_and_cng_sfda(tmp_path, prefix):
     extras = {"args": argparse.Namespace(lr=1), "best": np.float64(0.5), "torch": torch.__version__}
     torch.save({"state_dict": weights, **extras}, "m.pth.tar")
     assert_close(logits("resnet18", tmp_path / "m.pth.tar"), expected)
+    with pytest.raises(InputError, match=r"does not say at what size\. Set the model's `resize`"):
+        load_source_model("resnet18", tmp_path / "m.pth.tar")
 
 
 def test_the_three_files_of_shot(tmp_path):
@@ -164,29 +167,53 @@ def test_the_two_files_of_ucon_sfda(tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["net.", "model.module.", "learner.net._orig_mod."])
-def test_a_wrappers_prefix_is_dropped_and_the_rest_is_named(prefix, caplog):
+def test_a_wrappers_prefix_is_dropped_with_what_only_training_needs(prefix, caplog):
     network = small_cnn(3).eval()
     torch.save({"state_dict": prefixed(prefix, network) | {"loss.weight": torch.ones(3)}}, "m.pt")
     assert_close(opened()(IMAGES).logits, network(IMAGES))
-    assert "also holds loss.weight" in caplog.text
+    assert not caplog.text
 
 
-def test_the_normalisation_in_robustbenchs_imagenet_files_is_used():
+def test_a_wrappers_other_weights_stop_until_they_are_left_out():
+    network = small_cnn(3).eval()
+    optimizer = {"state": {0: {"exp_avg": torch.ones(3)}}}
+    best = prefixed("net.", network) | {"temperature": torch.ones(1)}
+    torch.save({"best": best, "optimizer": optimizer}, "m.pt")
+    with pytest.raises(InputError, match=r"holds best\.temperature, which .* `weights: best\.net`"):
+        opened()
+    assert_close(opened(weights="best.net")(IMAGES).logits, network(IMAGES))
+
+
+@pytest.mark.parametrize(("prefix", "key"), [("net.", None), ("net.", "net"), ("", None)])
+def test_a_wrappers_mean_stops_until_the_normalisation_is_stated(prefix, key, caplog):
+    network = small_cnn(3).eval()
+    constants = {"mean": torch.full((1, 3, 1, 1), 0.25), "std": torch.tensor(0.5)}
+    torch.save(constants | prefixed(prefix, network), "m.pt")
+    with pytest.raises(InputError, match=r"mean \[0.25, 0.25, 0.25\] and std \[0.5\].*`normalize`"):
+        opened(weights=key)
+    model = opened(weights=key, normalize={"mean": 0.25, "std": 0.5})
+    assert_close(model(IMAGES).logits, network(2 * IMAGES - 0.5))
+    assert not caplog.text
+
+
+def test_the_normalisation_in_robustbenchs_imagenet_files_is_used(caplog):
     network, constants = small_cnn(3).eval(), torch.tensor([0.1, 0.2, 0.4]).view(1, 3, 1, 1)
     stored = {"normalize.mean": constants, "normalize.std": 2 * constants}
     torch.save(stored | prefixed("model.", network), "m.pt")
-    assert_close(opened()(IMAGES).logits, network((IMAGES - constants) / (2 * constants)))
+    for model in opened(), opened(weights="model"):
+        assert_close(model(IMAGES).logits, network((IMAGES - constants) / (2 * constants)))
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(("raw", "ema"), [("model", "ema"), ("state_dict", "state_dict_ema")])
-def test_averaged_weights_are_named_and_can_be_chosen(raw, ema, caplog):
+def test_averaged_weights_stop_until_one_set_is_chosen(raw, ema, caplog):
     network, averaged = small_cnn(3).eval(), torch.optim.swa_utils.AveragedModel(small_cnn(3))
     torch.save({raw: network.state_dict(), ema: averaged.state_dict()}, "m.pt")
     assert_close(opened(weights=ema)(IMAGES).logits, averaged.eval()(IMAGES))
     assert_close(opened(weights=raw)(IMAGES).logits, network(IMAGES))
     assert not caplog.text
-    assert_close(opened()(IMAGES).logits, network(IMAGES))
-    assert f"under `{raw}` and under `{ema}`" in caplog.text
+    with pytest.raises(InputError, match=f"`weights: {raw}` or `weights: {ema}`"):
+        opened()
     with pytest.raises(InputError, match="no weights under 'best'"):
         opened(weights="best")
 
@@ -199,6 +226,21 @@ def test_two_prefixes_that_fit_need_a_choice():
     assert_close(opened(weights="teacher")(IMAGES).logits, teacher(IMAGES))
 
 
+def test_a_copy_under_a_prefix_needs_a_choice_too():
+    network, averaged = small_cnn(3).eval(), small_cnn(3).eval()
+    torch.save(network.state_dict() | prefixed("ema.", averaged), "m.pt")
+    with pytest.raises(InputError, match=r"`weights: ema`; `\.` is the set without a prefix"):
+        opened()
+    assert_close(opened(weights=".")(IMAGES).logits, network(IMAGES))
+    assert_close(opened(weights="ema")(IMAGES).logits, averaged(IMAGES))
+
+
+def test_the_same_weights_under_two_keys_need_no_choice():
+    network = small_cnn(3).eval()
+    torch.save({"model": network.state_dict(), "best": network.state_dict()}, "m.pt")
+    assert_close(opened()(IMAGES).logits, network(IMAGES))
+
+
 def test_a_deeper_network_of_the_same_family_is_refused():
     torch.save(prefixed("net.", small_cnn(3).append(nn.Linear(3, 3))), "m.pt")
     with pytest.raises(InputError, match=r"does not fit small-cnn: it also holds 15\.weight"):
@@ -209,13 +251,13 @@ def test_googlenet_without_its_auxiliary_heads(caplog):
     options = {"aux_logits": False, "init_weights": False, "transform_input": True}
     network = torchvision.models.googlenet(num_classes=3, **options).eval()
     torch.save(network.state_dict(), "m.pt")
-    given, model = [], opened(arch="googlenet", arguments={"transform_input": True})
+    given, model = [], opened(arch="googlenet", arguments={"transform_input": True}, resize=None)
     model.network.conv1.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
     assert_close(model(IMAGES).logits, network(imagenet(IMAGES)))
     assert_close(given[0], IMAGES * 2 - 1)
     assert not caplog.text
-    assert "arguments" not in load_source_model("googlenet", Path("m.pt")).identity
-    assert "transform_input: true" in caplog.text
+    with pytest.raises(InputError, match="transform_input: true"):
+        opened(arch="googlenet")
 
 
 def test_one_channel_one_logit_and_one_value_to_normalize():
@@ -242,14 +284,43 @@ def test_a_plugin_takes_arguments_and_names_its_features():
         opened(arch="headless", arguments={"side": 2}, features="pool")
 
 
-def test_our_checkpoint_carries_every_setting_and_the_oldest_format_that_can():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_vit_with_a_bottleneck_loads_from_an_older_format(version):
+    network = BottleneckNet(timm.create_model("test_vit"), 3, heads=["head"]).eval()
+    sizes = {"resize": 176, "crop": 160, "keep_aspect": False, "interpolation": "bilinear"}
+    preprocessing = sizes | {"mean": (0.5,) * 3, "std": (0.5,) * 3}
+    content = {"arch": "test_vit", "preprocessing": preprocessing, "class_names": ("a", "b", "c")}
+    content |= {"subset": (2, 0)} if version == 2 else {}
+    torch.save({"streamtta_format": version, "state_dict": network.state_dict(), **content}, "m.pt")
+    source, views = load_source_model(None, Path("m.pt")), torch.rand(2, 3, 160, 160)
+    assert source.identity == {"arch": "test_vit", "subset": content.get("subset"), **preprocessing}
+    expected = network(2 * views - 1)[:, [2, 0] if version == 2 else [0, 1, 2]]
+    assert_close(source.classifier((176, 176))(views).logits, expected)
+
+
+def test_an_older_googlenet_keeps_the_input_that_it_was_adapted_with():
+    old = {"streamtta_format": 1, "arch": "googlenet", "state_dict": {}}
+    assert upgrade_checkpoint(old)["arguments"] == {"transform_input": False}
+    chosen = old | {"streamtta_format": 2, "arguments": {"transform_input": True}}
+    assert upgrade_checkpoint(chosen)["arguments"] == {"transform_input": True}
+
+
+def test_class_names_replace_the_checkpoints_and_a_subset_is_checked():
+    save_tiny_model("m.pt", names=("a", "b", "c", "d"))
+    assert open_model(Model(checkpoint="m.pt", class_names=list("wxyz"))).class_names == tuple(
+        "wxyz"
+    )
+    for subset, message in ([1, 2, 1], "class 1 more than once"), ("data", "needs a stream"):
+        with pytest.raises(InputError, match=message):
+            opened(subset=subset)
+
+
+def test_our_checkpoint_carries_every_setting():
     save_tiny_model("m.pt")
-    plain = load_source_model(None, Path("m.pt"))
-    assert to_content(plain.checkpoint(plain.network))["streamtta_format"] == 1
     settings = {"resize": [40, 36], "crop": 32, "keep_aspect": True, "bgr": True, "subset": [2, 0]}
     source = open_model(Model(checkpoint="m.pt", features="encoder.0.13", **settings))
     write_checkpoint(Path("ours.pt"), source.checkpoint(source.network))
-    assert torch.load("ours.pt")["streamtta_format"] == 2
+    assert torch.load("ours.pt")["streamtta_format"] == 3
     with pytest.raises(InputError, match="one set of weights, and none under 'ema'"):
         opened("ours.pt", weights="ema")
     again = load_source_model(None, Path("ours.pt"))

@@ -84,14 +84,47 @@ def test_a_cosine_head():
         lambda net, f: {"features": f, "logits": net.fc(f)},
         lambda net, f: net.fc(f)[..., None, None],
         lambda net, f: net.fc(f).softmax(1),
+        lambda net, f: (net.fc(f).argmax(1), net.fc(f)),
     ],
-    ids=["features first", "list", "dict", "maps", "probabilities"],
+    ids=["features first", "list", "dict", "maps", "probabilities", "classes first"],
 )
 def test_every_form_of_output_gives_the_logits(finish):
     network = Net(finish)
     seen, features = wrapped(network)(IMAGES), network.body(VIEWS)
     close(seen.logits.softmax(1), network.fc(features).softmax(1))
     close(seen.features, features)
+
+
+@pytest.mark.parametrize(
+    ("evaluating", "training"),
+    [
+        (lambda f, z: (z.softmax(1), z), lambda f, z: z),
+        (lambda f, z: z.softmax(1), lambda f, z: z),
+        (lambda f, z: z, lambda f, z: (f, z)),
+    ],
+    ids=["both, then logits", "softmax, then logits", "logits, then features first"],
+)
+def test_each_mode_has_its_own_form_of_output(evaluating, training):
+    network = Net(lambda net, f: (training if net.training else evaluating)(f, net.fc(f)))
+    plain = copy.deepcopy(network)
+    plain.finish = HEADS["plain"]
+    before = torch.get_rng_state()
+    model, expected = wrapped(network), wrapped(plain)
+    close(model.network.state_dict(), network.state_dict(), atol=0, rtol=0)
+    assert torch.equal(torch.get_rng_state(), before)
+    for mode in "eval", "batch":
+        close(model(IMAGES, mode).logits.softmax(1), expected(IMAGES, mode).logits.softmax(1))
+    close(model(IMAGES, "train").logits, expected(IMAGES, "train").logits, atol=0, rtol=0)
+
+
+def test_plain_tensor_attributes_follow_the_model():
+    network = Net(lambda net, f: net.fc(f * net.scale) + net.shifts[0]["all"]).half()
+    network.scale, network.shifts = torch.full((6,), 2.0).half(), [{"all": torch.ones(4).double()}]
+    model = wrapped(network)
+    assert (model.network.scale.dtype, model.network.shifts[0]["all"].dtype) == (torch.float32,) * 2
+    assert model.to("meta")(IMAGES.to("meta")).logits.shape == (5, 4)
+    assert model.network.scale.is_meta and model.network.shifts[0]["all"].is_meta
+    assert network.scale.is_cpu and network.shifts[0]["all"].is_cpu
 
 
 @pytest.mark.parametrize("finish", [torch.clone, torch.squeeze, torch.sigmoid])
@@ -107,7 +140,7 @@ def test_one_logit_is_two_classes(finish):
 def test_a_distilled_network_has_two_heads():
     options = {"img_size": 12, "patch_size": 4, "depth": 1, "embed_dim": 12, "num_classes": 5}
     network = timm.create_model("deit_tiny_distilled_patch16_224", **options).eval()
-    model = wrapped(network, normalize="none")
+    model = wrapped(network, normalize="none", resize=None)
     seen = model(IMAGES)
     close(seen.features, network.forward_features(VIEWS)[:, :2].flatten(1))
     close(seen.features @ model.class_weights().T, network(VIEWS))
@@ -117,7 +150,8 @@ def test_a_distilled_network_has_two_heads():
 def test_a_convolutional_head():
     network = torchvision.models.squeezenet1_1(num_classes=3).eval()
     views = torch.rand(2, 3, 48, 48)
-    close(wrapped(network, 48)(views).features, network.features(views).mean((2, 3)))
+    model = wrapped(network, 48, normalize="none", resize=None)
+    close(model(views).features, network.features(views).mean((2, 3)))
 
 
 def test_one_input_channel_gets_the_grey_of_pillow():
@@ -140,7 +174,6 @@ def test_a_networks_own_train_is_honoured(passes_it_on):
     assert not torch.allclose(model(IMAGES, "batch").logits, model(IMAGES).logits)
     close(model(IMAGES, "train").logits, model(IMAGES).logits)
     assert model.network.body[1].num_batches_tracked == 0
-    assert source.corrections == ("features taken from the head", "the network's own train()")
 
 
 @pytest.mark.parametrize("head", ["plain", "inline cosine"])

@@ -1,17 +1,17 @@
 """Against the models' own libraries. scripts/check_architectures.py tries many more."""
 
-import json
 import runpy
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
 import transformers
-from helpers import REPOSITORY, pixels
+from helpers import REPOSITORY, pixels, write
 from PIL import Image
 from torchvision import transforms
 
@@ -61,27 +61,107 @@ def test_a_processors_flags_are_followed(kind, flags, caplog):
     model.network.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
     model(images)
     close(given[0], processor(photo, return_tensors="pt")["pixel_values"], atol=1e-4, rtol=0)
-    assert "the image processor's settings" in source.corrections
-    assert "comes near" not in caplog.text
+    assert not caplog.text
 
 
-def test_a_corrected_model_keeps_the_identity_that_its_stored_runs_have():
-    save_resnet("org/model", processor=transformers.ConvNextImageProcessor())
-    source = open_model(Model(arch="transformers/org/model"))
-    assert source.preprocessing.size == (384, 384)
-    assert source.identity == {
+def test_the_record_holds_the_normalisation_that_is_used():
+    save_resnet("org/model", processor=transformers.ViTImageProcessor(size=16, do_normalize=False))
+    assert open_model(Model(arch="transformers/org/model")).identity == {
         "arch": "transformers/org/model",
         "subset": None,
-        "resize": 438,
-        "crop": 384,
-        "keep_aspect": True,
-        "interpolation": "bicubic",
-        "mean": (0.5, 0.5, 0.5),
-        "std": (0.5, 0.5, 0.5),
+        "resize": 16,
+        "crop": 16,
+        "keep_aspect": False,
+        "interpolation": "bilinear",
+        "mean": (0, 0, 0),
+        "std": (1, 1, 1),
     }
-    unsized = open_model(Model(arch="transformers/org/model", resize=None))
-    unsized.classifier((16, 16))
-    assert unsized.corrections == ()
+
+
+TIMM_RESNET = Preprocessing(168, 160, True, "bilinear", (0.5,) * 3, (0.5,) * 3)
+
+
+@pytest.mark.parametrize("given", ["state dict", "live", "parallel"])
+def test_a_timm_model_gets_the_published_preprocessing_unless_its_size_is_stated(given, caplog):
+    network = timm.create_model("test_resnet", num_classes=3)
+    torch.save(network.state_dict(), "m.pt")
+    live = {"live": network, "parallel": torch.nn.DataParallel(network)}.get(given)
+
+    def preprocessing(**settings):
+        settings |= {} if live else {"checkpoint": "m.pt", "arch": "timm/test_resnet"}
+        return open_model(Model(**settings), live).for_images([{(99, 99)}]).preprocessing
+
+    assert preprocessing() == preprocessing(resize="published") == TIMM_RESNET
+    assert preprocessing(resize=40, crop=32) == Preprocessing(
+        40, 32, mean=(0.5,) * 3, std=(0.5,) * 3
+    )
+    assert not caplog.text
+    with pytest.raises(InputError, match=r"crop of 160, not 32\. Set the model's `resize`"):
+        preprocessing(crop=32)
+
+
+def test_a_live_transformers_model_gets_the_processor_saved_beside_it():
+    save_resnet("saved")
+    network = transformers.AutoModelForImageClassification.from_pretrained("saved")
+    source = open_model(Model(), network)
+    assert source.preprocessing == Preprocessing(16, 16, mean=(0.5,) * 3, std=(0.5,) * 3)
+
+
+@pytest.mark.parametrize("given", ["folder", "transformers", "torchvision", "wrapped"])
+def test_a_librarys_model_without_published_preprocessing_stops_until_it_is_stated(given):
+    live = {
+        "transformers": save_resnet("saved"),
+        "torchvision": small_vit("torchvision")[0],
+        "wrapped": torch.nn.Sequential(timm.create_model("test_resnet")),
+    }.get(given)
+    Path("saved/preprocessor_config.json").unlink()
+    settings = {} if live else {"checkpoint": "saved"}
+    with pytest.raises(InputError, match=r"Set the model's `resize` .* and `normalize`"):
+        open_model(Model(**settings), live)
+    with pytest.raises(InputError, match=r"Set the model's `normalize`"):
+        open_model(Model(resize=None, **settings), live)
+    stated = open_model(Model(resize=16, normalize="none", **settings), live)
+    assert stated.preprocessing == Preprocessing(16)
+
+
+def test_a_processor_that_resizes_in_its_own_way_stops_until_the_size_is_stated():
+    save_resnet("saved", processor=transformers.PerceiverImageProcessorPil())
+    with pytest.raises(InputError, match=r"resizes in a way of its own.* Set the model's `resize`"):
+        open_model(Model(checkpoint="saved"))
+    assert open_model(Model(checkpoint="saved", resize=None)).preprocessing.size is None
+
+
+def test_images_of_the_crops_size_are_left_alone():
+    network = timm.create_model("test_resnet", num_classes=3).eval()
+    cropped, other = Image.fromarray(pixels(0, 160)), SWEEP["photos"]()[0]
+    expected = network(2 * transforms.ToTensor()(cropped)[None] - 1)
+    close(streamtta.Adapter(network, "source").predict(cropped).logits, expected)
+
+    source = open_model(Model(), network).for_images([{(99, 99)}, {(160, 160)}])
+    assert source.identity["if_crop_size"] == "keep"
+    assert source.preprocessing.resized(cropped).tobytes() == cropped.tobytes()
+    by_timm = transforms.CenterCrop(160)(TIMM_RESNET.resized(other))
+    assert source.preprocessing.resized(other).tobytes() == by_timm.tobytes()
+
+    by_chance = open_model(Model(), network).for_images([{(99, 99), (160, 160)}])
+    asked = open_model(Model(resize="published"), network).for_images([{(160, 160)}])
+    assert by_chance.preprocessing == asked.preprocessing == TIMM_RESNET
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_a_cached_hub_model_with_only_bin_weights_opens_offline(library, monkeypatch, tmp_path):
+    name = {"timm": "timm/test_resnet.r160_in1k", "transformers": "org/model"}[library]
+    repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
+    snapshot = repository / "snapshots" / ("0" * 40)
+    write(repository / "refs" / "main", snapshot.name)
+    network = save_resnet(snapshot)
+    (snapshot / "model.safetensors").unlink()
+    network = timm.create_model("test_resnet") if library == "timm" else network
+    torch.save(network.state_dict(), snapshot / "pytorch_model.bin")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    source = open_model(Model(arch=name if library == "timm" else f"transformers/{name}"))
+    close(list(source.network.state_dict().values()), list(network.state_dict().values()))
 
 
 @pytest.mark.parametrize(("resize", "crop"), [(16, 13), (19, 16), (16, 16)])
@@ -126,18 +206,22 @@ def small_vit(library):
 
 
 @pytest.mark.parametrize("library", ["timm", "torchvision", "transformers"])
-def test_a_live_vit_at_another_size(library, caplog):
+def test_a_live_vit_at_another_size(library):
     network, expected = small_vit(library)
     views = torch.rand(2, 3, 24, 24)
-    close(open_model(Model(), network).classifier((24, 24))(views).logits, expected(views))
-    assert "Set the model's `normalize`" in caplog.text
+    source = open_model(Model(resize=None, normalize="none"), network)
+    close(source.classifier((24, 24))(views).logits, expected(views))
 
 
 def test_a_vit_checkpoint_of_another_size_and_with_arguments():
     network = timm.create_model("test_vit", img_size=16, patch_size=4, num_classes=3).eval()
     torch.save(network.state_dict(), "m.pt")
     settings = {"arch": "test_vit", "arguments": {"patch_size": 4}, "normalize": "none"}
-    source, views = open_model(Model(checkpoint="m.pt", **settings)), torch.rand(2, 3, 16, 16)
+    for live in None, network:
+        with pytest.raises(InputError, match=r"images of 16 x 16, and .* is for 160 x 160\. Set"):
+            open_model(Model(checkpoint="m.pt", **settings), live)
+    source = open_model(Model(checkpoint="m.pt", resize=None, **settings))
+    views = torch.rand(2, 3, 16, 16)
     close(source.classifier((16, 16))(views).logits, network(views))
 
     larger, views = source.classifier((24, 24)), torch.rand(2, 3, 24, 24)
@@ -180,29 +264,6 @@ def pack_classes(*names):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels(number, 16)).save(path)
     streamtta.pack("raw", "data")
-
-
-@pytest.mark.parametrize(
-    ("folders", "predicted", "warned"),
-    [
-        (("cat", "dog", "sea_lion"), 2, False),
-        (("dog", "sea lion"), 1, False),
-        (("n01", "n02", "n03"), 0, False),
-        (("cat", "dog", "seal"), 0, True),
-    ],
-    ids=["reordered", "some", "other names", "partly"],
-)
-def test_classes_are_matched_by_name(folders, predicted, warned, caplog):
-    pack_classes(*folders)
-    network = save_resnet("saved", ("Sea lion, otary", "dog", "cat"))
-    network.classifier[1].bias.data[0] = 100
-    network.save_pretrained("saved")
-    scenario = {"stream": "data/stream.yaml", "model": {"checkpoint": "saved"}}
-    results = streamtta.run(scenario | {"learners": "source"}, "out")
-    assert set(results.predictions()["prediction"].to_pylist()) == {predicted}
-    assert ("matched by number" in caplog.text) == warned
-    record = json.loads(Path("out/source/seed-0/run.json").read_text())
-    assert record["settings"]["model"]["subset"] is None
 
 
 @pytest.mark.parametrize(("pretrained", "head"), [(True, "bottleneck"), (False, "plain")])

@@ -4,13 +4,12 @@ import zlib
 
 import numpy as np
 import pytest
-from helpers import encoded, write_tar
+from helpers import encoded, write, write_tar
 from PIL import Image
 
 import streamtta
-from streamtta.shards.spread import range_problem, spread_of
 from streamtta.vision import decode as decoding
-from streamtta.vision.decode import UnreadableImageError, as_rgb, decode
+from streamtta.vision.decode import UnreadableImageError, as_rgb, decode, settled_ranges, spread_of
 
 
 def saved(image, kind="PNG", **options):
@@ -43,6 +42,33 @@ def test_exif_rotation_is_applied():
     opened = Image.open(io.BytesIO(data))
     assert decode(data).size == as_rgb(opened).size == (4, 8)
     assert (opened.size, opened.getexif()[0x0112]) == ((8, 4), 6)
+
+
+def test_a_jpeg_whose_resolution_is_text_is_turned():
+    tags = "49492a00080000000200 120103000100000006000000 1a0102000300000037320000 00000000"
+    image = Image.new("L", (32, 16))
+    image.paste(255, (0, 0, 16, 16))
+    data = saved(image, "JPEG", exif=b"Exif\0\0" + bytes.fromhex(tags))
+    for turned in decode(data), as_rgb(Image.open(io.BytesIO(data))):
+        assert turned.size == (16, 32)
+        assert (turned.getpixel((8, 4)), turned.getpixel((8, 28))) == ((255,) * 3, (0,) * 3)
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "PNG", "WEBP", "AVIF"])
+def test_other_formats_are_turned_once(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = saved(Image.new("RGB", (8, 4)), kind, exif=exif)
+    assert decode(data).size == as_rgb(Image.open(io.BytesIO(data))).size == (4, 8)
+
+
+def test_avif_is_packed_and_played():
+    data = saved(Image.new("RGB", (16, 16), (9, 99, 199)), "AVIF", quality=100)
+    write("raw/a/1.avif", data)
+    streamtta.pack("raw", "packed")
+    assert played(d={"shards": "packed"})[0][1, 1] == pytest.approx([9, 99, 199], abs=2)
+    with pytest.raises(UnreadableImageError):
+        decode(data[:-9])
 
 
 @pytest.mark.parametrize("data", [b"", b"%!PS-Adobe-3.0", encoded(0, "JPEG")[:-99], encoded()[:99]])
@@ -104,26 +130,64 @@ def test_a_stated_range_gives_back_every_level(data, pixel_range, expected):
     assert (np.asarray(decode(data, pixel_range)) == expected).all()
 
 
-@pytest.mark.parametrize("kind", [kind for kind in DEEP if kind != "8-bit"])
-def test_a_range_that_does_not_fit_gets_a_warning_until_it_is_stated(kind, caplog):
-    data, pixel_range, expected = DEEP[kind]
+def played(**domains):
+    stream = {"domains": domains, "sequence": list(domains)}
+    batches = streamtta.batches({"stream": stream, "workers": 0})
+    return [batch.images[0].permute(1, 2, 0).numpy() for batch in batches]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in DEEP if kind != "signed"])
+def test_values_that_fill_a_range_are_read_right_unasked(kind, caplog):
+    data, _, expected = DEEP[kind]
     write_tar("x.tar", {"a.png": data, "a.cls": b"0"})
-
-    def played(**domain):
-        stream = {"domains": {"d": {"shards": "x.tar", **domain}}, "sequence": ["d", "d"]}
-        return list(streamtta.batches({"stream": stream}))[1].images[0].permute(1, 2, 0).numpy()
-
-    assert (played(pixel_range=list(pixel_range)) == expected).all()
+    write("raw/a/1.png", data)
+    streamtta.pack("raw", "packed")
+    assert all(
+        (pixels == expected).all()
+        for pixels in played(a={"shards": "x.tar"}, b={"shards": "packed"})
+    )
     assert not caplog.records
-    assert (played() == np.asarray(decode(data))).all()
-    (warning,) = caplog.messages
-    advised = [-1024, 1016] if kind == "signed" else list(pixel_range)
-    assert f"`pixel_range: {advised}`" in warning
 
 
-def test_images_that_fill_their_range_get_no_warning():
-    full = (deep_png(COLOUR * 257), deep_tiff(np.float32(GREY)))
-    assert range_problem(map(spread_of, full), None) is None
+def grey(values):
+    return deep_tiff(values.astype(np.float32 if values.dtype.kind == "f" else np.int32))
+
+
+@pytest.mark.parametrize(
+    ("values", "advised"),
+    [
+        (GREY * 8 - 1024, "-1024 1016"),
+        (GREY * 10, "0 4095"),
+        (GREY + 29000, "29000 29255"),
+        (GREY / 51, "0 7"),
+    ],
+    ids=["signed", "dark or 12 bits", "thermal", "float"],
+)
+def test_an_unclear_range_stops_until_it_is_stated(values, advised):
+    write("raw/a/1.tif", grey(values))
+    with pytest.raises(streamtta.InputError, match=f"--pixel-range {advised}`"):
+        streamtta.pack("raw", "packed")
+    write_tar("x.tar", {"a.tif": grey(values), "a.cls": b"0"})
+    with pytest.raises(streamtta.InputError, match=f"--pixel-range {advised}`"):
+        played(d={"shards": "x.tar"})
+    ends = [values.min().item(), values.max().item()]
+    assert (played(d={"shards": "x.tar", "pixel_range": ends})[0] == GREY).all()
+
+
+def test_a_dark_domain_stays_dark():
+    day, night, ten_bits = ([spread_of(grey(GREY * gain))] for gain in (16, 3, 4))
+    assert settled_ranges({"day": day, "night": night}) == {"day": (0, 4095), "night": (0, 4095)}
+    with pytest.raises(streamtta.InputError, match=r"'day' run up to 4095 .* 'other' up to 1023"):
+        settled_ranges({"day": day, "other": ten_bits})
+
+
+def test_a_lone_image_is_read_only_where_one_range_is_possible():
+    for values in GREY * 257, GREY / 255, GREY * 1.0:
+        opened = Image.open(io.BytesIO(grey(values)))
+        assert (np.asarray(decode(grey(values))) == GREY).all()
+        assert (np.asarray(as_rgb(opened)) == GREY).all()
+    with pytest.raises(streamtta.InputError, match=r"`pixel_range: \[0, 4095\]`"):
+        decode(grey(GREY * 16))
 
 
 def test_deep_colour_in_planes_is_refused_and_not_scrambled():
