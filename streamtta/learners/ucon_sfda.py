@@ -42,7 +42,7 @@ class UconOptions(ViewOptions, NeighbourhoodOptions):
 
     def strong(self, views: Views, images: Tensor) -> Tensor:
         light = self.strong_view == "light"
-        return views.strong(images, light, STRONG_JITTER, equalise=not light, torchvision_crop=True)
+        return views.strong(images, light, STRONG_JITTER, equalise=not light)
 
 
 @register_learner("ucon-sfda")

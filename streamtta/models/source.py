@@ -47,8 +47,6 @@ class SourceModel:
     """The class names that its library gives. The data may well spell them otherwise."""
     chosen: dict[str, Any] = field(default_factory=dict)
     """The `arguments` and `prompts` that the user or the checkpoint chose."""
-    corrections: tuple[str, ...] = ()
-    recorded: dict[str, Any] | None = None
     made_from: str | None = None
     """The digest to use if some weights were computed here, and so vary in their last bits."""
 

@@ -32,10 +32,10 @@ def random_flip(images: Tensor) -> Tensor:
     return torch.where(chance(images, 0.5).view(-1, 1, 1, 1), images.flip(3), images)
 
 
-def random_resized_crop(images: Tensor, size: Size, min_area: float, retry: bool = False) -> Tensor:
-    """A box of `min_area` to all of the image, with sides from 3:4 to 4:3, resized to `size`."""
+def random_resized_crop(images: Tensor, size: Size, min_area: float) -> Tensor:
+    """Cut a box of `min_area` to all of the image, with sides from 3:4 to 4:3, and resize it."""
     height, width = images.shape[2:]
-    box_height, box_width = (_retried_box if retry else _fitted_box)(images, min_area)
+    box_height, box_width = _random_box(images, min_area)
     rows = _resampling(uniform(images) * (height - box_height), box_height, height, size[0])
     columns = _resampling(uniform(images) * (width - box_width), box_width, width, size[1])
     return _transform(images, rows, columns)
@@ -59,18 +59,8 @@ def random_affine(images: Tensor, degrees: float, shift: float, zoom: float, fil
     return F.grid_sample(images, grid, padding_mode=fill, align_corners=False)
 
 
-def _fitted_box(images: Tensor, min_area: float) -> tuple[Tensor, Tensor]:
-    """Every area is as likely as any other, and the shape is drawn among those that fit."""
-    height, width = images.shape[2:]
-    area = uniform(images, min_area, 1) * height * width
-    narrowest = (area / height**2).log().clamp(min=math.log(3 / 4))
-    widest = (width**2 / area).log().clamp(max=math.log(4 / 3))
-    aspect = narrowest.lerp(widest, uniform(images)).exp()
-    return (area / aspect).sqrt().clamp(max=height), (area * aspect).sqrt().clamp(max=width)
-
-
-def _retried_box(images: Tensor, min_area: float) -> tuple[Tensor, Tensor]:
-    """As torchvision draws it, in ten attempts. Large boxes fit less often, and so are rarer."""
+def _random_box(images: Tensor, min_area: float) -> tuple[Tensor, Tensor]:
+    """Draw a box as torchvision does, in ten attempts, so that large ones are rarer."""
     height, width = images.shape[2:]
     box_height = images.new_full((len(images),), min(height, width * 4 / 3))
     box_width = images.new_full((len(images),), min(width, height * 4 / 3))

@@ -46,7 +46,6 @@ class Views:
         light: bool = False,
         jitter: tuple[float, float, float, float] = MOCO_JITTER,
         *,
-        torchvision_crop: bool = False,
         equalise: bool = False,
     ) -> Tensor:
         """MoCo v2's view: a flip, a resized crop, colour jitter, grey and blur.
@@ -55,16 +54,13 @@ class Views:
             images: uint8, (batch, 3, height, width).
             light: Crop the centre instead, as is usual on corruption benchmarks.
             jitter: The largest changes of brightness, contrast, saturation and hue.
-            torchvision_crop: Draw the crop as torchvision does, which favours smaller ones.
             equalise: Also turn by up to 2 degrees and equalise a fifth, as UCon-SFDA does.
         """
         images = self._flipped(images)
         if light:
             view = self.plain(images)
         else:
-            view = geometry.random_resized_crop(
-                _as_floats(images), self.size, 0.2, torchvision_crop
-            )
+            view = geometry.random_resized_crop(_as_floats(images), self.size, 0.2)
         view = colour.random_grey(colour.jitter_colours(view, Jitter(*jitter), 0.8), 0.2)
         if equalise:
             view = geometry.random_affine(view, degrees=2, shift=0, zoom=0, fill="zeros")

@@ -58,7 +58,7 @@ class ViewOptions(FlipOptions):
         return view
 
     def strong(self, views: Views, images: Tensor) -> Tensor:
-        return views.strong(images, self.strong_view == "light", torchvision_crop=True)
+        return views.strong(images, self.strong_view == "light")
 
     @property
     def prediction_mode(self) -> Literal["eval", "batch"]:

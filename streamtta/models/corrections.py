@@ -1,1 +1,0 @@
-CLASS_NAMES = "classes matched by name"
