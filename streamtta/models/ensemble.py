@@ -1,4 +1,4 @@
-"""Several networks that answer as one, as RMT's student and teacher do."""
+"""This module lets several networks answer as one, as RMT's student and teacher do."""
 
 from collections.abc import Iterable, Sequence
 
@@ -18,7 +18,7 @@ def members_of(network: nn.Module) -> list[nn.Module]:
 
 
 def with_weights(network: nn.Module, members: Sequence[dict[str, Tensor]]) -> nn.Module:
-    """One copy of `network` for each set of weights, as one model."""
+    """Return one copy of `network` for each set of weights, as one model."""
     copies = [private_copy(network) for _ in members]
     for copy, weights in zip(copies, members, strict=True):
         state = copy.state_dict()  # it carries the layers' versions

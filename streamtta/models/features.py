@@ -1,4 +1,4 @@
-"""A network's head: what turns its features into logits. All before it is the encoder."""
+"""This module finds a network's head, which turns its features into logits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ _PRODUCTS = (F.linear, torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__,
 
 
 class Head:
-    """Finds the head in a trial, and from then on notes the features that it is given.
+    """It finds the head in a trial, and from then on notes the features that the head is given.
 
     `features` names a layer whose output to take as the features instead.
     """
@@ -57,7 +57,7 @@ class Head:
         return nn.ModuleList(self.layers) if len(self.layers) > 1 else next(iter(self.layers), None)
 
     def run(self, network: nn.Module, inputs: Tensor) -> tuple[Any, Tensor | None]:
-        """The network's output, and the features. Those of two heads stand side by side."""
+        """Return the network's output, and the features. Those of two heads stand side by side."""
         if self._inline_width and not self._tapped:
             with _LastProduct(self.outputs) as product:
                 return network(inputs), product.features
@@ -67,7 +67,7 @@ class Head:
         return output, torch.cat(flat, 1) if len(flat) > 1 else next(iter(flat), None)
 
     def weights(self, width: int) -> Tensor | None:
-        """(outputs, width), if the head has such a matrix. Two heads are taken to be averaged."""
+        """Return the head's matrix as (outputs, width), if it has one. Two heads are averaged."""
         found = [getattr(*self._matrix)] if self._matrix else list(map(_weights_of, self.layers))
         if not found:
             return None
@@ -90,7 +90,7 @@ class Head:
 
 
 class _LastProduct(TorchFunctionMode):
-    """For a head that is no layer, but a matrix product written out in `forward`."""
+    """It notes the features of a head that is a matrix product written out in `forward`."""
 
     def __init__(self, outputs: int) -> None:
         super().__init__()
@@ -127,7 +127,7 @@ def _note_output(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -
 
 
 def _pooled(values: Tensor, channels_last: bool) -> Tensor:
-    """Averaged over the positions, if they are maps or tokens."""
+    """Average maps or tokens over their positions."""
     if values.ndim <= 2:
         return values
     if channels_last or values.ndim == 3:

@@ -1,4 +1,4 @@
-"""The networks that neither timm nor torchvision has."""
+"""This module defines the networks that neither timm nor torchvision has."""
 
 from collections import OrderedDict
 

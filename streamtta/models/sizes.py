@@ -1,4 +1,4 @@
-"""Networks that were built for one size of image, as vision transformers are."""
+"""This module lets a network built for one size of image, such as a ViT, take another."""
 
 import inspect
 import math
@@ -31,7 +31,7 @@ def _take_size(network: nn.Module, size: Size) -> bool:
 
 
 def stored_size(network: nn.Module, weights: dict[str, Tensor]) -> Size | None:
-    """The square size of image that the weights' position embeddings were made for."""
+    """Return the square size of image that the weights' position embeddings were made for."""
     patches = next((m for m in network.modules() if isinstance(m, nn.Conv2d)), None)
     for name, embeddings in weights.items():
         if patches and "pos" in name and embeddings.ndim == 3:

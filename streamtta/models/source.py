@@ -199,7 +199,7 @@ def _published(settings: Model) -> SourceModel:
         network, published = architectures.published(arch, settings.arguments)
     return SourceModel(
         network,
-        _resolved(settings, published),
+        _resolved(settings, architectures.at_own_size(published, network)),
         arch,
         arguments=settings.arguments | architectures.unstored_arguments(network),
         labels=huggingface.labels_of(network),
@@ -243,7 +243,9 @@ def _stored(checkpoint: Checkpoint, path: Path, settings: Model) -> SourceModel:
         arch, replace(checkpoint, arguments=chosen), path, size, settings.weights
     )
     if checkpoint.published:
-        preprocessing = _resolved(settings, checkpoint.published)
+        preprocessing = _resolved(
+            settings, architectures.at_own_size(checkpoint.published, network)
+        )
     elif saved is None:
         retrained = not isinstance(network, huggingface.Logits)
         preprocessing = _resolved(settings, published, retrained)

@@ -36,11 +36,11 @@ def test_a_crop_of_the_whole_area_is_a_resize():
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (40, 90)])
-def test_retried_crops_have_the_areas_of_torchvision(shape):
+def test_crops_have_the_areas_of_torchvision(shape):
     image = torch.zeros(1, 1, *shape)
     boxes = [RandomResizedCrop.get_params(image, (0.2, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
     theirs = torch.tensor([height * width for _, _, height, width in boxes]) / image.numel()
-    ours = torch.mul(*geometry._retried_box(image.expand(20000, -1, -1, -1), 0.2)) / image.numel()
+    ours = torch.mul(*geometry._random_box(image.expand(20000, -1, -1, -1), 0.2)) / image.numel()
     levels = torch.tensor([0.1, 0.5, 0.9])
     torch.testing.assert_close(ours.quantile(levels), theirs.quantile(levels), atol=0.02, rtol=0)
 
