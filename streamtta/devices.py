@@ -2,9 +2,10 @@
 
 import logging
 import os
+import re
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -18,25 +19,67 @@ _GENERATOR_LOCK = threading.RLock()  # torch has one default generator for the w
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """Left out: a CUDA GPU if there is one."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name is None and not gpus and torch.cuda.device_count():
-        _warn_of_unusable_gpu()
-    try:
-        device = torch.device(name or ("cuda" if gpus else "cpu"))
-    except RuntimeError:
-        raise InputError(f"unknown device {name!r}; choose cpu, cuda, cuda:N or mps") from None
+    """Return the device of this name. Without one, it is a CUDA GPU if torch can use one."""
+    if name is None:
+        if usable_gpus():
+            return choose_device("cuda")
+        if torch.cuda.device_count():
+            _warn_of_unusable_gpu()
+        return torch.device("cpu")
+    device = parse_device(name)
+    gpus = _gpu_count() if device.type == "cuda" else 0
     counts = {"cpu": 1, "cuda": gpus, "mps": int(torch.mps.is_available())}
     if (device.index or 0) >= counts.get(device.type, 0):
         raise InputError(f"torch finds no device {name!r} here; try --device cpu")
-    return device
+    if not gpus or len(usable := usable_gpus()) == gpus or device.index in usable:
+        return device
+    if usable and device.index is None:
+        return torch.device("cuda", usable[0])
+    raise InputError(
+        f"torch {torch.__version__} has no code for the GPU {name!r} ({device_name(device)}); "
+        "install a build of torch that supports it, or choose another --device"
+    )
+
+
+def parse_device(name: str | torch.device) -> torch.device:
+    """Read a device's name, without asking whether this machine has it."""
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        raise InputError(f"unknown device {name!r}; choose cpu, cuda, cuda:N or mps") from None
+
+
+def usable_gpus() -> list[int]:
+    """Return the numbers of the CUDA GPUs for which this build of torch has code."""
+    return [number for number in range(_gpu_count()) if _has_code_for(number)]
+
+
+def _gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _has_code_for(gpu: int) -> bool:
+    """Machine code (`sm`) runs on later GPUs of its generation, and PTX on any later GPU."""
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if not built:  # ROCm names its GPUs otherwise
+        return True
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return any(
+        int(version) <= 10 * major + minor and (kind == "compute" or int(version) // 10 == major)
+        for kind, version in built
+    )
+
+
+def current_device(device: torch.device) -> AbstractContextManager[object]:
+    """Make a GPU the current one, where streams, kernels and `.cuda()` go by default."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 @cache
 def _warn_of_unusable_gpu() -> None:
     log.warning(
         f"this machine has a GPU that torch {torch.__version__} cannot use, so the CPU does the "
-        "work; check that the driver suits torch's CUDA version"
+        "work; check that this build of torch suits the GPU and its driver"
     )
 
 
@@ -49,8 +92,8 @@ def usable_cores() -> int:
 
 
 def default_workers(device: torch.device) -> int:
-    """On the CPU, more loading threads would only take cores from the network."""
-    return 1 if device.type == "cpu" else min(usable_cores(), 8)
+    """On the CPU, the workers take turns with the network on its cores."""
+    return min(torch.get_num_threads() if device.type == "cpu" else usable_cores(), 8)
 
 
 def synchronize(device: torch.device) -> None:
@@ -84,6 +127,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
     kind = device.type if accelerators else "cuda"
     with (
         _GENERATOR_LOCK,
+        current_device(device),
         torch.random.fork_rng(accelerators, device_type=kind),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -95,8 +139,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
-            with torch.cuda.device(device):  # `torch.manual_seed` would seed the other GPUs too
-                torch.cuda.manual_seed(seed)
+            torch.cuda.manual_seed(seed)  # `torch.manual_seed` would seed the other GPUs too
         elif device.type == "mps":
             torch.mps.manual_seed(seed)
         yield
@@ -135,7 +178,25 @@ def arithmetic(device: torch.device, precision: str, deterministic: bool) -> Ite
             setattr(cudnn, name, value)
         if flags and not tf32:  # or they would follow a wider setting of the caller's
             cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
-        if deterministic and not torch.are_deterministic_algorithms_enabled():
-            undo.callback(torch.use_deterministic_algorithms, False)
-            torch.use_deterministic_algorithms(True, warn_only=True)
+        with _deterministic_algorithms() if deterministic else nullcontext():
+            yield
+
+
+@contextmanager
+def _deterministic_algorithms() -> Iterator[None]:
+    """Allow only algorithms that repeat exactly, and stop at an operation that has none."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
         yield
+    except RuntimeError as error:
+        operation, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if not found:
+            raise
+        raise InputError(
+            f"torch has no deterministic algorithm for {operation} on this device; use another "
+            "--device, or set `deterministic: false`"
+        ) from None
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)

@@ -46,8 +46,8 @@ def check_output(
         if path.stat().st_size == 0 or is_ours(path):
             return
     raise InputError(
-        f"{path} exists, and is not an earlier output of this command; move or delete it, or "
-        "write somewhere else"
+        f"{path} exists, and is not an earlier output of this command. It would be overwritten, "
+        "so move or delete it, or write somewhere else"
     )
 
 
@@ -94,6 +94,21 @@ def atomic_folder(path: Path, private: bool = False) -> Iterator[Path]:
         staged.mkdir(0o700 if private else 0o777)
         yield staged
         _replace(target, staged)
+
+
+@contextmanager
+def withdrawn(paths: Iterable[Path]) -> Iterator[None]:
+    """Delete outdated outputs. Those that are written again inside keep their links and modes."""
+    targets = [path.resolve() for path in paths if path.is_file()]
+    modes = {target: stat.S_IMODE(target.stat().st_mode) for target in targets}
+    for target in targets:
+        target.unlink(missing_ok=True)
+    try:
+        yield
+    finally:
+        for target, mode in modes.items():
+            with suppress(FileNotFoundError, PermissionError):
+                target.chmod(mode)
 
 
 def remove_partial_files(folder: Path) -> None:

@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from functools import partialmethod
 
 import pytest
@@ -5,8 +6,10 @@ import torch
 from torch import nn
 
 import streamtta
-from streamtta import devices
+from streamtta import InputError, devices
+from streamtta.launch.processes import _placed
 from streamtta.learners.trial import random_batch, tiny_network
+from streamtta.runs.job import Job
 
 pytestmark = pytest.mark.device
 
@@ -62,3 +65,64 @@ def test_compiled_learners_share_a_process_and_heed_new_hooks(monkeypatch):
     first.register_forward_hook(lambda _, __, maps: 0 * maps)
     logits = compiled.step(images).logits
     torch.testing.assert_close(logits, logits[:1].expand_as(logits))
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Stand in for GPUs. Fill the list with their compute capabilities."""
+    capabilities = []
+    for name, stand_in in {
+        "is_available": lambda: True,
+        "device_count": lambda: len(capabilities),
+        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90a", "compute_120"],
+        "get_device_capability": capabilities.__getitem__,
+        "get_device_name": lambda _: "Stand-in",
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    return capabilities
+
+
+def test_a_gpu_that_this_torch_has_no_code_for_is_skipped(gpus):
+    gpus += [(6, 1), (8, 6), (7, 0), (13, 0)]
+    assert [str(devices.choose_device(name)) for name in (None, "cuda", "cuda:3")] == [
+        "cuda:1",
+        "cuda:1",
+        "cuda:3",
+    ]
+    with pytest.raises(InputError, match=r"no code for the GPU 'cuda:2' \(Stand-in\)"):
+        devices.choose_device("cuda:2")
+    job = Job(None, None, 0, "bn", 0, {}, None)
+    assert [_placed(job, slot, 3).device for slot in range(3)] == ["cuda:1", "cuda:3", "cuda:1"]
+    gpus[:] = [(6, 1)]
+    assert str(devices.choose_device(None)) == "cpu"
+    gpus[:] = [(7, 5)]
+    assert str(devices.choose_device(None)) == "cuda"
+
+
+def test_a_run_is_done_with_its_gpu_as_the_current_one(gpus, scenario, monkeypatch):
+    gpus += [(8, 0), (8, 0)]
+    events = []
+
+    @contextmanager
+    def current(device):
+        events.append(str(device))
+        yield
+        events.append("restored")
+
+    monkeypatch.setattr(torch.cuda, "device", current)
+    monkeypatch.setattr("streamtta.launch.run.execute", lambda *_: events.append("run"))
+    streamtta.run(scenario, device="cuda:1")
+    assert events[-3:] == ["cuda:1", "run", "restored"]
+
+
+def test_deterministic_is_deterministic_or_an_error():
+    torch.use_deterministic_algorithms(True, warn_only=True)  # as a caller may have it
+    try:
+        with (
+            pytest.raises(InputError, match="no deterministic algorithm for put_ on this device"),
+            devices.arithmetic(torch.device("cpu"), "fp32", deterministic=True),
+        ):
+            torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+        assert torch.is_deterministic_algorithms_warn_only_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)

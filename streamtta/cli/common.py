@@ -20,9 +20,13 @@ class Commands(click.Group):
         log = logging.getLogger("streamtta")
         log.handlers, log.propagate = [_Messages()], False
         log.setLevel(logging.INFO)
+        arguments = list(ctx.args)
         usual = signal.signal(signal.SIGTERM, lambda *_: _stop("Stopped.", 143))
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            error.message = _without_secrets(error.message, arguments)
+            raise
         except InputError as error:
             _stop(f"error: {error}", 2)
         except RunsFailedError as error:
@@ -40,19 +44,40 @@ class Commands(click.Group):
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Through sys.stderr as it is now, which a progress bar redirects to above itself.
-        print("warning: " * (record.levelno > logging.INFO) + record.getMessage(), file=sys.stderr)
+        print(
+            "warning: " * (record.levelno > logging.INFO) + _safe(record.getMessage()),
+            file=sys.stderr,
+        )
 
 
 def _stop(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
+    print(_safe(message), file=sys.stderr)
     sys.exit(status)
+
+
+def _safe(message: str) -> str:
+    """Remove the secrets of URLs, and escape the characters that would steer a terminal."""
+    # These come late, since `--help` should import nothing heavy.
+    from streamtta.results.text import printable
+    from streamtta.shards.urls import redact
+
+    return "\n".join(map(printable, redact(message).split("\n")))
+
+
+def _without_secrets(message: str, arguments: list[str]) -> str:
+    """Clean one of click's messages, which may quote an argument that is a malformed URL."""
+    from streamtta.shards.urls import public
+
+    for argument in arguments:
+        message = message.replace(argument, public(argument))
+    return _safe(message)
 
 
 def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     pairs = [setting.partition("=") for setting in given]
     for key, equals, _ in pairs:
         if not (key and equals):
-            raise click.BadParameter(f"{key!r} is not of the form KEY=VALUE")
+            raise click.BadParameter(f"'{key}' is not of the form KEY=VALUE")
     return {key.strip(): value for key, _, value in pairs}
 
 

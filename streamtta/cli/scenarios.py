@@ -27,7 +27,9 @@ _SLURM_OPTIONS = ("partition", "gpus", "cpus", "minutes", "memory_gb", "account"
 @click.option("--jobs", type=POSITIVE, metavar="N", help="Runs at once.")
 @click.option("--cluster", type=click.Choice(["slurm"]), help="Submit a job array, and wait.")
 @click.option("--partition", metavar="NAME", help="Slurm: the partition.")
-@click.option("--gpus", type=click.IntRange(0, 1), metavar="0|1", help="Slurm: GPUs per run (0).")
+@click.option(
+    "--gpus", type=click.IntRange(0, 1), metavar="0|1", help="Slurm: GPUs per run (1 for cuda)."
+)
 @click.option("--cpus", type=POSITIVE, metavar="N", help="Slurm: cores per run (1).")
 @click.option("--time", "minutes", type=POSITIVE, metavar="MINUTES", help="Slurm: limit (240).")
 @click.option("--memory", "memory_gb", type=POSITIVE, metavar="GB", help="Slurm: memory per run.")

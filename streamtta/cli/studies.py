@@ -47,7 +47,7 @@ def tune(scenario: str, out: str, by: str, **options: Any) -> None:
     from rich.console import Console
 
     from streamtta.results.report.formats import print_table
-    from streamtta.studies.choices import choice_tables
+    from streamtta.studies.tuning import choice_tables
 
     cluster = scenarios.take_cluster(options)
     points = streamtta.tune(scenario, out, by=by, cluster=cluster, **options)

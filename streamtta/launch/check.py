@@ -20,6 +20,7 @@ from streamtta.launch.preflight import plan_jobs
 from streamtta.launch.run import default_out
 from streamtta.launch.sanity import SEGMENTS, try_source
 from streamtta.launch.statistics import warn_of_batch_statistics
+from streamtta.results.outputs import check_figure_path
 from streamtta.results.plots.figures import save_figure
 from streamtta.results.plots.timeline import draw_timeline
 from streamtta.results.report.formats import print_table
@@ -59,6 +60,8 @@ def check(
     Timeline, seed 0
     ...
     """
+    if draw is not None:
+        check_figure_path(Path(draw))
     cache, where = ExperimentCache(model, device), choose_device(device)
     jobs = [
         each.job for each in plan_jobs(scenario, overrides, plugins, default_out(scenario), cache)
@@ -84,7 +87,7 @@ def _timeline(experiment: Experiment, seed: int) -> Table:
     data, rows = experiment.data, []
     for segment in islice(plan.segments(data, seed), SEGMENTS):
         entry, size = segment.entry, data.size_of(segment.entry)
-        order = entry.order or data.stream.order
+        order = data.order_of(entry)
         classes = order if isinstance(order, str) else order.name
         if imbalance := entry.imbalance or data.stream.imbalance:
             classes += f", imbalance {imbalance.ratio:g}"
@@ -104,10 +107,7 @@ def _memory(jobs: list[Job], cache: ExperimentCache) -> str:
         batch_size = max(min(rules.batch_size, experiment.data.size or 10**6), rules.gather or 1)
         recipe = job.recipe(experiment, torch.device("cpu"))
         with recipe.seeded("check"):
-            if needed := estimate_memory(recipe, experiment.loader.size, batch_size):
-                estimates[job.label] = needed
-    if not estimates:
-        return "cannot be estimated for these learners"
+            estimates[job.label] = estimate_memory(recipe, experiment.loader.size, batch_size)
     most = max(estimates, key=estimates.__getitem__)
     if estimates[most] > machine_memory():
         log.warning(f"{most} needs more memory than this machine has; lower its `batch_size`")

@@ -1,4 +1,4 @@
-"""How much memory a run needs. A learner is built on torch's `meta` device, which takes none."""
+"""This module estimates the memory that a run needs."""
 
 import os
 from dataclasses import replace
@@ -18,6 +18,7 @@ def machine_memory() -> int:
 
 
 def refuse_absurd_state(recipe: Recipe, size: tuple[int, int]) -> None:
+    """Stop before a state is allocated that this machine cannot hold. The caller then builds it."""
     learner = _on_meta(recipe, size)
     if learner is not None and (needed := _state_bytes(learner)) > machine_memory():
         raise InputError(
@@ -26,10 +27,10 @@ def refuse_absurd_state(recipe: Recipe, size: tuple[int, int]) -> None:
         )
 
 
-def estimate_memory(recipe: Recipe, size: tuple[int, int], batch_size: int) -> int | None:
-    """In bytes, roughly: the state, its copies, the optimiser's, and one pass's activations."""
+def estimate_memory(recipe: Recipe, size: tuple[int, int], batch_size: int) -> int:
+    """Return rough bytes for the state, its copies, the optimiser's and one pass's activations."""
     if (learner := _on_meta(recipe, size)) is None:
-        return None
+        learner = recipe.build_learner(recipe.classifier(size), quietly=True)
     copies = 1 + recipe.rules.may_reset + bool(recipe.rules.guard)
     trained = sum(each.nbytes for each in learner.parameters() if each.requires_grad)
     layers = _activation_bytes(recipe.classifier(size))
@@ -53,10 +54,15 @@ def _activation_bytes(model: Classifier) -> list[int]:
 
 
 def _on_meta(recipe: Recipe, size: tuple[int, int]) -> Learner | None:
+    """Build the learner on torch's `meta` device, whose tensors take no memory and hold no values.
+
+    A learner that needs values cannot be built there. It is then built on the CPU, which raises
+    any fault that is real.
+    """
     recipe = replace(recipe, device=torch.device("meta"))
     try:
         return recipe.build_learner(recipe.classifier(size), quietly=True)
-    except Exception:  # a plugin need not work there, and a real fault shows on the real device
+    except Exception:
         return None
 
 

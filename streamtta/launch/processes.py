@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from streamtta.devices import choose_device, usable_cores
+from streamtta.devices import choose_device, usable_cores, usable_gpus
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.plugins import load_plugins
 from streamtta.runs.execute import Failure, Listener, Update, execute
@@ -65,9 +65,11 @@ def run_in_processes(
 
 
 def _placed(job: Job, slot: int, slots: int) -> Job:
+    """Give a slot its share of the cores, and a GPU of its own unless the user has named one."""
     device = choose_device(job.device)
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", slot % torch.cuda.device_count())
+    if device.type == "cuda" and str(job.device or "cuda") == "cuda":
+        gpus = usable_gpus()
+        device = torch.device("cuda", gpus[slot % len(gpus)])
     return replace(job, device=str(device), threads=max(usable_cores() // slots, 1))
 
 
@@ -79,6 +81,8 @@ def _work(pickled: bytes, plugins: tuple[Path, ...], sender: Connection) -> None
     with suppress(KeyboardInterrupt):
         load_plugins(plugins)  # a live model's class may come from one
         job = pickle.loads(pickled)
+        if (device := torch.device(job.device)).type == "cuda":
+            torch.cuda.set_device(device)  # or every process would also take memory on GPU 0
         cache = ExperimentCache(job.network)
         logging.disable(logging.WARNING)  # the parent has opened the same data, and has warned
         with suppress(Exception):  # `execute` meets it again, and reports it

@@ -6,6 +6,7 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from streamtta.results.text import printable
 from streamtta.runs.execute import Update
 
 
@@ -39,7 +40,7 @@ class Bars:
         error = "" if update.error_rate is None else f"error {update.error_rate:.1%}"
         if update.run not in self._tasks:
             self._tasks[update.run] = self._bars.add_task(
-                update.run, total=update.total, completed=update.done, error=error
+                printable(update.run), total=update.total, completed=update.done, error=error
             )
         self._bars.update(self._tasks[update.run], completed=update.done, error=error)
 

@@ -2,25 +2,27 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet as pq
 from torch import nn
 
-from streamtta.devices import choose_device, device_name
+from streamtta.devices import choose_device, current_device, device_name
 from streamtta.errors import InputError, RunsFailedError
 from streamtta.evaluate.experiment import ExperimentCache
-from streamtta.files import PathLike
+from streamtta.files import PathLike, check_output, withdrawn
 from streamtta.launch.conflicts import settle_conflicts
 from streamtta.launch.preflight import Planned, plan_jobs
 from streamtta.launch.processes import run_in_processes
 from streamtta.launch.progress import Bars
+from streamtta.launch.sanity import refuse_permuted_labels
 from streamtta.launch.slurm import Slurm, run_on_slurm
-from streamtta.results.metrics.labels import warn_of_permuted_run
+from streamtta.results.outputs import is_figure, is_verdicts
 from streamtta.results.store.folder import Results
-from streamtta.results.store.runs import find_runs, read_run
+from streamtta.results.store.runs import read_run
 from streamtta.results.store.tables import write_table
 from streamtta.runs.execute import Failure, execute
 from streamtta.runs.job import Job
@@ -68,23 +70,39 @@ def run(
     folder = Path(default_out(scenario) if out is None else out)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; results need a folder")
+    summaries = {
+        folder / "domains.parquet": has_columns("learner", "seed", "segment", "domain", "errors"),
+        folder / "verdicts.parquet": is_verdicts,
+        folder / "error.png": is_figure,
+    }
+    for path, is_ours in summaries.items():
+        check_output(path, is_ours)
     if cluster is None:  # a login node has none of the cluster's GPUs
         log.info(f"Running on {device_name(choose_device(device))}")
     cache = ExperimentCache(model, None if cluster else device)
     planned = plan_jobs(scenario, overrides, plugins, folder.absolute(), cache)
+    refuse_permuted_labels([plan.job for plan in planned], cache, None if cluster else device)
     settle_conflicts(planned, folder, overwrite, [redo] if isinstance(redo, str) else list(redo))
     todo = [replace(job, device=device, network=model) for job in unfinished(planned)]
     if len(todo) < len(planned):
         log.info(f"{len(planned) - len(todo)} of {len(planned)} runs have finished already")
 
-    for name in ("verdicts.parquet", "domains.parquet", "error.png") if todo else ():
-        (folder / name).unlink(missing_ok=True)  # new runs outdate them
-
-    failures = run_jobs(todo, cache, jobs, cluster, progress)
-    results = _gather(folder)
+    with withdrawn(summaries if todo else []):  # new runs outdate them
+        failures = run_jobs(todo, cache, jobs, cluster, progress)
+        results = _gather(folder)
     if failures:
         raise error_for(failures, len(planned))
     return results
+
+
+def has_columns(*names: str) -> Callable[[Path], bool]:
+    """Make a test for `check_output` that knows one of our Parquet tables by its columns."""
+
+    def test(path: Path) -> bool:
+        with path.open("rb") as file:
+            return set(names) <= set(pq.read_schema(file).names)
+
+    return test
 
 
 def default_out(scenario: ScenarioLike) -> Path:
@@ -120,7 +138,12 @@ def _dispatch(
         return run_on_slurm(todo, cluster, jobs)
     if len(todo) > 1 and jobs and jobs > 1:
         return run_in_processes(todo, jobs, bars.show)
-    return ((job, execute(job, bars.show, cache)) for job in todo)
+    return ((job, _execute_here(job, cache, bars)) for job in todo)
+
+
+def _execute_here(job: Job, cache: ExperimentCache, bars: Bars) -> Failure | None:
+    with current_device(choose_device(job.device)):
+        return execute(job, bars.show, cache)
 
 
 def _draw(folder: Path) -> None:
@@ -134,10 +157,6 @@ def _gather(folder: Path) -> Results:
     if len(domains := results.domains()):
         write_table(folder / "domains.parquet", domains)
         _draw(folder)
-    for run in find_runs(folder):
-        if run.finished and run.record.settings.method == "source":
-            warn_of_permuted_run(run)
-            break
     return results
 
 

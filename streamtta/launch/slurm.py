@@ -1,7 +1,8 @@
-"""`--cluster slurm`: the runs as one job array, through submitit."""
+"""`--cluster slurm`: submit the runs as job arrays, through submitit."""
 
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from streamtta.devices import usable_cores
+from streamtta.devices import parse_device, usable_cores
 from streamtta.errors import InputError
 from streamtta.results.store.runs import read_run
 from streamtta.runs.execute import Failure, execute
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _MAX_TIMEOUTS = 100
 _POLL_SECONDS = 30
+_USUAL_ARRAY_SIZE = 1001
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Slurm:
 
     Args:
         partition: By default the cluster's own.
-        gpus: 0 or 1.
+        gpus: 0 or 1. By default it is 1 if the device is `cuda`, and else 0.
         cpus: Cores.
         minutes: The time limit.
         memory_gb: By default the cluster's own.
@@ -41,7 +43,7 @@ class Slurm:
     """
 
     partition: str | None = None
-    gpus: int = 0
+    gpus: int | None = None
     cpus: int = 1
     minutes: int = 240
     memory_gb: int | None = None
@@ -81,6 +83,39 @@ def _requeue_if_only_warned() -> None:
 def run_on_slurm(
     jobs: list[Job], slurm: Slurm, at_once: int | None
 ) -> Iterator[tuple[Job, Failure | None]]:
+    """Submit an array and wait for it. If the runs need several, one follows the other."""
+    slurm = replace(slurm, gpus=_gpus_for(jobs[0].device, slurm.gpus))
+    if not shutil.which("sbatch"):
+        raise InputError("there is no `sbatch` here; run this on the cluster's login node")
+    size = _largest_array()
+    for start in range(0, len(jobs), size):
+        yield from _run_array(jobs[start : start + size], slurm, at_once)
+
+
+def _gpus_for(name: str | None, gpus: int | None) -> int:
+    if name is None or (device := parse_device(name)).type != "cuda":
+        return gpus or 0
+    if gpus == 0:
+        raise InputError(f"--device {name} needs a GPU, and --gpus 0 asks Slurm for none")
+    if device.index:
+        raise InputError(f"Slurm gives each run one GPU, so there is no {name}; use --device cuda")
+    return gpus or 1
+
+
+def _largest_array() -> int:
+    """Return how many tasks the cluster allows in an array. It is 1 where arrays are off."""
+    command = ["scontrol", "show", "config"]
+    try:
+        config = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    except FileNotFoundError:
+        return _USUAL_ARRAY_SIZE
+    limits = re.findall(r"(?:MaxArraySize|max_array_tasks)\s*=\s*(\d+)", config)
+    return max(min(map(int, limits), default=_USUAL_ARRAY_SIZE), 1)
+
+
+def _run_array(
+    jobs: list[Job], slurm: Slurm, at_once: int | None
+) -> Iterator[tuple[Job, Failure | None]]:
     submitted = _submit(jobs, slurm, at_once)
     array, logs = submitted[0].job_id.partition("_")[0], submitted[0].paths.folder
     log.info(f"Waiting for Slurm job {array} ({len(jobs)} runs). Its logs are in {logs}")
@@ -105,10 +140,13 @@ def _submit(jobs: list[Job], slurm: Slurm, at_once: int | None) -> list[Any]:
         import submitit
     except ImportError:
         raise InputError("--cluster slurm needs submitit: install the extra `slurm`") from None
-    if not shutil.which("sbatch"):
-        raise InputError("there is no `sbatch` here; run this on the cluster's login node")
 
-    executor = submitit.SlurmExecutor(jobs[0].out / ".slurm", max_num_timeout=_MAX_TIMEOUTS)
+    # The pickled jobs hold the scenario's URLs with their secrets. submitit writes them with the
+    # usual mode, and again at each requeue, so it is the folder that keeps them private.
+    folder = jobs[0].out / ".slurm"
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    executor = submitit.SlurmExecutor(folder, max_num_timeout=_MAX_TIMEOUTS)
     wanted = {
         "partition": slurm.partition,
         "gpus_per_node": slurm.gpus,

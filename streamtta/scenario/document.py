@@ -1,4 +1,4 @@
-"""One tree from a scenario file, the files that it names, and overrides."""
+"""This module makes one tree from a scenario file, the files that it names, and overrides."""
 
 import json
 import os
@@ -9,19 +9,20 @@ from typing import Any
 
 from streamtta import bundled
 from streamtta.errors import InputError, unknown
-from streamtta.files import PathLike
-from streamtta.scenario.overrides import override, spell_out
+from streamtta.files import PathLike, read_text
+from streamtta.migrate.scenarios import upgrade_scenario
 from streamtta.scenario.templates import expand_templates
 from streamtta.scenario.tree import Node, parse_tree, read_tree
-from streamtta.shards.remote import is_url
+from streamtta.shards.urls import Location, is_url, public
 
 ScenarioLike = PathLike | Mapping[str, Any]
 """A path, the name of a bundled scenario, or what such a file would hold."""
 
 INCLUDABLE = ("stream", "learners", "cases")
+_SUBSET = ("model", "subset")
 _PATHS = (
     ("model", "checkpoint"),
-    ("model", "subset"),
+    _SUBSET,
     ("model", "class_names"),
     ("stream", "root"),
     ("stream", "domains", "*", "keys"),
@@ -41,12 +42,16 @@ class Document:
         """A value is YAML if it is text. Its paths start at the current folder."""
         document = self
         for key, value in overrides.items():
-            where = f"--set {key}"
+            where = f"--set {public(key)}"
             node = (
                 parse_tree(value, where, Path.cwd())
                 if isinstance(value, str)
                 else _from_python(value, where)
             )
+            if key == "learners":
+                node = _with_known_learners(node, document.tree.child(key))
+            if is_url(key):  # the value is then a part of its query, and must not be shown
+                raise node.error("this is a URL; give KEY=URL, as in --set stream.root=URL")
             document = document.with_value(key, node)
         return document
 
@@ -72,10 +77,13 @@ class Document:
         if stream and isinstance(stream.value, dict) and "root" not in stream.value:
             tree = override(tree, "stream.root", replace(stream, value="."))
         for keys in _PATHS:
-            tree = _with_absolute(tree, keys)
+            if keys != _SUBSET or tree.follow(keys)[0].value != "data":  # that word is no path
+                tree = _with_absolute(tree, keys)
         return tree
 
     def _include(self, node: Node, name: str) -> Node:
+        if is_url(name):
+            raise node.error(f"{public(name)} is a URL; download it, and give the file's path")
         path = Path(_absolute(name, self.bundle or node.folder))
         if not path.is_file():
             raise node.error(f"there is no file {path}")
@@ -86,11 +94,11 @@ def read_document(scenario: ScenarioLike, overrides: Mapping[str, Any]) -> Docum
     if isinstance(scenario, Mapping):
         document = Document(_from_python(scenario, "the scenario"))
     elif (path := Path(scenario).expanduser()).is_file():
-        document = Document(read_tree(path, path.absolute().parent))
+        document = Document(_read_scenario_file(path))
     elif shipped := bundled.scenarios().get(os.fspath(scenario)):
         document = Document(read_tree(shipped, Path.cwd()), shipped.parent)
     elif path.suffix or len(path.parts) > 1:
-        raise InputError(f"there is no scenario file {path}")
+        raise InputError(f"there is no scenario file {public(os.fspath(scenario))}")
     else:
         raise InputError(unknown("scenario", path.name, bundled.scenarios()))
     if not isinstance(document.tree.value, dict):
@@ -103,8 +111,38 @@ def read_arguments_tree(values: Mapping[str, Any], where: str) -> Node:
     return Document(_from_python(values, where)).resolved()
 
 
-def _from_python(value: object, where: str) -> Node:
-    return parse_tree(json.dumps(value, default=str, ensure_ascii=False), where, Path.cwd())
+def files_of(scenario: ScenarioLike) -> list[Path]:
+    """Return the scenario's own file, if it may have one, for `check_output`."""
+    return [] if isinstance(scenario, Mapping) else [Path(scenario).expanduser()]
+
+
+def _read_scenario_file(path: Path) -> Node:
+    """A scenario that `stress` or `tune` wrote is stored data, and is upgraded as it is read."""
+    tree = read_tree(path, path.absolute().parent)
+    upgraded = upgrade_scenario(read_text(path), tree.plain())
+    return tree if upgraded == tree.plain() else _from_python(upgraded, str(path), tree.folder)
+
+
+def _from_python(value: object, where: str, folder: Path | None = None) -> Node:
+    text = json.dumps(value, default=_as_scalar, ensure_ascii=False)
+    return parse_tree(text, where, folder or Path.cwd())
+
+
+def _as_scalar(value: object) -> str:
+    return value.with_secrets if isinstance(value, Location) else str(value)
+
+
+def _with_known_learners(new: Node, old: Node | None) -> Node:
+    """Let each bare name in `new` stand for the scenario's learner of that name, if it has one."""
+    entries = old.value if old and isinstance(old.value, list) else []
+    known = {learner_name(entry): entry for entry in entries}
+
+    def picked(item: Node) -> Node:
+        return known.get(item.value, item) if isinstance(item.value, str) else item
+
+    if isinstance(new.value, list):
+        return replace(new, value=list(map(picked, new.value)))
+    return picked(new)
 
 
 def _is_file_name(key: str, value: str) -> bool:
@@ -127,3 +165,50 @@ def _absolute(path: str, folder: Path) -> str:
     if path.startswith(bundled.DATA_PREFIX):
         return str(bundled.DATA / path.removeprefix(bundled.DATA_PREFIX))
     return path if is_url(path) else os.path.abspath(folder / os.path.expanduser(path))
+
+
+def override(tree: Node, key: str, new: Node) -> Node:
+    """Replace one setting. The dotted `key` picks from a list by number, or a learner by name."""
+    if not key:
+        return new
+    if isinstance(tree.value, list):
+        names = [learner_name(item) for item in tree.value]
+        head, rest = split_key(key, names)
+        if head not in names and not (head.isdecimal() and int(head) < len(names)):
+            raise new.error(
+                unknown("entry", head, [*filter(None, names), *map(str, range(len(names)))])
+            )
+        place = names.index(head) if head in names else int(head)
+        items = list(tree.value)
+        items[place] = override(items[place], rest, new)
+        return replace(tree, value=items)
+    entries = tree.value if isinstance(tree.value, dict) else {}
+    head, rest = split_key(key, list(entries))
+    child = override(entries.get(head, replace(new, value=None)), rest, new)
+    return replace(tree, value=entries | {head: child})
+
+
+def split_key(key: str, names: list[str]) -> tuple[str, str]:
+    """Split a dotted key after its first part. A known name may hold dots itself."""
+    known = [name for name in names if name and f"{key}.".startswith(f"{name}.")]
+    head = max(known, key=len, default=key.partition(".")[0])
+    return head, key[len(head) + 1 :]
+
+
+def learner_name(entry: Node) -> str:
+    named = entry.child("name") or entry.child("method")
+    return named.value if named and isinstance(named.value, str) else ""
+
+
+def spell_out(scenario: Node) -> Node:
+    """Turn each bare name into its mapping, so that an override can add to it."""
+    for key, short_for in ("learners", "method"), ("stream.sequence", "domain"):
+        listed, found = scenario.follow(tuple(key.split(".")))
+        if ".".join(map(str, found)) == key and listed.value is not None:
+            items = listed.value if isinstance(listed.value, list) else [listed]
+            full = [
+                replace(item, value={short_for: item}) if isinstance(item.value, str) else item
+                for item in items
+            ]
+            scenario = override(scenario, key, replace(listed, value=full))
+    return scenario

@@ -5,8 +5,8 @@ import textwrap
 from pathlib import Path
 
 from streamtta import bundled
-from streamtta.errors import InputError, some, unknown
-from streamtta.files import PathLike
+from streamtta.errors import InputError, unknown
+from streamtta.files import PathLike, atomic_write, check_output, holds
 from streamtta.scenario.document import INCLUDABLE
 
 
@@ -15,7 +15,7 @@ def init(name: str = "quickstart", out: PathLike = ".") -> list[Path]:
 
     Args:
         name: A bundled scenario, as `catalog` lists them.
-        out: The folder to write to. No file in it is overwritten.
+        out: The folder to write to. A file in it that differs from the copy is never overwritten.
 
     >>> [path.name for path in streamtta.init("quickstart", "mine")]
     ['quickstart.yaml', 'quickstart-stream.yaml']
@@ -35,9 +35,9 @@ def init(name: str = "quickstart", out: PathLike = ".") -> list[Path]:
     original = source.read_text(encoding="utf-8")
     includes = rf"^({'|'.join(INCLUDABLE)}): (\S+\.yaml)$"
     texts[scenario] = re.sub(includes, localised, original, flags=re.M)
-    if taken := [path for path in texts if path.exists()]:
-        raise InputError(f"{some(taken)} would be overwritten; choose another folder with --out")
-    Path(out).mkdir(parents=True, exist_ok=True)
     for path, text in texts.items():
-        path.write_text(text, encoding="utf-8")
+        check_output(path, holds(rb"\A%b\Z" % re.escape(text.encode())))
+    for path, text in texts.items():
+        with atomic_write(path) as file:
+            file.write(text.encode())
     return list(texts)

@@ -1,27 +1,46 @@
-"""A scenario's points: one for each case, and for each combination of a sweep."""
+"""This module loads a scenario's points: one for each case and each combination of a sweep.
+
+A case is a named pair of a stream and a model, such as a source domain with its targets.
+"""
 
 import math
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from streamtta.scenario.cases import read_cases
-from streamtta.scenario.document import Document, ScenarioLike
+from pydantic import TypeAdapter
+
+from streamtta.errors import InputError, some, unknown
+from streamtta.scenario.document import (
+    Document,
+    ScenarioLike,
+    learner_name,
+    read_document,
+    split_key,
+)
 from streamtta.scenario.messages import located
-from streamtta.scenario.overrides import learner_name, split_key
 from streamtta.scenario.schema import LearnerEntry, Rules, Scenario
+from streamtta.scenario.templates import expand_templates
 from streamtta.scenario.tree import Node
+from streamtta.settings import Name, OneOrMore
+from streamtta.shards.urls import public
 
 MAX_POINTS = 10_000
+
+_CASE_KEYS = ("cases", "case")
+_SETTABLE = ("stream", "model")
+
+Case = dict[str, Node]
+"""Values by their dotted keys."""
 
 
 @dataclass(frozen=True)
 class Point:
     scenario: Scenario
     swept: dict[str, str]
-    """The sweep's settings here, as they were written."""
+    """The sweep's settings here, as they were written, but without the secrets of URLs."""
     tree: Node
     """For telling later errors with their file and line."""
     case: str | None = None
@@ -51,24 +70,27 @@ class Point:
 
 def load_points(scenario: ScenarioLike, overrides: Mapping[str, Any] | None = None) -> list[Point]:
     overrides = overrides or {}
-    cases = read_cases(scenario, overrides)
+    cases = _read_cases(scenario, overrides)
     points = []
     for case, document in cases.items():
         axes = _axes(document.tree.child("sweep"))
         for key in overrides:  # asking for one value means just that one
             axes.pop(key, None)
+        texts = {key: _distinct_texts(values) for key, values in axes.items()}
         for chosen in _combinations(axes, document.tree, MAX_POINTS // len(cases)):
-            points.append(_point(document.without("sweep"), case, chosen))
+            swept = {key: texts[key][repr(value.plain())] for key, value in chosen.items()}
+            points.append(_point(document.without("sweep"), case, chosen, swept))
     return points
 
 
-def _point(document: Document, case: str | None, chosen: dict[str, Node]) -> Point:
+def _point(
+    document: Document, case: str | None, chosen: dict[str, Node], swept: dict[str, str]
+) -> Point:
     for key, value in chosen.items():
         document = document.with_value(key, value)
     resolved = document.resolved()
     with located(resolved):
         settings = Scenario.model_validate(resolved.plain())
-    swept = {key: _as_text(value) for key, value in chosen.items()}
     return Point(settings, swept, resolved, case)
 
 
@@ -113,9 +135,84 @@ def _combinations(axes: dict[str, list[Node]], tree: Node, limit: int) -> Iterat
         yield {key: chosen[key] for key in axes}
 
 
+def _distinct_texts(values: list[Node]) -> dict[str, str]:
+    """Name each of a sweep's values, by its `repr`.
+
+    Values that read alike, such as URLs that differ only in their queries, are numbered. They
+    would otherwise share a label, and only the first would run.
+    """
+    texts, uses = {}, Counter[str]()
+    for value, node in {repr(node.plain()): node for node in values}.items():
+        uses[text := _as_text(node)] += 1
+        texts[value] = f"{text} #{uses[text]}" if uses[text] > 1 else text
+    return texts
+
+
 def _as_text(node: Node) -> str:
     if isinstance(node.value, dict):
         return " ".join(f"{key} {_as_text(child)}" for key, child in node.value.items())
     if isinstance(node.value, list):
         return " ".join(map(_as_text, node.value))
-    return "null" if node.value is None else " ".join(node.value.split())
+    return "null" if node.value is None else " ".join(public(node.value).split())
+
+
+def _read_cases(scenario: ScenarioLike, overrides: Mapping[str, Any]) -> dict[str | None, Document]:
+    """Return the scenario as each chosen case has it. Without cases, its one key is None."""
+    own = {key: value for key, value in overrides.items() if key.partition(".")[0] in _CASE_KEYS}
+    others = {key: value for key, value in overrides.items() if key not in own}
+    whole = read_document(scenario, own)
+    cases = _chosen_cases(_defined_cases(whole.tree), whole.tree)
+    if len(cases) > 1:
+        _refuse_one_value_for_all(cases, others)
+    documents: dict[str | None, Document] = {}
+    for name, case in cases.items():
+        document = whole.without(*_CASE_KEYS)
+        for key, value in case.items():
+            document = document.with_value(key, value)
+        documents[name] = document.with_overrides(others)
+    return documents or {None: whole.without(*_CASE_KEYS).with_overrides(others)}
+
+
+def _defined_cases(scenario: Node) -> dict[str, Case]:
+    if (written := scenario.child("cases")) is None or written.value is None:
+        return {}
+    cases = expand_templates(written)
+    with located(scenario, "cases"):
+        TypeAdapter(dict[Name, dict[str, Any]]).validate_python(cases.plain())
+    assert isinstance(cases.value, dict)
+    return {name: _flattened(case) for name, case in cases.value.items()}
+
+
+def _flattened(case: Node) -> Case:
+    """`model: {checkpoint: x}` is `model.checkpoint: x`, and keeps the model's other settings."""
+    assert isinstance(case.value, dict)
+    values: Case = {}
+    for key, node in case.value.items():
+        if key.partition(".")[0] not in _SETTABLE:
+            raise node.error(f"a case sets only keys of `stream` and `model`, and not {key!r}")
+        if key in _SETTABLE and isinstance(node.value, dict):
+            values |= {f"{key}.{inner}": value for inner, value in node.value.items()}
+        else:
+            values[key] = node
+    return values
+
+
+def _chosen_cases(cases: dict[str, Case], scenario: Node) -> dict[str, Case]:
+    if (choice := scenario.child("case")) is None or choice.value is None:
+        return cases
+    with located(scenario, "case"):
+        names = TypeAdapter(OneOrMore[str]).validate_python(choice.plain())
+        for name in names:
+            if name not in cases:
+                raise InputError(unknown("case", name, cases) if cases else "there are no `cases`")
+    return {name: cases[name] for name in names}
+
+
+def _refuse_one_value_for_all(cases: dict[str, Case], overrides: Mapping[str, Any]) -> None:
+    """One checkpoint in every case would give figures under the names of the others."""
+    for key in overrides:
+        if any(f"{own}.".startswith(f"{key}.") for case in cases.values() for own in case):
+            raise InputError(
+                f"--set {key}: each case has its own; also give --set case=NAME, with one of "
+                f"{some(list(cases))}"
+            )

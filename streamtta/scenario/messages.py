@@ -8,6 +8,7 @@ from pydantic_core import ErrorDetails
 
 from streamtta.errors import InputError, KeyPath
 from streamtta.scenario.tree import Node
+from streamtta.shards.urls import public
 
 _MAX_SHOWN = 10
 _EXPECTED = {
@@ -31,13 +32,16 @@ def located(tree: Node, *keys: str | int) -> Iterator[None]:
         raise InputError(_explain(tree, keys, error.errors())) from None
     except InputError as error:
         if not (at := (*keys, *error.at)):
+            if (message := tree.without_secrets(str(error))) != str(error):
+                raise InputError(message) from None
             raise
         raise InputError(_line(tree, at, str(error))) from None
 
 
 def _line(tree: Node, at: KeyPath, message: str) -> str:
     node, found = tree.follow(at)
-    return ": ".join(filter(None, [node.where, ".".join(map(str, found)), message]))
+    keys = ".".join(public(str(key)) for key in found)
+    return ": ".join(filter(None, [node.where, keys, tree.without_secrets(message)]))
 
 
 def _explain(tree: Node, keys: KeyPath, errors: list[ErrorDetails]) -> str:
@@ -61,6 +65,7 @@ def _message(errors: list[ErrorDetails]) -> str:
         names = [f"`{key}`" if isinstance(key, str) else "a value" for key in missing]
         return f"it lacks {' and '.join(dict.fromkeys(names))}"
     found = errors[0]["input"]
+    found = public(found) if isinstance(found, str) else found  # before it is cut short
     shown = {list: "a list", dict: "keys and values", type(None): "nothing"}.get(type(found))
     expected = " or ".join(dict.fromkeys(map(_expected, errors)))
     return f"expected {expected}, but found {shown or repr(found)[:60]}"

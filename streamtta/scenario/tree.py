@@ -4,6 +4,7 @@ Scalars stay text until a setting gives them a type. So a domain can be called `
 `2e-4` is a number where one is expected.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from streamtta.errors import InputError, KeyPath
 from streamtta.files import read_text
+from streamtta.shards.urls import public, redact
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 40
@@ -54,7 +56,25 @@ class Node:
         return node, tuple(found)
 
     def error(self, message: str) -> InputError:
-        return InputError(f"{self.where}: {message}")
+        return InputError(f"{self.where}: {self.without_secrets(message)}")
+
+    def without_secrets(self, message: str) -> str:
+        """Remove the secrets of the tree's URLs, however malformed, and of any other URL."""
+        for text in sorted(set(secrets_in(self.plain())), key=len, reverse=True):
+            for spelling in text, repr(text)[1:-1], str(Path(text)):
+                message = message.replace(spelling, public(text))
+        return redact(message)
+
+
+def secrets_in(plain: Any) -> Iterator[str]:
+    """Yield each key and value that is a URL with a login or a query."""
+    if isinstance(plain, dict):
+        plain = [*plain, *plain.values()]
+    if isinstance(plain, list | tuple):
+        for part in plain:
+            yield from secrets_in(part)
+    elif isinstance(plain, str) and public(plain) != plain:
+        yield plain
 
 
 def read_tree(path: Path, folder: Path) -> Node:
@@ -78,8 +98,8 @@ def parse_tree(text: str, where: str, folder: Path) -> Node:
             if error.context_mark
             else ""
         )
-        place = builder.place(error.problem_mark)
-        raise InputError(f"{place}: this is not YAML: {opened}{error.problem}{advice}") from None
+        place, problem = builder.place(error.problem_mark), redact(str(error.problem))
+        raise InputError(f"{place}: this is not YAML: {opened}{problem}{advice}") from None
     except YAMLError as error:
         raise InputError(f"{builder.place(None)}: this is not YAML: {error}") from None
     return Node(None, builder.place(None), folder) if root is None else builder.build(root)
@@ -126,7 +146,7 @@ class _Builder:
                 raise node.error("a key must be a name; put quotes around text that has braces")
             if key.value in own:
                 raise node.error(
-                    f"{key.value!r} is given twice, here and at {own[key.value].where}"
+                    f"{public(key.value)!r} is given twice, here and at {own[key.value].where}"
                 )
             own[key.value] = node
         if merged := own.pop("<<", None):

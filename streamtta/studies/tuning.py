@@ -1,8 +1,11 @@
 """`tune`: choose a point of a sweep for each learner, and write a scenario with those settings."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pyarrow as pa
@@ -12,19 +15,22 @@ from streamtta.files import PathLike
 from streamtta.launch.run import default_out, run
 from streamtta.launch.slurm import Slurm
 from streamtta.results.metrics.groups import Group
+from streamtta.results.metrics.marks import hardly_learnt
 from streamtta.results.metrics.tuning import describe_samples
+from streamtta.results.report.table import Cell, Table
 from streamtta.results.store.runs import Run, find_runs
-from streamtta.scenario.document import ScenarioLike
+from streamtta.scenario.document import ScenarioLike, files_of, split_key
 from streamtta.scenario.load import Point, load_points
-from streamtta.scenario.overrides import split_key
 from streamtta.scenario.schema import Rules
-from streamtta.studies.choices import Row
 from streamtta.studies.criteria import CRITERIA, figures_of
-from streamtta.studies.writing import write_scenario
+from streamtta.studies.writing import check_scenario_output, write_scenario
+
+Row = dict[str, Any]
 
 _COLUMNS = pa.schema(
     {"learner": pa.string(), "point": pa.string(), "chosen": pa.bool_()}
     | {figure: pa.float64() for figure, _ in CRITERIA.values()}
+    | {"hardly_learnt": pa.bool_()}
 )
 
 
@@ -75,12 +81,12 @@ def tune(
 ) -> pa.Table:
     """Run a scenario's sweep, choose a point for each learner, and write the tuned scenario.
 
-    The table that it returns has a row for each point: `learner`, `point`, `chosen`, and the
-    figures `error`, `entropy`, `infomax` and `nuclear-norm`.
+    The table that it returns has a row for each point: `learner`, `point`, `chosen`, the
+    figures `error`, `entropy`, `infomax` and `nuclear-norm`, and `hardly_learnt`.
 
     Args:
         scenario: One with a `sweep` over learners' options or rules, on the tuning stream.
-        out: The YAML file to write.
+        out: The YAML file to write. It replaces no file but one that `tune` wrote.
         by: `labels`, or a criterion that needs none: `entropy`, `infomax` or `nuclear-norm`.
         runs: The folder for the sweep's runs. By default `runs/<the scenario's name>-tuning`.
         overrides, device, plugins, jobs, cluster, overwrite, redo, progress: As for `run`.
@@ -120,7 +126,9 @@ def tune(
     rules = _swept_rules(points[0])  # each learner now has its own
     tuned = {key: value for key, value in points[0].tree.plain().items() if key not in rules}
     comment = f"Tuned by {by}. To grade it on another stream, add --set stream=FILE to `run`."
-    write_scenario(Path(out), tuned | {"learners": [entry for entry, _ in choices]}, comment)
+    write_scenario(
+        Path(out), "tune", tuned | {"learners": [entry for entry, _ in choices]}, comment
+    )
     return pa.Table.from_pylist([row for _, rows in choices for row in rows], _COLUMNS)
 
 
@@ -129,6 +137,13 @@ def _choose(
 ) -> tuple[dict[str, Any], list[Row]]:
     """A learner's entry in the tuned scenario, and its rows of the table that `tune` returns."""
     groups = {name: Group(name, [r for r in runs if r.record.learner == name]) for name in tried}
+    first = next(iter(tried.values()))
+    learner = first.point.scenario.learners[first.number].label
+    if first.settings and any(r.record.version_mark for g in groups.values() for r in g.runs):
+        raise InputError(
+            f"another version of streamtta made some runs of {learner}, so they cannot choose its "
+            f"settings for this one; give --redo {shlex.quote(learner)}, or another --runs"
+        )
     figures = {name: figures_of(group) for name, group in groups.items()}
     best = tried[winner := _best(figures, by)]
     entry, scenario = best.entry, best.point.scenario
@@ -137,10 +152,11 @@ def _choose(
         entry["tuned"] = {"by": by, "chose": best.settings, "points": len(tried), **samples}
     rows = [
         {
-            "learner": scenario.learners[best.number].label,
+            "learner": learner,
             "point": ", ".join(f"{key} {value}" for key, value in candidate.settings.items()),
             "chosen": candidate is best,
             **figures[name],
+            "hardly_learnt": any(map(hardly_learnt, groups[name].runs)),
         }
         for name, candidate in tried.items()
     ]
@@ -150,10 +166,7 @@ def _choose(
 def _check_out(out: Path, scenario: ScenarioLike) -> None:
     if out.suffix.lower() not in (".yaml", ".yml") or out.is_dir():
         raise InputError(f"--out is the tuned scenario, so {out} must be a .yaml file")
-    if not isinstance(scenario, Mapping) and out.resolve() == Path(scenario).expanduser().resolve():
-        raise InputError(
-            f"{out} is the scenario itself, and would lose its sweep; choose another --out"
-        )
+    check_scenario_output(out, "tune", files_of(scenario))
 
 
 def _candidates(points: list[Point]) -> list[dict[str, _Candidate]]:
@@ -191,3 +204,54 @@ def _best(figures: dict[str, dict[str, float | None]], by: str) -> str:
             "the tuning stream has no labels; choose without them, as with --by infomax"
         )
     return best(values, key=values.__getitem__)
+
+
+def choice_tables(points: pa.Table, by: str) -> list[Table]:
+    """Tabulate what `tune` returned: every point, and what each criterion would have chosen."""
+    rows = points.to_pylist()
+    labelled = all(row["error"] is not None for row in rows)
+    return [_points_table(rows, by), *([_loss_table(rows)] if labelled else [])]
+
+
+def _points_table(rows: list[Row], by: str) -> Table:
+    label_free = [figure for figure, _ in CRITERIA.values() if figure != "error"]
+    cells = [
+        [
+            # A table that is split repeats only its first column, so the settings stand there.
+            Cell(f"{row['learner']} ({row['point']})" if row["point"] else row["learner"]),
+            Cell(_remarks(row)),
+            Cell("-" if row["error"] is None else f"{100 * row['error']:.1f}"),
+            *(Cell(f"{row[figure]:.3f}") for figure in label_free),
+        ]
+        for row in rows
+    ]
+    header = ["learner", "", "error, %", *label_free]
+    note = "Error and entropy should be low, and the others high."
+    return Table(f"The sweep on the tuning stream, chosen by {by}", header, cells, 2, note)
+
+
+def _remarks(row: Row) -> str:
+    remarks = {"chosen": row["chosen"] and row["point"], "hardly learnt": row["hardly_learnt"]}
+    return ", ".join(remark for remark, applies in remarks.items() if applies)
+
+
+def _loss_table(rows: list[Row]) -> Table:
+    tried: dict[str, list[Row]] = {}
+    for row in rows:
+        if row["point"]:
+            tried.setdefault(row["learner"], []).append(row)
+    errors = [(learner, _errors_of_choices(points)) for learner, points in tried.items()]
+    if len(errors) > 1:
+        errors.append(("mean", [fmean(c) for c in zip(*(own for _, own in errors), strict=True)]))
+    cells = [
+        [Cell(name), Cell(f"{least:.1f}"), *(Cell(f"{error - least:+.1f}") for error in others)]
+        for name, (least, *others) in errors
+    ]
+    note = "The error of the labels' choice, in %, and the points that each other choice adds."
+    return Table("What choosing without labels loses", ["learner", *CRITERIA], cells, note=note)
+
+
+def _errors_of_choices(points: list[Row]) -> list[float]:
+    return [
+        100 * best(points, key=itemgetter(figure))["error"] for figure, best in CRITERIA.values()
+    ]

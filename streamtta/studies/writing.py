@@ -1,14 +1,21 @@
-"""Writing a scenario as a file that can be run from any folder."""
+"""This module writes the scenarios of `stress` and `tune`, which run from any folder."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ruamel.yaml import YAML, ScalarNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from streamtta import bundled
-from streamtta.files import atomic_write
+from streamtta.files import PathLike, atomic_write, check_output, read_text
+from streamtta.migrate.scenarios import format_1_writer
+from streamtta.scenario.tree import secrets_in
+
+FORMAT = 2
+
+Command = Literal["stress", "tune"]
 
 
 class _Representer(SafeRepresenter):
@@ -24,11 +31,27 @@ class _Representer(SafeRepresenter):
 _Representer.add_representer(str, _Representer.represent_text)
 
 
-def write_scenario(path: Path, scenario: dict[str, Any], comment: str) -> None:
-    """`scenario` is a plain tree whose paths are absolute."""
+def check_scenario_output(path: Path, command: Command, inputs: Iterable[PathLike]) -> None:
+    """Stop unless `path` is new, or is a scenario that `command` wrote and does not read now."""
+
+    def is_ours(path: Path) -> bool:
+        text = read_text(path)
+        return text.startswith(_mark(command)) or format_1_writer(text) == command
+
+    check_output(path, is_ours, inputs)
+
+
+def write_scenario(path: Path, command: Command, scenario: dict[str, Any], comment: str) -> None:
+    """Write a plain tree whose paths are absolute. A URL's secret makes the file private."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer, yaml.sort_base_mapping_type_on_output = _Representer, False  # type: ignore[assignment]
     yaml.width = 100
-    with atomic_write(path) as file:
-        file.write(f"# {comment}\n".encode())
+    if (private := any(secrets_in(scenario))) and path.is_file():
+        path.chmod(0o600)  # its mode may date from when it held no secret
+    with atomic_write(path, private) as file:
+        file.write(f"{_mark(command)}, in format {FORMAT}.\n# {comment}\n".encode())
         yaml.dump(scenario, file)
+
+
+def _mark(command: Command) -> str:
+    return f"# Written by `streamtta {command}`"

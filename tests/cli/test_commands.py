@@ -46,6 +46,33 @@ def test_a_run_without_labels_points_to_ask(scenario, monkeypatch):
     assert "`streamtta ask`" in command(f"run {bare} --out bare")
 
 
+@pytest.mark.parametrize("name", ["error.png", "domains.parquet", "verdicts.parquet"])
+def test_run_keeps_a_file_that_it_did_not_write(scenario, name):
+    mine = write(f"out/{name}", "mine")
+    assert "not an earlier output" in command(f"run {save_scenario(scenario)} --out out", status=2)
+    assert (os.listdir("out"), mine.read_text()) == ([name], "mine")
+
+
+def test_check_keeps_a_picture_that_it_did_not_draw(scenario):
+    photo = write("photo.png", encoded())
+    assert "not an earlier output" in command(f"check {save_scenario(scenario)} --draw {photo}", 2)
+    assert photo.read_bytes() == encoded()
+
+
+def test_more_runs_keep_the_mode_and_the_link_of_the_table(scenario, monkeypatch):
+    monkeypatch.setattr("streamtta.launch.run._draw", lambda *_: None)
+    command(f"run {save_scenario(scenario)} --out out")
+    Path("out/domains.parquet").rename("real.parquet").chmod(0o600)
+    Path("out/domains.parquet").symlink_to("../real.parquet")
+    command("run scenario.yaml --out out --set seeds=[0,1]")
+    assert Path("out/domains.parquet").is_symlink()
+    assert (len(read("real.parquet")), os.stat("real.parquet").st_mode & 0o777) == (4, 0o600)
+
+
+def test_a_message_cannot_steer_the_terminal():
+    assert "no scenario file \\x1b[2J.yaml" in command("run \x1b[2J.yaml", status=2)
+
+
 def test_init_list_and_schema():
     command("init")
     assert "10,000 samples" in command("check quickstart.yaml")

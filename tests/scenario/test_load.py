@@ -160,11 +160,12 @@ def test_the_json_schema_accepts_every_bundled_file_and_finds_a_typo():
 def test_init_copies_an_equal_scenario_and_overwrites_nothing(name):
     copied, stream = streamtta.init(name)
     assert load_points(copied)[-1].scenario == load_points(name)[-1].scenario
+    assert streamtta.init(name) == [copied, stream]
     copied.unlink()
     stream.write_text("mine")
     with pytest.raises(InputError, match="would be overwritten"):
         streamtta.init(name)
-    assert stream.read_text() == "mine"
+    assert stream.read_text() == "mine" and not copied.exists()
 
 
 def test_the_grids_of_different_learners_do_not_multiply():
@@ -175,3 +176,50 @@ def test_the_grids_of_different_learners_do_not_multiply():
     )
     labels = {point.label_for(entry) for point in points for entry in point.scenario.learners}
     assert (len(points), len(labels)) == (2 * 8, 2 * (8 + 6 * 4))
+
+
+def test_a_bare_name_in_an_override_keeps_the_settings_of_that_learner():
+    def options(learners):
+        (point,) = loaded(TEXT, {"learners": learners})
+        return [(entry.label, entry.options) for entry in point.scenario.learners]
+
+    assert options("tent") == [("tent", {"lr": "2e-4"})]
+    assert options("[bn, tent]") == [("bn", {}), ("tent", {"lr": "2e-4"})]
+    assert options("[{method: tent}]") == [("tent", {})]
+
+
+FORMAT_1 = """\
+learners:
+- source
+- method: cng-sfda
+  strong_view: full
+  refresh: epoch
+  tuned: {by: labels, chose: {refresh: epoch}}
+stream:
+  domains: {log: {shards: [log]}}
+  sequence: [{domain: log, samples: 24}]
+"""
+
+
+@pytest.mark.parametrize(
+    ("comment", "order", "is_upgraded"),
+    [
+        ("With classes in runs of 1,000.", "shuffled", True),
+        ("a b loses to the source with no shift. Give `run` this file and -", "shuffled", True),
+        (
+            "Tuned by labels. To grade it on another stream, add --set stream=FILE to `run`.",
+            None,
+            True,
+        ),
+        ("With my own log.", None, False),
+    ],
+)
+def test_only_what_stress_and_tune_wrote_in_format_1_is_upgraded(comment, order, is_upgraded):
+    scenario = loaded(f"# {comment}\n{FORMAT_1}")[0].scenario
+    learner = scenario.learners[1]
+    assert scenario.stream.order == order
+    assert (learner.options, learner.tuned.chose) == (
+        ({"strong_view": "authors"}, {})
+        if is_upgraded
+        else ({"strong_view": "full", "refresh": "epoch"}, {"refresh": "epoch"})
+    )

@@ -4,6 +4,8 @@ import io
 import json
 import re
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
 
@@ -12,16 +14,20 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from click.testing import CliRunner
-from helpers import read, rows, save_scenario, write, write_tar
+from filelock import FileLock
+from helpers import REPOSITORY, read, rows, save_scenario, write, write_tar
 from PIL import Image
+from ruamel import yaml
 
 import streamtta
 from streamtta import InputError, RunsFailedError, stress
 from streamtta.cli import main
 from streamtta.evaluate.experiment import ExperimentCache
+from streamtta.packing.writer import DomainWriter
 from streamtta.results.metrics.intervals import Design, Samples
 from streamtta.results.metrics.stress import ALPHA
 from streamtta.results.metrics.verdict import judge
+from streamtta.results.store.runs import find_runs
 from streamtta.scenario.load import load_points
 from streamtta.stream import plan
 from streamtta.studies.stress.classes import in_runs, long_tailed
@@ -214,6 +220,8 @@ def test_a_log_with_few_labels_plays_them_all_and_has_a_domain_for_each_camera(o
 def test_the_command_finds_a_planted_fault_and_resumes(own):
     own["learners"] = ["source", {"method": "planted", "lifetime": 64}]
     own["stream"]["sequence"] = ["dusk"]
+    # Dusk swaps two classes, so the names must confirm that the labels are in order.
+    own["model"]["class_names"] = str(write("classes.txt", "red\ngreen\nblue\n").absolute())
     only = "as-given,short-domains,long-horizon,no-shift,junk-black"
     command = ["stress", save_scenario(own), "--out", "out", "--samples", "64", "--only", only]
     output = said(CliRunner().invoke(main, command, catch_exceptions=False).output)
@@ -353,3 +361,101 @@ def test_changes_are_refused_or_redone_as_by_run(own, undrawn, caplog):
         stress(own, only="noshift")
     with pytest.raises(InputError, match="a learner besides `source`"):
         stress(own | {"learners": "source"})
+
+
+def test_a_log_keeps_its_order_as_given_and_is_shuffled_where_a_stress_says_so(own):
+    lines = ["path,label,domain"]
+    for n in range(120):
+        write(f"{n}.png", image(n // 20 % 3, n >= 60))
+        lines.append(f"{n}.png,{n // 20 % 3},{'gate' if n >= 60 else 'yard'}")
+    streamtta.pack(write("log.csv", "\n".join(lines)), "log")
+    definition = yaml.YAML(typ="safe").load(Path("log/stream.yaml"))
+    definition.pop("order", None)
+    definition["domains"]["clean"] = {"base": "log"}
+    made = stresses(own | {"stream": definition | {"root": "log"}}, 128)
+    assert run_lengths(played(made["as-given"], 120)[1]) == [20] * 6
+    assert run_lengths(played(made["long-horizon"], 240)[1]) == [20] * 12
+    assert max(run_lengths(played(made["mixed-domains"], 2)[0])) < 15
+    for name, level in ("mixed-domains", 2), ("short-domains", 20), ("no-shift", 1):
+        assert max(run_lengths(played(made[name], level)[1])) < 15
+
+
+def test_a_second_command_in_the_folder_waits_for_the_first(own, undrawn, caplog):
+    caplog.set_level("INFO", "streamtta")
+    with ThreadPoolExecutor() as pool, FileLock("out/.lock"):
+        second = pool.submit(stress, own, "out", samples=16, only="junk-black")
+        while "Waiting for another `stress`" not in caplog.text and not second.done():
+            time.sleep(0.01)
+        assert [path.name for path in Path("out").iterdir()] == [".lock"]
+    assert rows(second.result(), "stress", "level") == [("junk-black", 64)]
+
+
+def test_junk_frames_appear_whole_or_not_at_all(own, monkeypatch):
+    def stopped(self, folder, samples):
+        write(folder / "shard-000000.tar", "half")
+        assert not list(Path("inputs").glob("black*"))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DomainWriter, "write", stopped)
+        played(stresses(own)["junk-black"], 64)
+    assert not list(Path("inputs").iterdir())
+    assert played(stresses(own)["junk-black"], 64)[1].count(-1) == 64
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "stress.png",
+        "stress.parquet",
+        "breaks/planted-as-given.yaml",
+        "runs/16-samples/as-given-16/scenario.yaml",
+    ],
+)
+def test_a_file_that_stress_did_not_write_is_kept(own, name):
+    mine = write(f"out/{name}", "mine")
+    with pytest.raises(InputError, match="is not an earlier output"):
+        stress(own, "out", samples=16, only="as-given", search=True)
+    assert mine.read_text() == "mine" and not list(Path("out").rglob("run.json"))
+
+
+def test_seeds_of_an_older_version_are_marked_and_not_pooled(own, undrawn):
+    def again():
+        table = stress(own | {"seeds": [0, 1]}, "out", samples=16, only="as-given")
+        return table["condition"].to_pylist()
+
+    assert again() == ["the stream as given"]
+    for name, remark in ("as-given-16", "1 of 2 seeds"), ("as-given-16-seed-1", "older version"):
+        run = find_runs(Path("out/runs/16-samples", name))[-1]
+        older = dict.fromkeys(run.record.behaviour, 0)
+        run.record.model_copy(update={"behaviour": older}).write(run.folder)
+        assert again() == [f"the stream as given [{remark}]"]
+
+
+def test_a_condition_that_would_grade_the_source_data_is_skipped(scenario, undrawn, capsys):
+    scenario |= {"source_data": {"domain": "c"}, "learners": ["bn", "eata"]}
+    table = stress(scenario, "out", samples=64, only="as-given,no-shift")
+    assert ("eata", "as-given") in rows(table, "learner", "stress")
+    assert [
+        row for row in rows(table, "learner", "stress", "level") if row[1:] == ("no-shift", 1)
+    ] == [("bn", "no-shift", 1)]
+    assert "for eata: no shift would be graded on its `source_data`" in said(
+        capsys.readouterr().out
+    )
+
+
+def test_a_folder_of_format_1_resumes_and_its_scenarios_still_run():
+    shutil.copytree(REPOSITORY / "tests/released/8e4625a", ".", dirs_exist_ok=True)
+    trial = Path("stress/runs/24-samples/small-batches-4")
+    written = (trial / "scenario.yaml").read_text().replace("/tmp/fixture", str(Path.cwd()))
+    replayed = streamtta.run(write("old.yaml", written), "replayed", plugins=["tiny.py"])
+    assert (
+        replayed.predictions()["prediction"]
+        == streamtta.load_results(trial).predictions()["prediction"]
+    )
+    shutil.rmtree(trial / "bn")
+    table = stress("stress.yaml", "stress", plugins=["tiny.py"], only="small-batches", samples=24)
+    assert rows(table, "condition", "gain") == [
+        ("batches of 4", pytest.approx(11 / 24)),
+        ("batches of 1", pytest.approx(-1 / 12)),
+    ]

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from scipy.stats import entropy
 
 import streamtta
 from streamtta import InputError, tune
+from streamtta.results.store.runs import find_runs
 from streamtta.scenario.load import load_points
-from streamtta.studies.choices import choice_tables
 from streamtta.studies.criteria import CRITERIA, _Outputs
+from streamtta.studies.tuning import choice_tables
 
 
 @pytest.fixture
@@ -110,6 +112,7 @@ def test_the_criteria_equal_their_definitions():
 def test_the_loss_of_each_criterion_is_against_the_labels_choice():
     figures = {"error": [0.2, 0.25, 0.9], "entropy": [3, 2, 1], "infomax": [1, 2, 0]}
     names = {"learner": ["tent"] * 3, "point": ["a", "b", "c"], "chosen": [True, False, False]}
+    names["hardly_learnt"] = [False] * 3
     _, losses = choice_tables(pa.table(names | figures | {"nuclear-norm": [2, 1, 0]}), "labels")
     assert [cell.text for cell in losses.rows[0]] == ["tent", "20.0", "+70.0", "+5.0", "+0.0"]
 
@@ -121,7 +124,7 @@ def test_the_loss_of_each_criterion_is_against_the_labels_choice():
         ({"sweep": {"stream.order": ["stored", "shuffled"]}}, {}, "stream.order is neither"),
         ({}, {"by": "entrpy"}, "did you mean 'entropy'"),
         ({}, {"out": "runs/tuned"}, "must be a .yaml file"),
-        ({}, {"out": "scenario.yaml"}, "would lose its sweep"),
+        ({}, {"out": "scenario.yaml"}, "is an input of this command"),
     ],
 )
 def test_a_mistake_is_named_before_anything_runs(swept, change, options, message):
@@ -139,3 +142,45 @@ def test_a_stream_without_labels_is_tuned_only_by_a_criterion_that_needs_none(sw
     assert points["error"].null_count == 4
     assert len(choice_tables(points, "infomax")) == 1
     assert load_points("tuned.yaml")[0].scenario.learners[1].tuned.by == "infomax"
+
+
+def test_choosing_learners_of_a_tuned_scenario_keeps_their_settings(swept):
+    tune(swept | {"sweep": {"learners.tent.lr": ["0.25"]}}, "tuned.yaml")
+    assert tuning_row("tuned.yaml", learners="[source, tent]").startswith(
+        " labels | graded samples | lr 0.25"
+    )
+    record = json.loads(Path("out/tent/seed-0/run.json").read_text())
+    assert record["settings"]["options"]["lr"] == 0.25
+
+
+def test_every_part_of_a_split_table_has_the_settings_and_a_mark_is_shown(swept):
+    sweep = {"learners.eata.entropy_margin": ["1e-9", "1"], "learners.eata.similarity_margin": [1]}
+    points = tune(swept | {"learners": ["eata"], "sweep": sweep}, "tuned.yaml")
+    assert points["hardly_learnt"].to_pylist() == [True, False]
+    table, _ = choice_tables(points, "labels")
+    assert ["hardly learnt" in row[1].text for row in table.rows] == [True, False]
+    parts = list(table.split(80))
+    assert len(parts) > 1
+    assert {part.rows[0][0].text for part in parts} == {
+        "eata (entropy_margin 1e-9, similarity_margin 1)"
+    }
+
+
+def test_a_file_that_tune_did_not_write_is_kept(swept):
+    write("mine.yaml", "# Tuned by hand.\nlearners: [tent]\n")
+    with pytest.raises(InputError, match=r"mine\.yaml exists, and is not an earlier output"):
+        tune(swept, "mine.yaml")
+    assert not Path("runs").exists()
+    first_line = "# Tuned by labels. To grade it on another stream, add --set stream=FILE to `run`."
+    tune(swept, write("format-1.yaml", f"{first_line}\nlearners: [tent]\n"))
+    assert len(load_points("format-1.yaml")[0].scenario.learners) == 2
+
+
+def test_runs_of_an_older_version_do_not_choose_for_this_one(swept):
+    tune(swept, "tuned.yaml", runs="runs")
+    run = next(run for run in find_runs(Path("runs")) if run.record.settings.method == "tent")
+    older = dict.fromkeys(run.record.behaviour, 0)
+    run.record.model_copy(update={"behaviour": older}).write(run.folder)
+    with pytest.raises(InputError, match="give --redo tent"):
+        tune(swept, "tuned.yaml", runs="runs")
+    assert len(tune(swept, "tuned.yaml", runs="runs", redo="tent")) == 4

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from streamtta.files import atomic_write
+from streamtta.files import atomic_folder, atomic_write
 from streamtta.packing.items import Item
 from streamtta.packing.writer import DomainWriter, readable
 from streamtta.seeding import rng_for
@@ -56,7 +57,8 @@ class Draft:
 
     def finished(self, sequence: list[Tree]) -> Tree:
         own = self._stream.model_dump(mode="json", include={"root", "unknown"}, exclude_none=True)
-        return own | {"domains": self._domains, "sequence": sequence}
+        # A segment that names no order is shuffled, though a log would play in its own.
+        return own | {"order": "shuffled", "domains": self._domains, "sequence": sequence}
 
     def keep(self, name: str) -> str:
         """One of the user's domains, as it is."""
@@ -87,12 +89,14 @@ class Draft:
         """A domain without labels, so that its frames are learnt from and not graded."""
         height, width = self._size
         folder = self._folder / f"{kind}-{frames}-of-{width}x{height}"
-        if not (folder / manifest.NAME).exists():  # it is written last
+        if not (folder / manifest.NAME).exists():
+            shutil.rmtree(folder, ignore_errors=True)  # without its manifest, it is incomplete
             items = (
                 Item((), f"{kind}-{n}", NO_LABEL, partial(self._frame, kind, n), kind)
                 for n in range(frames)
             )
-            DomainWriter(None, None, frames).write(folder, readable(items, []))
+            with atomic_folder(folder) as staged:
+                DomainWriter(None, None, frames).write(staged, readable(items, []))
         self._domains[name := self._new_name(kind)] = {"shards": str(folder), "unlabelled": True}
         return name
 

@@ -36,6 +36,8 @@ class Break:
     level: int
     verdict: Verdict
     """On the fresh seed. `unclear` if it seemed to lose there too, and it is then no break."""
+    fresh: Trial
+    """The one that gave the verdict."""
     replay: Trial | None
     """One that the learner loses as a whole. None if early gains still outweigh the late losses."""
 
@@ -81,15 +83,15 @@ class _Search:
         gain = yield from self._gain(trial, self._stress.graded(level))
         assert gain is not None
         replay = yield from self._lost_as_a_whole(trial, gain)
-        return Break(self._learner, self._stress, level, judge(gain, ALPHA), replay)
+        return Break(self._learner, self._stress, level, judge(gain, ALPHA), trial, replay)
 
     def _doubt(self, rung: int) -> Steps[Break | None]:
         """Silence about a loss that two seeds hint at would be read as safety."""
-        level = self._ladder[rung]
-        gain = yield from self._gain(self._fresh(rung), self._stress.graded(level))
+        level, trial = self._ladder[rung], self._fresh(rung)
+        gain = yield from self._gain(trial, self._stress.graded(level))
         if gain is None or not _hurts(gain, _SUSPICION):
             return None
-        return Break(self._learner, self._stress, level, judge(gain, ALPHA), None)
+        return Break(self._learner, self._stress, level, judge(gain, ALPHA), trial, None)
 
     def _is_suspect(self, rung: int) -> Steps[bool]:
         level = self._ladder[rung]

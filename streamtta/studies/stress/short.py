@@ -51,7 +51,7 @@ class ShortStream:
         unit = min(self._batch, max(samples // len(written), 1))
         for (entry, _), size, total in zip(written, sizes, totals, strict=True):
             share = max(round(samples * total / sum(totals) / unit), 1) * unit
-            in_runs = (entry.order or self._stream.order) not in ("shuffled", "stored")
+            in_runs = self._data.order_of(entry) not in ("shuffled", "stored")
             whole = sum(sizes) <= samples or (in_runs and not self._is_excerpted(entry))
             cuts.append((entry, size, size if whole else min(size, share)))
         # A stream that is too short goes on, as far as it did itself or its images last.
@@ -59,9 +59,9 @@ class ShortStream:
         return cuts, max(1, min(samples, max(sum(totals), held)) // sum(sizes))
 
     def _cut(self, draft: Draft, entry: Entry, size: int, length: int, seed: int) -> Tree:
-        whole = self._stream.model_dump(
-            mode="json", include={"order", "imbalance"}, exclude_defaults=True
-        )
+        # A derived stream is shuffled, so a segment names only another order.
+        inherited = {"imbalance"} if self._stream.order == "shuffled" else {"imbalance", "order"}
+        whole = self._stream.model_dump(mode="json", include=inherited, exclude_defaults=True)
         cut = whole | entry.model_dump(mode="json", exclude_unset=True, exclude={"repeat"})
         if length < size and self._is_excerpted(entry):
             excerpt = self._excerpt(entry, length, seed)
@@ -77,7 +77,7 @@ class ShortStream:
         """Whether merely asking for fewer samples would lose its order, or its few labels."""
         if is_streamed(self._data) or entry.domain is None:
             return False
-        samples, order = self._data.samples[entry.domain], entry.order or self._stream.order
+        samples, order = self._data.samples[entry.domain], self._data.order_of(entry)
         return (order != "shuffled" or _has_few_labels(samples)) and has_distinct_keys(samples)
 
     def _excerpt(self, entry: Entry, length: int, seed: int) -> Part:

@@ -2,30 +2,33 @@
 
 import logging
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from filelock import FileLock, Timeout
 from rich.console import Console
 
 from streamtta.devices import choose_device, device_name
 from streamtta.errors import InputError, unknown
 from streamtta.evaluate.experiment import ExperimentCache
-from streamtta.files import PathLike, short_folder_name
+from streamtta.files import PathLike, check_output, short_folder_name, withdrawn
 from streamtta.launch.conflicts import mark_for_redoing
 from streamtta.launch.preflight import Planned, plan_jobs
-from streamtta.launch.run import default_out, error_for
+from streamtta.launch.run import default_out, error_for, has_columns
+from streamtta.launch.sanity import refuse_permuted_labels
 from streamtta.launch.slurm import Slurm
-from streamtta.results.metrics.labels import warn_of_permuted_run
 from streamtta.results.metrics.stress import ALPHA, Outcome, Skip
 from streamtta.results.metrics.verdict import judge
+from streamtta.results.outputs import is_figure
 from streamtta.results.plots.figures import save_figure
 from streamtta.results.plots.stress import draw_stress
 from streamtta.results.report.stress import BreakRow, print_stress, stored_stress
 from streamtta.results.store.runs import find_runs
 from streamtta.results.store.tables import write_table
-from streamtta.scenario.document import ScenarioLike
+from streamtta.scenario.document import ScenarioLike, files_of
 from streamtta.scenario.load import load_points
 from streamtta.studies.stress.base import Stress
 from streamtta.studies.stress.conditions import STRESSES
@@ -34,7 +37,7 @@ from streamtta.studies.stress.material import Material, NotApplicableError
 from streamtta.studies.stress.search import Break, find_breaks, trial_at
 from streamtta.studies.stress.subjects import subjects_of
 from streamtta.studies.stress.trials import Runner, together
-from streamtta.studies.writing import write_scenario
+from streamtta.studies.writing import check_scenario_output, write_scenario
 
 log = logging.getLogger(__name__)
 
@@ -91,36 +94,67 @@ def stress(
         log.info(f"Running on {device_name(choose_device(device))}")
     cache = ExperimentCache()
     own = plan_jobs(scenario, overrides, files, folder, cache)  # for its errors and warnings
+    refuse_permuted_labels([plan.job for plan in own], cache, None if cluster else device)
     subjects = subjects_of(load_points(scenario, overrides), cache)
     materials = [Material(subject, samples) for subject in subjects]
     for line in dict.fromkeys(map(str, materials)):
         log.info(line)
     cells, skips = _cells(materials, kinds)
-    runner = Runner(folder.absolute(), cache, files, device, jobs, cluster, overwrite, progress)
-    _redo(runner.out, [redo] if isinstance(redo, str) else list(redo), own)
+    inputs = files_of(scenario)
+    runner = Runner(
+        folder.absolute(), cache, files, device, jobs, cluster, overwrite, progress, inputs
+    )
+    pairs = list(dict.fromkeys((each, learner) for each, _, learner in cells))
+    table_path, picture = folder / "stress.parquet", folder / "stress.png"
+    check_output(table_path, has_columns("learner", "stress", "level", "verdict"))
+    check_output(picture, is_figure)
+    for pair in pairs if search else ():
+        check_scenario_output(_break_path(folder, *pair), "stress", inputs)
 
-    forecast = Forecast(cache, jobs, on_cluster=bool(cluster))
-    if todo := runner.plan(together((trial_at(each, level), who) for each, level, who in cells)):
-        for name in "stress.parquet", "stress.png":  # new runs outdate them
-            (folder / name).unlink(missing_ok=True)
-        then = ", before the search starts" * search
-        log.info(f"The {forecast.worded(todo)}{then}. For less, lower --samples")
-    runner.run(todo)
-    outcomes = _outcomes(runner, cells, skips)
-    write_table(folder / "stress.parquet", table := stored_stress(outcomes, skips))
-    if outcomes:
-        save_figure(draw_stress(outcomes), folder / "stress.png")
-
-    breaks = None
-    if search:
-        log.info("Searching for breaking points, in rounds that each depend on the last")
-        pairs = list(dict.fromkeys((each, learner) for each, _, learner in cells))
-        breaks = _saved(find_breaks(runner, pairs, forecast), pairs, runner, folder)
+    with _one_at_a_time(folder):
+        _redo(runner.out, [redo] if isinstance(redo, str) else list(redo), own)
+        forecast = Forecast(cache, jobs, on_cluster=bool(cluster))
+        wanted = [(trial_at(each, level), who) for each, level, who in cells]
+        todo = runner.plan(together(w for w in wanted if not runner.leaves_no_source_data(*w)))
+        with withdrawn([table_path, picture] if todo else []):  # new runs outdate them
+            if todo:
+                then = ", before the search starts" * search
+                log.info(f"The {forecast.worded(todo)}{then}. For less, lower --samples")
+            runner.run(todo)
+            outcomes = _outcomes(runner, cells, skips)
+            write_table(table_path, table := stored_stress(outcomes, skips))
+            if outcomes:
+                save_figure(draw_stress(outcomes), picture)
+        breaks = None
+        if search:
+            log.info("Searching for breaking points, in rounds that each depend on the last")
+            graded = {(outcome.stress, outcome.learner) for outcome in outcomes}
+            searched = [(each, who) for each, who in pairs if (each.name, who) in graded]
+            found = find_breaks(runner, searched, forecast)
+            # An earlier search may have found what this one has not.
+            with withdrawn(_break_path(folder, *pair) for pair in pairs):
+                breaks = _saved(found, runner, folder)
     learners = [learner for subject in subjects for learner in subject.entries]
     print_stress(Console(), folder, learners, outcomes, skips, breaks)
     if runner.failures:
         raise error_for(runner.failures, len(runner.planned))
     return table
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Wait for another `stress` in the folder, since they share inputs, runs and the table."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        log.info(f"Waiting for another `stress` to finish in {folder}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _chosen(only: str | Iterable[str]) -> list[type[Stress]]:
@@ -166,30 +200,29 @@ def _outcomes(runner: Runner, cells: list[Cell], skips: list[Skip]) -> list[Outc
     for each, level, learner in cells:
         trial, condition = trial_at(each, level), each.describe(level)
         if gain := runner.gain(trial, learner, each.graded(level)):
+            condition += runner.remark(trial, learner)
             outcomes.append(Outcome(learner, each.name, level, condition, judge(gain, ALPHA)))
+        elif runner.leaves_no_source_data(trial, learner):
+            reason = f"{condition} would be graded on its `source_data`; lower --samples"
+            skips.append(Skip(learner, each.name, reason))
         elif runner.runs(trial, learner) and runner.runs(trial, "source"):
             skips.append(Skip(learner, each.name, f"no sample had a label with {condition}"))
         else:
             skips.append(Skip(learner, each.name, f"a run failed with {condition}", failed=True))
-    for each, level, _ in cells[:1]:
-        for run in runner.runs(trial_at(each, level), "source")[:1]:
-            warn_of_permuted_run(run)
     return outcomes
 
 
-def _saved(
-    breaks: list[Break], searched: list[tuple[Stress, str]], runner: Runner, folder: Path
-) -> list[BreakRow]:
-    def path_for(each: Stress, learner: str) -> Path:
-        return folder / "breaks" / f"{short_folder_name(learner)}-{each.name}.yaml"
+def _break_path(folder: Path, each: Stress, learner: str) -> Path:
+    return folder / "breaks" / f"{short_folder_name(learner)}-{each.name}.yaml"
 
-    for pair in searched:  # an earlier search may have found what this one has not
-        path_for(*pair).unlink(missing_ok=True)
+
+def _saved(breaks: list[Break], runner: Runner, folder: Path) -> list[BreakRow]:
     rows = []
     for found in breaks:
         learner, condition, path = found.learner, found.stress.describe(found.level), None
+        condition += runner.remark(found.fresh, learner)
         if trial := found.replay:
-            path, (run,) = path_for(found.stress, learner), runner.runs(trial, learner)
+            path, (run,) = _break_path(folder, found.stress, learner), runner.runs(trial, learner)
             scenario = runner.scenario(trial, [learner], run.record.seed)
             # An unstable learner can magnify the rounding that the number of threads decides.
             scenario["threads"] = run.record.threads
@@ -197,7 +230,8 @@ def _saved(
                 word for file in runner.plugins for word in ("--plugin", str(file))
             )
             advice = f" Give `run` this file and {plugins}" * bool(plugins)
-            write_scenario(path, scenario, f"{learner} loses to the source with {trial}.{advice}")
+            comment = f"{learner} loses to the source with {trial}.{advice}"
+            write_scenario(path, "stress", scenario, comment)
         outcome = Outcome(learner, found.stress.name, found.level, condition, found.verdict)
         rows.append(BreakRow(outcome, path))
     return rows

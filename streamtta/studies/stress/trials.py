@@ -6,7 +6,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from streamtta.adapt.recipe import with_needed_source_data
+from streamtta.errors import InputError
 from streamtta.evaluate.experiment import ExperimentCache
+from streamtta.evaluate.leakage import without_graded_source_images
 from streamtta.files import short_folder_name
 from streamtta.launch.conflicts import settle_conflicts
 from streamtta.launch.preflight import plan_jobs
@@ -17,10 +20,12 @@ from streamtta.results.metrics.stress import gain_over
 from streamtta.results.store.runs import Run, read_run
 from streamtta.runs.execute import Failure
 from streamtta.runs.job import Job, run_folder
+from streamtta.scenario.load import load_points
+from streamtta.scenario.schema import LearnerEntry
 from streamtta.studies.stress.base import Stress
 from streamtta.studies.stress.draft import Draft
 from streamtta.studies.stress.subjects import Subject, Tree
-from streamtta.studies.writing import write_scenario
+from streamtta.studies.writing import check_scenario_output, write_scenario
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ class Runner:
     cluster: Slurm | None
     overwrite: bool
     progress: bool
+    inputs: list[Path]
+    """The user's files, which no written scenario may replace."""
     failures: dict[str, Failure] = field(default_factory=dict)
     planned: set[Path] = field(default_factory=set)
 
@@ -75,15 +82,17 @@ class Runner:
     def plan(self, wanted: Mapping[Trial, list[str]]) -> list[Job]:
         """Write the scenarios, and return the runs that are still to do."""
         todo: list[Job] = []
-        for trial, learners in wanted.items():
-            for seed in trial.seeds:
+        for trial, asked in wanted.items():
+            learners = [learner for learner in asked if not self._fail_early(trial, learner)]
+            for seed in trial.seeds if learners else ():
                 scenario, folder = self.scenario(trial, learners, seed), self.folder(trial, seed)
+                check_scenario_output(folder / "scenario.yaml", "stress", self.inputs)
                 with _quietly():  # the user's own scenario has given the same warnings
                     planned = plan_jobs(scenario, None, (), folder, self.cache)
                 with _quietly() if self.planned else nullcontext():
                     settle_conflicts(planned, folder, self.overwrite, ())
                 if self.planned.isdisjoint(plan.job.folder for plan in planned):
-                    write_scenario(folder / "scenario.yaml", scenario, f"With {trial}.")
+                    write_scenario(folder / "scenario.yaml", "stress", scenario, f"With {trial}.")
                 heading = ", ".join(filter(None, [trial.subject.name, str(trial)]))
                 todo += [
                     replace(job, device=self.device, plugins=self.plugins, heading=f"{heading}: ")
@@ -92,6 +101,30 @@ class Runner:
                 ]
                 self.planned.update(plan.job.folder for plan in planned)
         return todo
+
+    def leaves_no_source_data(self, trial: Trial, learner: str) -> bool:
+        """Tell whether a trial grades so many of the source images that too few remain."""
+        subject = trial.subject
+        entry = LearnerEntry.model_validate(subject.entries[learner])
+        if not (subject.scenario.source_data and with_needed_source_data(entry, None).source_data):
+            return False
+        for seed in trial.seeds:
+            (point,) = load_points(self.scenario(trial, [learner], seed))
+            with _quietly():
+                experiment = self.cache.open(point.scenario)
+            try:
+                without_graded_source_images(experiment, seed)
+            except InputError:
+                return True
+        return False
+
+    def _fail_early(self, trial: Trial, learner: str) -> bool:
+        """Count a run that cannot start as failed, so that a search does not pass it for safe."""
+        if refused := self.leaves_no_source_data(trial, learner):
+            reason = "the search would grade it on its `source_data`; lower --samples"
+            self.failures[f"{trial}: {learner}"] = Failure(reason, bad_input=True)
+            self.planned.update(self._run_folders(trial, learner))
+        return refused
 
     def run(self, todo: list[Job]) -> None:
         self.failures.update(run_jobs(todo, self.cache, self.jobs, self.cluster, self.progress))
@@ -107,11 +140,30 @@ class Runner:
 
     def gain(self, trial: Trial, learner: str, positions: range | None) -> Gain | None:
         """None if a run has failed, or no sample had a label."""
-        ours, theirs = self.runs(trial, learner), self.runs(trial, "source")
-        return gain_over(ours, theirs, positions) if ours and theirs else None
+        if not (pairs := self._comparable(trial, learner)):
+            return None
+        return gain_over([ours for ours, _ in pairs], [theirs for _, theirs in pairs], positions)
+
+    def remark(self, trial: Trial, learner: str) -> str:
+        """Return what to add to a condition if another version of streamtta made some runs."""
+        pairs = self._comparable(trial, learner)
+        remarks = list(dict.fromkeys(filter(None, _version_marks(pairs[0]))))
+        if len(pairs) < len(trial.seeds):
+            remarks.append(f"{len(pairs)} of {len(trial.seeds)} seeds")
+        return f" [{', '.join(remarks)}]" if remarks else ""
+
+    def _comparable(self, trial: Trial, learner: str) -> list[tuple[Run, Run]]:
+        """Pair each seed's run with the source's. Only one version counts, and today's is first."""
+        pairs = list(zip(self.runs(trial, learner), self.runs(trial, "source"), strict=False))
+        newest = min(map(_version_marks, pairs), default=None)
+        return [pair for pair in pairs if _version_marks(pair) == newest]
 
     def _run_folders(self, trial: Trial, learner: str) -> list[Path]:
         return [run_folder(self.folder(trial, seed), learner, seed) for seed in trial.seeds]
+
+
+def _version_marks(runs: Iterable[Run]) -> list[str]:
+    return [run.record.version_mark or "" for run in runs]
 
 
 def together(wanted: Iterable[tuple[Trial, str]]) -> dict[Trial, list[str]]:
