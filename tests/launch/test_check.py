@@ -1,6 +1,7 @@
 """`check` warns of the usual causes of nonsense, and of nothing in a healthy scenario."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import streamtta
 from streamtta import InputError, check
 from streamtta.bundled import DATA
 from streamtta.launch.memory import machine_memory
-from streamtta.results.metrics.labels import renumbering
+from streamtta.launch.sanity import renumbering
 from streamtta.shards.samples import Samples
 
 FASHION = {
@@ -46,11 +47,14 @@ def test_the_quickstart_is_healthy_though_its_corruptions_are_severe(capsys, cap
 
 
 @pytest.mark.parametrize("label", [lambda n: (n + 1) % 10, lambda n: {1: 8, 8: 1}.get(n, n)])
-def test_permuted_labels_are_warned_of_by_check_and_by_run(caplog, label):
-    overrides = repacked(label) | {"learners": "source"}
-    check(FASHION, overrides=overrides)
-    streamtta.run(FASHION, overrides=overrides)
-    assert caplog.text.count("the labels look permuted") == len(caplog.records) == 2
+def test_labels_that_look_permuted_stop_check_and_run_until_the_order_is_confirmed(label):
+    overrides = repacked(label) | {"learners": "bn"}
+    for command in check, streamtta.run:
+        with pytest.raises(InputError, match=r"look permuted.*1 \(trouser\) for"):
+            command(FASHION, overrides=overrides)
+    assert not list(Path().glob("runs/*/*"))
+    overrides["model.class_names"] = list("abcdefghij")
+    assert len(streamtta.run(FASHION, overrides=overrides).predictions()) == 320
 
 
 def test_a_renumbering_is_found_and_a_bad_model_is_not_taken_for_one():
@@ -64,6 +68,7 @@ def test_a_renumbering_is_found_and_a_bad_model_is_not_taken_for_one():
         assert not renumbering(labels, labels // 2 * 2)
     for _ in range(50):
         assert not renumbering(rng.integers(10, size=320), rng.integers(10, size=320))
+        assert not renumbering(rng.integers(2, size=20), rng.integers(2, size=20))
 
 
 def test_a_wrong_normalisation_is_warned_of(caplog):

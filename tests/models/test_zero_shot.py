@@ -182,7 +182,36 @@ def test_listed_classes_are_matched_with_the_shards(saved):
         results = streamtta.run(scenario(saved, **more) | {"record": "logits"}, f"out{len(more)}")
         return torch.tensor(results.predictions()["logits"].to_pylist())
 
-    close(predictions(class_names=["sea lion", "cat", "dog"]), predictions())
+    close(predictions(class_names=["sea lion", "cat", "dog"]), predictions()[:, [2, 0, 1]])
+    for names, labels in (
+        (["sea lion", "cat", "dog"], [1, 2, 0]),
+        (["cat", "tench", "sea"], [0, 1, 2]),
+    ):
+        batch = next(streamtta.batches(scenario(saved, class_names=names)))
+        assert [batch.labels[batch.keys.index(f"{NAMES[n]}/{n}")] for n in range(3)] == labels
+
+
+def test_classes_that_get_the_same_tokens_are_refused(saved):
+    shutil.copytree(saved / "clip", "uncased")
+    tokenizer = tokenizers.Tokenizer.from_file("uncased/tokenizer.json")
+    tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    tokenizer.save("uncased/tokenizer.json")
+    model = {"checkpoint": "uncased", "prompts": "a {}", "class_names": ["Cat", "dog", "cat"]}
+    with pytest.raises(InputError, match="cannot tell 'Cat' from 'cat'"):
+        streamtta.Adapter(model, "source")
+
+
+def test_a_log_does_not_choose_the_classes(saved):
+    log = write("log.csv", "path,label\ncat/0.png,cat\nsea_lion/2.png,sea_lion")
+    streamtta.pack(log, "log", images=saved / "raw/photos")
+    streamtta.pack(
+        log, "listed", images=saved / "raw/photos", classes=write("c.txt", "\n".join(NAMES))
+    )
+    with pytest.raises(InputError, match="a log may show only some of the classes"):
+        streamtta.batches({"stream": "log/stream.yaml", "model": settings(saved)})
+    for folder, more in ("log", {"class_names": NAMES}), ("listed", {}):
+        given = {"stream": f"{folder}/stream.yaml", "model": settings(saved, **more)}
+        assert next(streamtta.batches(given)).labels.tolist() == [0, 2]
 
 
 @pytest.mark.parametrize(
@@ -190,7 +219,6 @@ def test_listed_classes_are_matched_with_the_shards(saved):
     [
         ({"prompts": "a photo"}, "needs {} where"),
         ({"prompts": "a a a a a a a a {}"}, "has 10 tokens, and the limit is 8"),
-        ({"prompts": None}, "`class_names` needs `prompts`"),
         ({"prompts": None, "class_names": None}, "for a zero-shot one, set `prompts`"),
         ({"class_names": None}, "list them in the model's `class_names`"),
         ({"checkpoint": "frozen.pt"}, "a folder from `save_pretrained`"),

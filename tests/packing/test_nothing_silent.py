@@ -2,13 +2,13 @@
 
 import io
 import json
+import logging
 import os
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -48,7 +48,7 @@ def played(folder="out"):
 
 @pytest.mark.parametrize("layout", ["folders", "strings", "declared"])
 @pytest.mark.parametrize(("order", "of_2"), [(None, 4), ("alphabetical", 4), ("numeric", 2)])
-def test_numbered_classes_have_two_orders(layout, order, of_2, caplog):
+def test_numbered_classes_have_two_orders(layout, order, of_2):
     names = sorted(map(str, range(12)))
     if layout == "folders":
         write_images(*(f"d/{name}/a.png" for name in names))
@@ -57,14 +57,11 @@ def test_numbered_classes_have_two_orders(layout, order, of_2, caplog):
     pack("d", "out", class_order=order)
     samples = Samples(["out"], ".")
     assert samples.labels[names.index("2")] == samples.class_names.index("2") == of_2
-    both = ["order numeric" in text and "order alphabetical" in text for text in caplog.messages]
-    assert both == [True] * (order is None)
+    assert samples.settled is (order is not None)
 
 
-def test_numeric_order_keeps_each_folders_own_number(caplog):
+def test_numeric_order_keeps_each_folders_own_number():
     write_images("d/1/a.png", "d/2/a.png", "d/5/a.png", "e/c10/a.png", "e/c9/a.png")
-    pack("d", "ranks")
-    assert "'1' gets label 0" in caplog.text
     pack("d", "own", class_order="numeric", first_label=1)
     assert labels_by_key("own") == {"1/a": 0, "2/a": 1, "5/a": 4}
     pack("e", "natural", class_order="numeric")
@@ -74,27 +71,25 @@ def test_numeric_order_keeps_each_folders_own_number(caplog):
 def test_healthy_folders_get_no_warning(caplog):
     write_images(*(f"d/{domain}/{name}/a.PNG" for domain in "xy" for name in "012"))
     write_images("d/.DS_Store", "d/x/0/Thumbs.db", "d/x/0/._a.PNG", "d/x/0/@eaDir/a/thumb.jpg")
+    write("d/README.md", "text"), write("d/x/0/a.xml", "<a/>"), write("d/x/0/a.CR2", "raw")
     assert pack("d", "out") == {"x": 3, "y": 3}
     assert len(played()) == 2
     assert not caplog.records
 
 
-def test_rare_suffixes_are_packed_and_what_is_left_out_is_named(caplog):
-    write_images("d/a/photo.jpe", "d/a/b.JFIF", "d/a/x.jpg/c.png", "d/a/.hidden.png")
-    write_images("d/a/scan.dcm", "d/a/bare", *(f"d/a/{n}.xmp" for n in range(9)))
-    os.mkdir("d/0empty")
+def test_whatever_may_be_an_image_is_packed_or_stops_the_packing(caplog):
+    caplog.set_level(logging.INFO, "streamtta")
+    write_images("d/a/photo.jpe", "d/a/b.JFIF", "d/a/x.jpg/c.png", "d/a/.hidden.png", "d/a/bare")
+    for name in "scan.dcm", "LICENSE", *(f"{n}.xmp" for n in range(9)):
+        write(f"d/a/{name}", "no image")
     os.symlink("..", "d/a/loop")
     os.symlink("self", "d/a/self")
-    pack("d", "out", depth=0)
-    assert list(labels_by_key("out")) == ["a/b_JFIF", "a/photo_jpe", "a/x_jpg/c"]
-    for said in "12 of the files", "scan.dcm", "a/bare", ".hidden.png", "a/loop", "in d/0empty":
+    with pytest.raises(InputError, match=r"cannot read 1 of the images.*\n.*scan\.dcm"):
+        pack("d", "out", depth=0)
+    pack("d", "out", depth=0, skip_unreadable=True)
+    assert list(labels_by_key("out")) == ["a/b_JFIF", "a/bare", "a/photo_jpe", "a/x_jpg/c"]
+    for said in "11 of the files", "scan.dcm", "a/LICENSE", ".hidden.png", "a/loop":
         assert said in caplog.text
-
-
-def test_a_folder_below_each_class_is_not_taken_for_the_class_in_silence(caplog):
-    write_images("d/n01/images/a.png", "d/n02/images/a.png")
-    pack("d", "out")
-    assert "just the class 'images'" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "GIF", "PNG", "WEBP"])
@@ -107,34 +102,35 @@ def test_further_frames_are_named(kind, caplog):
     assert played()[0].images.unique().tolist() == [10]
 
 
-def test_pack_records_a_pixel_range(caplog):
-    levels = np.arange(256).reshape(16, 16)
-    Image.fromarray(np.uint16(levels * 16)).save(write("d/a/1.png", b""))
-    pack("d", "dark")
-    assert "--pixel-range 0 4095" in caplog.text
-    caplog.clear()
-    pack("d", "out", pixel_range=(0, 4095))
-    assert (played()[0].images.numpy() == levels).all()
-    assert not caplog.records
-    assert Samples(["out"], ".").digest != Samples(["dark"], ".").digest
-    with pytest.raises(InputError, match="higher one"):
-        pack("d", "other", pixel_range=(5, 5))
-
-
-def test_a_data_sets_root_has_a_domain_for_each_split(caplog):
+def test_each_split_of_a_data_set_is_a_domain(caplog):
     for name in "train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001":
         write_table(f"hub/data/{name}.parquet", [0, 1], ["cat", "dog"])
     write_images("hub/assets/figure.png", "hub/.gitattributes")
-    assert pack("hub", "out") == pack("hub/data", "by", domain_column="split")
-    assert [(batch.domains[0], len(batch.keys)) for batch in played()] == [
-        ("test", 2),
-        ("train", 4),
-    ]
-    assert "merged" not in caplog.text
-    os.remove("hub/data/train-00001-of-00002.parquet")
-    assert pack("hub/data", "all") == {"all": 4}
-    assert "the splits test, train are merged" in caplog.text
-    assert "lacks 1 of the 2 files train-*" in caplog.text
+    sizes = {"test": 2, "train": 4}
+    assert pack("hub", "out") == pack("hub/data", "by", domain_column="split") == sizes
+    assert pack("hub/data", "folder") == pack(sorted(Path("hub/data").iterdir()), "files") == sizes
+    assert [(batch.domains[0], len(batch.keys)) for batch in played()] == list(sizes.items())
+    assert pack(sorted(Path("hub/data").glob("train*")), "one") == {"one": 4}
+    assert not caplog.records
+
+
+def test_splits_in_a_column_or_beside_a_column_of_domains_are_kept_apart():
+    table = write_table("t.parquet", [0, 1, 0], split=["train", "test", "train"])
+    assert pack(table, "out") == {"train": 2, "test": 1}
+    files = [write_table(f"{name}.parquet", [0, 1], domain=["x", "y"]) for name in ("val", "test")]
+    assert list(pack(files, "both")) == ["val-x", "val-y", "test-x", "test-y"]
+
+
+def test_a_data_sets_predictions_are_not_taken_for_its_labels():
+    described = {"info": {"features": {"predicted": {"names": ["cat", "dog"]}}}}
+    table = pa.table({"image": [encoded()], "predicted": [1]})
+    pq.write_table(
+        table.replace_schema_metadata({"huggingface": json.dumps(described)}), "t.parquet"
+    )
+    with pytest.raises(InputError, match="say with --label-column"):
+        pack("t.parquet", "out")
+    pack("t.parquet", "out", unlabelled=True)
+    assert played()[0].labels.tolist() == [-1]
 
 
 def test_subsets_are_domains_too():
@@ -154,6 +150,7 @@ def test_subsets_are_domains_too():
     ],
 )
 def test_samples_without_a_label_are_packed_as_such(values, names, caplog):
+    caplog.set_level(logging.INFO, "streamtta")
     pack(write_table("t.parquet", values, names), "out")
     assert played()[0].labels.tolist() == [1, -1, 0]
     assert "1 samples without a label" in caplog.text
@@ -173,27 +170,30 @@ def test_two_classes_of_one_name_keep_their_numbers():
     assert played()[0].labels.tolist() == [0, 1, 2]
 
 
-def test_first_label_holds_for_tables_too(caplog):
-    pack(write_table("t.parquet", [1, 2]), "kept", depth=1)
-    assert "--first-label 1" in caplog.text
-    assert "--depth has no effect" in caplog.text
-    pack("t.parquet", "out", first_label=1)
-    assert played()[0].labels.tolist() == [0, 1]
+def test_labels_from_1_are_settled_by_a_flag_or_by_the_list_of_classes():
+    pack(write_table("t.parquet", [1, 2]), "out", first_label=1)
+    pack("t.parquet", "listed", classes=write("two.txt", "cat\ndog"))
+    assert played()[0].labels.tolist() == played("listed")[0].labels.tolist() == [0, 1]
+    with pytest.raises(InputError, match="say which with --first-label"):
+        pack("t.parquet", "unclear", classes=write("three.txt", "cat\ndog\nowl"))
 
 
-def test_repeated_lines_and_keys_are_named(caplog):
-    write_images("a.png", "a.jpg")
-    pack(write("list.txt", "a.png 0\na.png 1\na.jpg -1"), "out")
-    assert labels_by_key("out") == {"a": 0, "a~2": 1, "a~3": -1}
-    assert "lists a.png more than once" in caplog.text
-    assert "a~2, a~3" in caplog.text
+def test_an_option_that_would_be_ignored_is_refused():
+    with pytest.raises(InputError, match="--depth does not apply to Parquet files"):
+        pack(write_table("t.parquet", [0, 1]), "out", depth=1)
 
 
-def test_packing_tars_checks_nshards(caplog):
-    write_tar("d/0.tar", {"a.png": encoded(), "a.cls": b"0"})
-    write("d/nshards.txt", "2")
-    pack("d", "out")
-    assert "says 2 shards, but 1 are there" in caplog.text
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("cat/a.png 0\n./cat/a.png 1", "list.txt:2 gives ./cat/a.png the label 1, and list.txt:1"),
+        ("cat/a.png 0\ncat/a.png 0", "list.txt:2 repeats list.txt:1"),
+        ("dog/a.png 0\ncat/a.png 1", "gives dog/a.png the label 0, but with --classes 'dog' is 1"),
+    ],
+)
+def test_a_list_that_repeats_or_contradicts_itself_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        pack(write("list.txt", text), "out", classes=write("classes.txt", "cat\ndog"))
 
 
 def test_the_stream_runs_whatever_the_domains_are_called():

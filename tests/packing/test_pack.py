@@ -1,5 +1,8 @@
 import json
 import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import webdataset
-from helpers import encoded, pixels, write, write_tar
+from helpers import REPOSITORY, encoded, pixels, write, write_tar
 
 import streamtta
 from streamtta import InputError, pack
@@ -158,3 +161,29 @@ def test_shards_must_match_what_pack_recorded():
         contents("out")
     with pytest.raises(InputError, match="holds 1 samples, but `pack` wrote 2"):
         contents("out/shard-000000.tar")
+
+
+KILLED = """
+import os, signal, streamtta
+from streamtta.shards.manifest import Manifest
+Manifest.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+streamtta.pack("d", "packed/out")
+"""
+
+
+def test_a_killed_pack_leaves_no_output_and_the_next_clears_what_it_left():
+    write_images("d/a/1.png", "d/b/1.png")
+    env = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    assert subprocess.run([sys.executable, "-c", KILLED], env=env).returncode == -signal.SIGKILL
+    assert list(Path("packed").glob(".*/out/shard-000000.tar"))
+    assert not Path("packed/out").exists()
+    pack("d", "packed/out")
+    assert os.listdir("packed") == ["out"]
+
+
+def test_a_new_folder_is_private_and_one_that_the_user_made_keeps_its_mode():
+    write_images("d/a/1.png", "d/b/1.png")
+    os.mkdir("shared")
+    os.chmod("shared", 0o755)
+    pack("d", "new"), pack("d", "shared")
+    assert [os.stat(name).st_mode & 0o777 for name in ("new", "shared")] == [0o700, 0o755]
