@@ -11,7 +11,7 @@ from torch import Tensor
 from streamtta.devices import seeded
 from streamtta.errors import InputError, under
 from streamtta.evaluate.classes import map_without_model, match_classes, settings_to_open
-from streamtta.evaluate.experiment import ExperimentCache
+from streamtta.evaluate.experiment import ExperimentCache, first_sizes
 from streamtta.evaluate.loading import load_tasks
 from streamtta.evaluate.schedule import plain_tasks
 from streamtta.models.source import open_model, preprocessing_for
@@ -85,6 +85,7 @@ def batches(
         with under("model"), seeded(cpu, 0):  # building a network draws random numbers
             wanted = settings_to_open(model, [data])
             opened = open_model(wanted) if model.checkpoint or model.arch else None
+            opened = opened and opened.for_images(first_sizes(data))
             sizing = opened.preprocessing if opened else preprocessing_for(model, Preprocessing())
         with under("stream"):
             size = image_size(data, sizing)

@@ -1,6 +1,6 @@
 """A scenario's data and model, opened and checked against each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from streamtta.stream.definition import Stream
 from streamtta.stream.domains import DomainCache
 from streamtta.stream.labels import ClassMap
 from streamtta.stream.loader import Loader, image_size
+from streamtta.vision.decode import size_of
 
 T = TypeVar("T")
 
@@ -36,6 +37,13 @@ class Experiment:
     def class_names(self) -> tuple[str, ...] | None:
         """Return the names of the model's outputs, in whose numbering everything is graded."""
         return self.class_map.names
+
+
+def first_sizes(data: StreamData) -> Iterator[set[tuple[int, int]]]:
+    """Yield the sizes among each domain's first readable images."""
+    for samples in data.packed.values():
+        sizes = (size_of(samples.read(number).image) for number in range(samples.reach(16)))
+        yield set(filter(None, sizes))
 
 
 class ExperimentCache:
@@ -73,6 +81,7 @@ class ExperimentCache:
             key = settings.model_dump_json(exclude_unset=True)
             model = self._once("model", key, lambda: open_model(settings, self.network))
         with under("stream"):
+            model = model.for_images(first_sizes(data))  # probes must not change the model
             size = image_size(data, model.preprocessing)
         with under("model"):
             model, mapping, classes = match_classes(model, scenario.model, size, every)

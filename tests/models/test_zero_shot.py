@@ -141,6 +141,7 @@ def test_every_learner_but_bn_learns_and_leaves_the_text_alone(saved, family):
         if not kind.__module__.startswith("streamtta."):
             continue
         short = {key: value for key, value in SHORT.items() if key in kind.Options.model_fields}
+        short |= {"entropy_margin": 1} if name == "dpcore" else {}
         try:
             learner = kind(source.classifier((16, 16)), kind.Options(**short))
         except InputError:

@@ -196,6 +196,16 @@ def test_a_list_that_repeats_or_contradicts_itself_is_refused(text, message):
         pack(write("list.txt", text), "out", classes=write("classes.txt", "cat\ndog"))
 
 
+def test_a_folder_that_lacks_some_of_its_files_is_refused():
+    write_tar("d/0.tar", {"a.png": encoded(), "a.cls": b"0"})
+    write("d/nshards.txt", "2")
+    with pytest.raises(InputError, match="says 2 shards, but 1 were found"):
+        pack("d", "out")
+    write_table("hub/train-00000-of-00002.parquet", [0, 1])
+    with pytest.raises(InputError, match="lacks 1 of the 2 files train-"):
+        pack("hub", "out")
+
+
 def test_the_stream_runs_whatever_the_domains_are_called():
     names = ["a\xa0b", "a b", "~", "~root", "each", "<<", "null", "1e3", "$x", "{a,b}", "[a]*", " "]
     names += ["Ж" * 100, "x" * 200, "x" * 201, LATIN, "a\nb", "a: #b", "stream.yaml", "pipe:x", "="]

@@ -165,8 +165,8 @@ def test_shards_must_match_what_pack_recorded():
 
 KILLED = """
 import os, signal, streamtta
-from streamtta.shards.manifest import Manifest
-Manifest.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+from streamtta.packing.writer import DomainWriter
+DomainWriter.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 streamtta.pack("d", "packed/out")
 """
 
@@ -175,7 +175,7 @@ def test_a_killed_pack_leaves_no_output_and_the_next_clears_what_it_left():
     write_images("d/a/1.png", "d/b/1.png")
     env = os.environ | {"PYTHONPATH": str(REPOSITORY)}
     assert subprocess.run([sys.executable, "-c", KILLED], env=env).returncode == -signal.SIGKILL
-    assert list(Path("packed").glob(".*/out/shard-000000.tar"))
+    assert list(Path("packed").glob(".*/out"))
     assert not Path("packed/out").exists()
     pack("d", "packed/out")
     assert os.listdir("packed") == ["out"]
