@@ -71,7 +71,7 @@ def check_url(url: Location) -> None:
         )
     try:
         parts = urlsplit(url.with_secrets)
-        is_sound = bool(parts.hostname) and parts.port != 0
+        is_sound = bool(parts.hostname) and (url.scheme in STORES or parts.port != 0)
     except ValueError:
         is_sound = False
     if not is_sound:
