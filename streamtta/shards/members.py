@@ -15,7 +15,7 @@ _IF_UNLABELLED = "; if it is meant to have no label, give the domain `unlabelled
 
 
 def split_member(name: str) -> tuple[str, str]:
-    """A member's key and extension. The key ends at the first dot of the base name."""
+    """Return a member's key and extension. The key ends at the first dot of the base name."""
     folder, slash, base = name.removeprefix("./").rpartition("/")
     stem, _, extension = base.partition(".")
     return folder + slash + stem, extension.lower()
@@ -39,7 +39,7 @@ class Members:
     """Whether a sample may lack its label, or have -1."""
 
     def choose(self, extensions: Collection[str]) -> tuple[str, str | None] | None:
-        """The image's and the label's extension, or None for a file that is no sample."""
+        """Return the image's and the label's extension, or None for a file that is no sample."""
         images = _matching(extensions, self.image, SUFFIXES)
         images = images or _matching(extensions, self.image, RARE_SUFFIXES)
         labels = _matching(extensions, self.label, {"json" if self.label_field else "cls"})

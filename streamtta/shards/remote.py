@@ -26,10 +26,10 @@ from streamtta.shards.transport import (
     TransientError,
     UnreachableError,
 )
-from streamtta.shards.urls import Location, is_url
+from streamtta.shards.urls import Location
 from streamtta.shards.waiting import DownloadCancelledError, Wait, allow_downloads, cancel_downloads
 
-__all__ = ["DownloadCancelledError", "allow_downloads", "cancel_downloads", "is_url"]
+__all__ = ["DownloadCancelledError", "allow_downloads", "cancel_downloads"]
 
 log = logging.getLogger(__name__)
 

@@ -97,7 +97,7 @@ def stamp(url: Location) -> Stamp:
 def blocks(url: Location, expected: Stamp | None = None) -> Iterator[bytes]:
     """Yield a file's bytes, and stop if it is no longer the one with the `expected` stamp."""
     is_object = url.scheme in STORES
-    file = _on_store(url, lambda store, path: store.open(path)) if is_object else _request(url)
+    file: Any = _on_store(url, lambda fs, path: fs.open(path)) if is_object else _request(url)
     with file:
         found = _stamp_of_object(file.details) if is_object else _stamp_of_response(file)
         if expected and _contradict(expected, found):

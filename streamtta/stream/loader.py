@@ -1,4 +1,4 @@
-"""From picks to pixels."""
+"""This module reads, decodes and corrupts the samples that a stream's plan picked."""
 
 import time
 import zlib
@@ -47,9 +47,9 @@ class Loaded:
     """The readable samples among some picks."""
 
     images: NDArray[np.uint8]
-    """(samples, height, width, 3)."""
+    """The pixels, of shape (samples, height, width, 3)."""
     labels: list[int]
-    """As the model numbers them, or `NO_LABEL`, or `UNKNOWN`."""
+    """The labels as the model numbers them, or `NO_LABEL`, or `UNKNOWN`."""
     keys: list[str]
     picks: list[Pick]
     kept: list[int]
@@ -57,7 +57,7 @@ class Loaded:
     shards: list[str] = field(default_factory=list)
     """The file name of each one's shard. With its key, that traces it where keys repeat."""
     domains: list[str] = field(default_factory=list)
-    """As the results call them, which may be by a log's column."""
+    """Each sample's domain as the results name it, which may come from a log's column."""
     log: pa.Table | None = None
     """Their rows, if the stream plays a log."""
     effort: Effort = field(default_factory=Effort)
@@ -88,7 +88,7 @@ class Loader:
     """It turns the shards' labels into the model's outputs."""
 
     def cache_for(self, data: StreamData, seed: int) -> PixelCache:
-        """For picks that stand where this stream's plan puts them."""
+        """Return the pixel cache for picks that stand where this stream's plan puts them."""
         code = renderer_version(), ImageFile.LOAD_TRUNCATED_IMAGES
         return PixelCache((code, data.digest, seed, self.preprocessing), self.size)
 
@@ -169,7 +169,7 @@ def _treatment(pixel_range: PixelRange | None, *corruptions: Corruption) -> byte
 
 
 def _by_shard(samples: list[_Sample], places: list[int]) -> list[list[int]]:
-    """So that a batch opens each shard once."""
+    """Group the places by shard, so that a batch opens each shard once."""
     groups: dict[Shard, list[int]] = {}
     for place in places:
         groups.setdefault(samples[place].shard, []).append(place)

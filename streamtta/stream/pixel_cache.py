@@ -23,7 +23,7 @@ VERSION = 2
 _FILE_BYTES = 64 << 20
 _FILE_SAMPLES = 4096
 _SPARE_BYTES = 2e9
-"""Of the disk, which the runs' results may need."""
+"""The disk space that is left free, because the runs' results may need it."""
 _SUM = np.dtype("<u8")
 
 Images = NDArray[np.uint8]
@@ -32,7 +32,7 @@ Slot = tuple[int, int]
 
 
 class PixelCache:
-    """Of one stream, seed and preprocessing, which `identity` names. Threads may share it."""
+    """The pixels of the stream, seed and preprocessing in `identity`. Threads may share it."""
 
     def __init__(self, identity: object, size: tuple[int, int]) -> None:
         self._image_bytes = math.prod(size) * 3
@@ -110,7 +110,7 @@ class PixelCache:
     def _stretches(
         self, slots: Sequence[Slot], places: Iterable[int]
     ) -> Iterator[tuple[int, int, range]]:
-        """Those that lie side by side: their file, the first one's row in it, and their places."""
+        """Yield each run of adjacent slots: its file, its first row there, and its places."""
         spans: list[list[int]] = []
         following = None
         for place in places:
@@ -124,7 +124,7 @@ class PixelCache:
             yield *divmod(slots[start][0], self._per_file), range(start, stop)
 
     def _checksums(self, slots: Sequence[Slot], images: Images, places: range) -> list[int]:
-        """Never 0, which is what an unwritten part of a file reads as."""
+        """Return a checksum for each place. None is 0, which an unwritten part reads as."""
         flat, size = images.data.cast("B"), self._image_bytes
         return [
             (slots[place][1] << 32 | zlib.crc32(flat[place * size : (place + 1) * size])) or 1
