@@ -71,7 +71,7 @@ def from_logs(
     order: Sequence[int] = range(len(paths))
     if any(times := _time_cells(columns)):
         table = table.add_column(1, "time", clock.read(times, place))
-        order = _in_time_order(table["time"], starts, place)
+        order = _in_time_order(table["time"], starts, lambda row: f"{place(row)} ({paths[row]!r})")
 
     def items() -> Iterator[Item]:
         for row in order:

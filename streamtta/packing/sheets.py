@@ -31,7 +31,7 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 _DELIMITERS = "\t,;|"  # The tab is first, so that a table of one column may hold commas.
 _TITLE_LINES = 20
-_NUMBER = re.compile(r"[-+]?[0-9]{1,9}(?:[.,][0-9]+)?(?:[Ee]\+0[0-9])?")
+_NUMBER = re.compile(r"[-+]?[0-9]{1,9}(?:(?!,000$)[.,][0-9]+)?(?:[Ee]\+0[0-9])?")
 # Spreadsheets separate with commas or semicolons, add quotes, and write 3 as 3.0.
 _LIST_LINE = re.compile(
     r"""(?: "(?P<quoted>(?:[^"]|"")+)" | (?P<path>.*?[^\s,;]) ) [\s,;]++
@@ -108,7 +108,7 @@ def read_list(file: Path) -> Sheet:
 
 
 def whole_number(cell: str) -> int | None:
-    """Read a whole number. Spreadsheets write 3 as 3.0, 3,00 or 3E+00."""
+    """Read a whole number. Spreadsheets write 3 as 3.0, 3,00 or 3E+00, but 3,000 is unclear."""
     number = float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else 0.5
     return int(number) if number.is_integer() else None
 
@@ -183,7 +183,8 @@ def _text_of(file: Path) -> str:
     """Read a text file, and name any other file for what it is."""
     try:
         if "\0" in (text := read_text(file)):
-            raise InputError(f"{file} is not UTF-8 text; save it as UTF-8")
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise InputError(f"{file} is not UTF-8 text, or is damaged: line {line} holds a NUL")
     except InputError:
         if not (file.is_file() and (kind := filetype.guess(file))):
             raise

@@ -82,7 +82,7 @@ def test_rows_without_a_time_keep_their_place_where_that_is_clear():
     )
     assert batch.keys == ["im/c", "im/b"]
     unsorted = text.replace("03-03", "03-01")
-    with pytest.raises(InputError, match=r"log.csv:3 has no time.*--time-column none"):
+    with pytest.raises(InputError, match=r"log.csv:3 \('im/b.png'\) has no time.*--time-column none"):
         packed(unsorted, "unsorted")
     assert packed(unsorted, "asis", time_column="none").keys.tolist() == [b"im/c", b"im/b", b"im/a"]
 
@@ -115,6 +115,7 @@ def test_labels_are_names_or_numbers():
     ("text", "message"),
     [
         ("path,label\nim/a.png,dog\nim/b.png,1", r"log.csv:2 has a name.*log.csv:3 a number"),
+        ('path,label\nim/a.png,"1,000"\nim/b.png,1', "a name as its label, '1,000'"),
         ("path,note\nim/a.png,one,two", "log.csv:2 has more cells"),
         ('path,note\nim/a.png,"one\nim/b.png,two', "log.csv:2 opens a quote"),
         ("path,Note,note\nim/a.png,,", "two columns called 'note'"),
