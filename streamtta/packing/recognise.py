@@ -9,9 +9,9 @@ from natsort import natsorted
 from streamtta.errors import InputError, some
 from streamtta.packing import parquet, sheets, tars
 from streamtta.packing.headers import names_paths
-from streamtta.packing.walk import Tree, walk, warn_of_left_out
+from streamtta.packing.walk import Tree, report_left_out, walk
 from streamtta.shards.columns import column_named
-from streamtta.shards.gaps import COUNT_FILE, warn_of_gaps
+from streamtta.shards.gaps import COUNT_FILE, require_whole
 
 _BY_SUFFIX = {".npy": "arrays", ".parquet": "Parquet files", **dict.fromkeys(tars.OPENERS, "tars")}
 
@@ -87,10 +87,11 @@ def _files_in(tree: Tree) -> Source | None:
 
     layout, count_file = _one_layout(files), tree.root / COUNT_FILE
     unused = {*tree.others, *_images(tree)} - {*files, count_file}
-    warn_of_left_out(tree, unused, f"which are not its {layout}")
+    report_left_out(tree, unused, f"which are not its {layout}")
     for folder in dict.fromkeys(file.parent for file in files) if layout != "arrays" else ():
         count = count_file.read_bytes() if layout == "tars" and count_file.is_file() else None
-        warn_of_gaps(folder, [file.name for file in files if file.parent == folder], count)
+        names = [file.name for file in files if file.parent == folder]
+        require_whole(folder, names, count, "To pack only some files, name them")
     return Source(layout, files, root=tree.root if nested else None)
 
 

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -18,8 +19,16 @@ from streamtta.shards.samples import Samples
 from streamtta.stream.arrangement import apportion, class_shares
 from streamtta.stream.definition import Entry, Markov, Order, Stream
 from streamtta.stream.domains import DomainCache
-from streamtta.stream.labels import Names, relabelling, shared_names
+from streamtta.stream.labels import require_same_classes
 from streamtta.stream.selection import text_column
+from streamtta.vision.decode import (
+    FULL_RANGE,
+    PixelRange,
+    Spread,
+    UnreadableImageError,
+    settled_ranges,
+    spread_of,
+)
 
 _MARKED_BYTES = 1e9
 
@@ -36,30 +45,32 @@ class StreamData:
         """The definition, with the default order filled in."""
         self.corruptions = {name: stream.corruptions(name) for name in owners}
         self.walks = {name: ccc for name in owners if (ccc := stream.ccc_of(name))}
-        self.pixel_ranges = {name: stream.domains[owners[name]].pixel_range for name in owners}
+        with under("domains"):
+            self._settled_ranges = self._settle_ranges()
+        self.pixel_ranges = {
+            name: stream.domains[owner].pixel_range or self._settled_ranges.get(owner)
+            for name, owner in owners.items()
+        }
         self._owners = owners
         self.unknown = stream.unknown or ()
         self.class_names = next(filter(None, (s.class_names for s in self.packed.values())), None)
-        """As the shards number them."""
-        self._relabellings: dict[tuple[str, Names | None], dict[int, int]] = {}
+        """The names of the classes, as the shards number them."""
         self._domain_columns = {name: self._domain_column(name) for name in self.packed}
         with under("domains"):
-            shared_names(None, [(n, s) for n, s in self.packed.items() if not s.log], self.unknown)
+            require_same_classes(list(self.packed.items()), self.unknown)
             heads = [samples.log[:0] for samples in self.packed.values() if samples.log]
             self._log_head = columns.joined(heads) if heads else None
         for at, entry, _ in stream.segments():
             with under(*at):
                 self._check(entry)
-        for name, samples in self.samples.items():
-            if not samples.is_remote:  # the others wait until they are played
-                self.inspect_pixels(name)
 
     @cached_property
     def digest(self) -> str:
-        """Of the definition and the data. With a seed, it fixes every sample and pixel."""
+        """A digest of the definition and the data. With a seed, they fix every sample and pixel."""
         contents = {name: samples.digest for name, samples in self.packed.items()}
         paths = [ccc.paths for ccc in self.walks.values()]
-        described = json.dumps([self.stream.portable(), contents, *paths], sort_keys=True)
+        unusual = [ends for ends in self._settled_ranges.values() if ends != FULL_RANGE]
+        described = json.dumps([self.stream.portable(), contents, *paths, *unusual], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()
 
     @cached_property
@@ -86,15 +97,14 @@ class StreamData:
             vars(chosen).pop(cached, None)
         return chosen
 
-    def inspect_pixels(self, name: str, start: int = 0) -> None:
-        owner = self._owners[name]
-        self._cache.inspect_pixels(owner, self.samples[name], self.pixel_ranges[name], start)
-
-    def relabelling(self, name: str, class_names: Names | None) -> dict[int, int]:
-        """From a domain's labels to those of a model with these classes."""
-        if (key := (name, class_names)) not in self._relabellings:
-            self._relabellings[key] = relabelling(self.samples[name], self.unknown, class_names)
-        return self._relabellings[key]
+    def _settle_ranges(self) -> dict[str, PixelRange]:
+        """Find black and white in the deep images of local domains for which nobody stated them."""
+        spreads = {}
+        for name, samples in self.packed.items():
+            if not (samples.is_remote or self.stream.domains[name].pixel_range):
+                # Most domains have no deep images, which a few show.
+                spreads[name] = _spreads(samples, 16) and _spreads(samples, 256)
+        return settled_ranges(spreads)
 
     def domain_of(self, name: str, number: int, nearest: str | None = None) -> str:
         """What the results call a sample's domain. `nearest` is its corruption in CCC."""
@@ -214,3 +224,13 @@ def too_few(domain: str, wanted: int, held: str) -> InputError:
         f"this takes {wanted:,} samples of {domain!r}, which holds {held}; lower `samples`, or "
         "use `repeat`"
     )
+
+
+def _spreads(samples: Samples, count: int) -> list[Spread]:
+    """Return the spreads among `count` evenly spaced images, but for those packed with a range."""
+    found = []
+    for number in range(0, len(samples), -(-len(samples) // count) or 1):
+        sample = samples.read(number)
+        with suppress(UnreadableImageError):  # The run reports or skips it.
+            found.append(None if sample.pixel_range else spread_of(sample.image))
+    return list(filter(None, found))

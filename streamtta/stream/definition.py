@@ -17,6 +17,7 @@ from pydantic import (
 
 from streamtta.errors import InputError, KeyPath, unknown
 from streamtta.settings import Name, OneOrMore, Settings, mistake
+from streamtta.shards.urls import Location
 from streamtta.stream.ccc import CCC, Ccc, Scale, Severity
 from streamtta.times import parse_certain_time
 from streamtta.vision.corruptions import EVERY_KIND, Corruption
@@ -41,7 +42,7 @@ Time = Annotated[datetime, BeforeValidator(_parsed_time)]
 class Domain(Settings):
     """Packed images, or another domain; either may be corrupted on the fly."""
 
-    shards: OneOrMore[str] | None = None
+    shards: OneOrMore[Location] | None = None
     """Folders, files, globs, brace patterns or URLs."""
     base: str | None = None
     corrupt: OneOrMore[str] | None = None
@@ -54,13 +55,13 @@ class Domain(Settings):
     keys: Path | None = None
     """A file that lists the samples to keep."""
     where: Annotated[dict[str, OneOrMore[str]], Field(min_length=1)] | None = None
-    """Of a log: columns, and the values to keep of each."""
+    """The columns of a log to select by, and the values to keep of each."""
     since: Time | None = None
-    """Of a log: the first time to keep."""
+    """The first time of a log to keep."""
     before: Time | None = None
-    """Of a log: the first time to leave out."""
+    """The first time of a log to leave out."""
     domain_column: str | None = None
-    """Of a log: the column that names each sample's domain in the results."""
+    """The column of a log that names each sample's domain in the results."""
     image: str | None = None
     """The extension of the image member, such as `input.jpg`."""
     label: str | None = None
@@ -104,7 +105,7 @@ class Domain(Settings):
 
 class Dirichlet(Settings):
     dirichlet: PositiveFloat
-    """δ. The lower it is, the longer the runs of one class."""
+    """The parameter δ. The lower it is, the longer the runs of one class."""
 
     @property
     def name(self) -> str:
@@ -135,7 +136,7 @@ Order = Annotated[
 
 class Imbalance(Settings):
     ratio: Annotated[float, Field(ge=1)]
-    """Of the most frequent class to the rarest. Shares fall geometrically between them."""
+    """The ratio of the most frequent class to the rarest. Shares fall geometrically."""
     shift: bool = False
     """Whether each segment ranks the classes anew."""
 
@@ -159,17 +160,17 @@ class Entry(Settings):
 
     samples: Annotated[int, Field(gt=0, le=MAX_SEGMENT_SAMPLES)] | None = None
     weights: tuple[PositiveFloat, ...] | None = None
-    """Of a mix. Left out, a mix takes all of each domain, or equal parts of `samples`."""
+    """The shares of a mix. Left out, it takes all of each domain, or equal parts of `samples`."""
     stay: Annotated[float, Field(ge=0, le=1)] | None = None
     """The chance that a Markov walk stays in its domain."""
     dwell: PositiveInt = 1
     """The number of samples between the chances of a walk, or of `cdc`, to change domain."""
     lengths: Literal["dirichlet", "uniform"] = "dirichlet"
-    """Of `cdc`: how its visits are drawn, as in DPCore or as in ReservoirTTA."""
+    """How the visits of `cdc` are drawn, as in DPCore or as in ReservoirTTA."""
     slots: Annotated[int, Field(gt=0, le=1000)] = 3
-    """Of `cdc`: into how many visits each domain is split."""
+    """The number of visits into which `cdc` splits each domain."""
     delta: PositiveFloat = 1
-    """Of `cdc`: the Dirichlet δ of those visits' lengths. The lower, the less even they are."""
+    """The Dirichlet δ of the lengths of those visits. The lower it is, the less even they are."""
     severity: Annotated[OneOrMore[Severity], Field(max_length=2)] | None = None
     """Replaces that of each domain's last corruption. Two values make a ramp."""
     order: Order | None = None
@@ -218,7 +219,7 @@ class Entry(Settings):
 
 
 class Stream(Settings):
-    root: str = "."
+    root: Location = Location(".")
     """The folder or URL that `shards` start from."""
     domains: Annotated[dict[Name, Domain], Field(min_length=1)]
     sequence: Entries
@@ -268,7 +269,7 @@ class Stream(Settings):
         return _leaves(self.sequence, (), 1)
 
     def only(self, domain: str, samples: int | None) -> "Stream":
-        """One of the domains alone, in shuffled order."""
+        """Return a stream of one of the domains alone. It is shuffled, even if it is a log."""
         sequence = (Entry(domain=domain, samples=samples),)
         return Stream(
             root=self.root,

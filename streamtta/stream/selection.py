@@ -49,6 +49,12 @@ def _holds(column: pa.ChunkedArray, name: str, values: tuple[str, ...]) -> pa.Ch
     present = cells.unique().to_pylist()
     if absent := sorted(set(values) - set(present)):
         raise InputError(unknown(name, absent[0], present))
+    wanted = {value.casefold(): value for value in values}
+    if twins := [cell for cell in present if cell.casefold() in wanted and cell not in values]:
+        raise InputError(
+            f"the log has both {wanted[twins[0].casefold()]!r} and {twins[0]!r}; list both if they "
+            "are one, or else give them different names in the log"
+        )
     return pc.is_in(cells, pa.array(values))
 
 

@@ -1,7 +1,6 @@
 """Playing a log: its columns, selections, unknown classes, and batches across segments."""
 
 import json
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,12 +9,9 @@ from helpers import encoded, rows, save_tiny_model, write
 
 import streamtta
 from streamtta import InputError
-from streamtta.evaluate.classes import match_classes
-from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.runs.recorder import Recorder
 from streamtta.scenario.load import load_points
 from streamtta.stream.data import StreamData
-from streamtta.stream.labels import UNKNOWN
 
 NAMES = ("dog", "cat", "fox", "owl")
 LABELS = ("Cat", "", "owl", "bat")
@@ -162,12 +158,15 @@ def test_a_few_names_are_not_numbered_for_a_model_without_names(played, world):
         streamtta.run(played, "out", overrides={"model.checkpoint": str(world / "model.pt")})
 
 
-def test_a_log_never_narrows_a_librarys_model_to_the_classes_that_it_shows(played):
-    experiment = ExperimentCache().open(load_points(played)[0].scenario)
-    model = replace(experiment.model, class_names=None, labels=("dog", "tom, cat", "fox", "owl"))
-    matched, names = match_classes(model, 4, [experiment.data])
-    assert matched.subset is None
-    assert experiment.data.relabelling("log", names) == {0: 1, 1: UNKNOWN, 2: 3}
+def test_spellings_that_differ_in_case_are_never_passed_over(played, shards):
+    text = "path,label,camera\n0.png,cat,north\n1.png,CAT,North"
+    streamtta.pack(write("log.csv", text), "typed", images=shards / "im")
+    domain = {"shards": str(Path("typed").absolute()), "where": {"camera": "north"}}
+    played["stream"] = {"domains": {"log": domain}, "sequence": "log"}
+    with pytest.raises(InputError, match="both 'north' and 'North'; list both"):
+        streamtta.run(played, "out")
+    domain["where"]["camera"] = ["north", "North"]
+    assert streamtta.run(played, "out").predictions()["label"].to_pylist() == [1, 1]
 
 
 def test_unknown_classes_leave_the_numbering_of_class_folders():

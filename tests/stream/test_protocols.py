@@ -91,19 +91,18 @@ def noisy(monkeypatch):
     )
     np.save("raw/labels.npy", labels)
     streamtta.pack("raw", "data")
-    kinds = ["gaussian_noise", "speckle_noise", "pixelate"]
+    kinds = ["gaussian_noise", "speckle_noise"]
     ccc = {"accuracy": 0.55, "transition": 100, "corruptions": kinds, "scale": 224}
     domains = {"clean": {"shards": "data"}, "ccc": {"base": "clean", "ccc": ccc}}
     stream = {"domains": domains, "sequence": {"domain": "ccc", "samples": 400}}
     return {"stream": stream, "learners": "source", "batch_size": 200}
 
 
-def test_ccc_holds_the_accuracy_whatever_is_cached(noisy, caplog, monkeypatch):
+def test_ccc_holds_the_accuracy_whatever_is_cached(noisy, monkeypatch):
     first = streamtta.run(noisy, "out", model=Brightest()).predictions()
     right = np.equal(first["label"], first["prediction"])
     assert right.mean() == pytest.approx(0.55, abs=0.05)
     assert set(first["domain"].to_pylist()) == {"ccc gaussian_noise", "ccc speckle_noise"}
-    assert "CCC leaves out pixelate" in caplog.text
     images = Images(find_runs(Path("out"))[0]).at(list(range(20)))
     assert [image[0, 0].argmax() for image in images] == first["prediction"].to_pylist()[:20]
 
@@ -118,6 +117,12 @@ def test_ccc_holds_the_accuracy_whatever_is_cached(noisy, caplog, monkeypatch):
     stored["domains"]["ccc"]["ccc"]["paths"]["speckle_noise"]["gaussian_noise"][1] = [1, 1]
     with pytest.raises(InputError, match="the stream's data changed"):
         streamtta.run(noisy | {"stream": stored}, "out", model=Brightest())
+
+
+def test_a_listed_corruption_that_is_too_weak_stops(noisy):
+    noisy["stream"]["domains"]["ccc"]["ccc"]["corruptions"].append("pixelate")
+    with pytest.raises(InputError, match="pixelate cannot bring the model down"):
+        streamtta.run(noisy, "out", model=Brightest())
 
 
 def test_an_accuracy_out_of_reach_is_refused(noisy):

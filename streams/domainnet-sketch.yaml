@@ -1,5 +1,0 @@
-# DomainNet-126 in the continual benchmark's order for a model trained on sketch.
-root: data/domainnet-126
-domains:
-  $name: {each: {name: [clipart, painting, real, sketch]}, shards: $name}
-sequence: [painting, clipart, real]
