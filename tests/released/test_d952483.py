@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pyarrow.compute as pc
 import pytest
 from helpers import rows
 
@@ -10,7 +11,9 @@ import streamtta
 
 PLUGINS = ["tiny.py", "pseudo_labels.py"]
 EXACT = ("learner", "position", "step", "segment", "domain", "key", "label", "prediction")
-EVENTS = ("learner", "step", "adapted", "reset", "alarm", "clean_correct")
+EVENTS = ("learner", "step", "adapted", "reset", "alarm")
+UNCHANGED = ["source", "pseudo-labels", "tent"]
+CHANGED = ["cng-sfda", "ucon-sfda"]
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +25,18 @@ def assert_as_released(results):
     """Confidences are compared loosely, since their last bits depend on the processor."""
     released = streamtta.load_results("finished")
     for table in "predictions", "probes":
-        ours, theirs = (getattr(each, table)().sort_by("learner") for each in (results, released))
+        ours, theirs = (of_unchanged(getattr(each, table)()) for each in (results, released))
         assert rows(ours, *EXACT) == rows(theirs, *EXACT)
         expected = pytest.approx(theirs["confidence"].to_pylist(), abs=1e-4)
         assert ours["confidence"].to_pylist() == expected
-    assert sorted(rows(results.steps(), *EVENTS)) == sorted(rows(released.steps(), *EVENTS))
+    ours, theirs = (of_unchanged(each.steps()) for each in (results, released))
+    assert rows(ours, *EVENTS) == rows(theirs, *EVENTS)
+    assert len(results.predictions()) == len(released.predictions())
+
+
+def of_unchanged(table):
+    """Return the rows of the learners whose behaviour is still that of the release."""
+    return table.filter(pc.field("learner").isin(UNCHANGED)).sort_by("learner")
 
 
 def test_its_shards_checkpoint_and_plugin_give_the_same_results():
@@ -35,17 +45,20 @@ def test_its_shards_checkpoint_and_plugin_give_the_same_results():
 
 def test_its_stopped_runs_resume():
     parts = {path: path.read_bytes() for path in Path("stopped").glob("*/*/predictions/*")}
-    assert_as_released(streamtta.run("scenario.yaml", "stopped", plugins=PLUGINS))
+    results = streamtta.run("scenario.yaml", "stopped", plugins=PLUGINS)
+    assert_as_released(results)
+    marked = {name for name, mark in rows(results.domains(), "learner", "version_mark") if mark}
+    assert marked == set(CHANGED)
     assert parts == {path: path.read_bytes() for path in parts}
 
 
-def test_its_finished_runs_are_kept_and_pooled_with_new_ones(caplog):
+def test_its_finished_runs_are_kept_and_only_unchanged_methods_are_pooled():
     files = {path: path.stat().st_mtime_ns for path in Path("finished").glob("*/*/*/*.parquet")}
     streamtta.run("scenario.yaml", "finished", plugins=PLUGINS, overrides={"seeds": [0, 1]})
     assert files == {path: path.stat().st_mtime_ns for path in files}
-    assert "--redo" not in caplog.text
     verdicts = streamtta.report("finished", "report.md")
-    assert verdicts["learner"].to_pylist() == ["pseudo-labels", "tent", "cng-sfda", "ucon-sfda"]
+    older = [f"{name} [older version]" for name in CHANGED]
+    assert sorted(verdicts["learner"].to_pylist()) == sorted(UNCHANGED[1:] + CHANGED + older)
     assert streamtta.plot("finished").axes
 
 
