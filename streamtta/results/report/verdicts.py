@@ -46,7 +46,7 @@ def part_name(scores: Scores, part: Part) -> str:
 
 
 def part_verdict(part: Part) -> Verdict | None:
-    verdict = part.gain and judge(part.gain)
+    verdict = judge(part.gain) if part.gain else None
     return verdict._replace(verdict="unclear") if verdict and part.is_traded else verdict
 
 
