@@ -50,6 +50,7 @@ def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
         "settings": settings
         | {
             "options": released_options(record),
+            "model": _model_as_used(record),
             "source_data": settings["source_data"] or None,
             "record": settings.get("record") or (),
             "full_batches": bool(settings.get("full_batches")),
@@ -64,7 +65,40 @@ def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _may_have_met_engine_fault(record: dict[str, Any], folder: Path) -> bool:
     """Return whether version 2 of the engine could give this run other results than it has."""
-    return _may_have_mapped_classes_otherwise(record) or _shuffled_a_log_unasked(record, folder)
+    return (
+        _may_have_mapped_classes_otherwise(record)
+        or _may_have_read_model_otherwise(record)
+        or _shuffled_a_log_unasked(record, folder)
+    )
+
+
+def _may_have_read_model_otherwise(record: dict[str, Any]) -> bool:
+    """Releases guessed at a library model's preprocessing, and misread some heads' outputs."""
+    model = record["settings"]["model"]
+    arch: str = model["arch"] or ""
+    # The bundled scenarios asked for no resizing with these two, which is still right.
+    is_benchmark_model = arch.endswith(("resnet50.imagenet1k_v1", "augreg2_in21k_ft_in1k"))
+    is_from_library = bool(re.match(r"timm/|torchvision/|transformers/|resnet\d|vit_", arch))
+    was_not_resized = is_from_library and model["resize"] is None and not is_benchmark_model
+    guessed_input_transform = (
+        bool(re.search(r"googlenet|torchvision/inception_v3", arch))
+        and "transform_input" not in model.get("arguments", {})
+        and not model["keep_aspect"]
+    )
+    if "corrections" in record:  # only 8e4625a wrote that key
+        misread = "logits taken from the output" in record["corrections"]
+    else:  # d952483 resized images that are not square otherwise
+        misread = bool(model["keep_aspect"] and model["resize"])
+    return was_not_resized or guessed_input_transform or misread
+
+
+def _model_as_used(record: dict[str, Any]) -> dict[str, Any]:
+    """Release 8e4625a rounded a hub model's crop down, as its library does, without saying so."""
+    model: dict[str, Any] = record["settings"]["model"]
+    is_from_hub = re.fullmatch(r"transformers/[^/]+/.+", model["arch"] or "")
+    if is_from_hub and model["keep_aspect"] and model["resize"] and "corrections" in record:
+        return model | {"truncate_crop": True}
+    return model
 
 
 def _may_have_mapped_classes_otherwise(record: dict[str, Any]) -> bool:

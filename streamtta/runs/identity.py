@@ -17,7 +17,7 @@ from streamtta.models.architectures import is_registered
 from streamtta.results.store.record import Hashes, Record, RunSettings, current_behaviour
 from streamtta.runs import code
 from streamtta.runs.job import Job
-from streamtta.shards.urls import public
+from streamtta.shards.urls import WITHOUT_SECRETS
 from streamtta.stream.data import StreamData
 from streamtta.stream.definition import Stream
 
@@ -67,7 +67,7 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         },
         tuning=job.learner.model_dump(mode="json")["tuned"],
         published=scenario.model_dump(mode="json")["published"],
-        data=_without_secrets(scenario.stream),
+        data=_without_secrets(experiment.data.stream),
     )
     return Record.model_validate_json(record.model_dump_json())  # as it will be read back
 
@@ -93,6 +93,7 @@ def _evidence(
         for what, mark in data.content_marks.items()
     }
     model, evidence = experiment.model, remote | code.of_learner(method) | code.of_built_in(method)
+    evidence["the mapping of classes"] = experiment.class_map.digest
     if model.arch is None or is_registered(model.arch):
         libraries = _versions(("torch", "torchvision", "timm", "transformers"))
         evidence |= code.of_network(model.network, libraries)
@@ -101,12 +102,8 @@ def _evidence(
 
 def _without_secrets(stream: Stream) -> dict[str, Any]:
     """Run folders get shared, and a URL may hold a password or a signature."""
-    definition = stream.model_dump(mode="json", exclude_unset=True)
-    definition["root"] = public(str(stream.root))
-    for domain in definition["domains"].values():
-        if "shards" in domain:
-            domain["shards"] = list(map(public, domain["shards"]))
-    return definition
+    definition = stream.model_dump(mode="json", exclude_unset=True, context=WITHOUT_SECRETS)
+    return definition | {"root": str(stream.root)}
 
 
 def _digest(*parts: str) -> str:

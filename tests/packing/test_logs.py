@@ -82,7 +82,9 @@ def test_rows_without_a_time_keep_their_place_where_that_is_clear():
     )
     assert batch.keys == ["im/c", "im/b"]
     unsorted = text.replace("03-03", "03-01")
-    with pytest.raises(InputError, match=r"log.csv:3 \('im/b.png'\) has no time.*--time-column none"):
+    with pytest.raises(
+        InputError, match=r"log.csv:3 \('im/b.png'\) has no time.*--time-column none"
+    ):
         packed(unsorted, "unsorted")
     assert packed(unsorted, "asis", time_column="none").keys.tolist() == [b"im/c", b"im/b", b"im/a"]
 
