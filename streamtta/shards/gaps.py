@@ -35,10 +35,6 @@ def require_whole(
         raise InputError(f"{place} lacks {some(gaps)}. Copy the folder again. {advice}")
 
 
-def warn_of_gaps(place: object, names: Collection[str], count_file: bytes | None = None) -> None:
-    require_whole(place, names, count_file, "To pack only some files, name them")
-
-
 def numbered(name: str) -> tuple[Series, int] | None:
     """Split a name such as `7.tar`, `serial_00007.tar` or `train-00007-of-00012.parquet`."""
     if part := re.match(r"(.*?)(\d{1,9})-of-(\d{1,9})", name):
