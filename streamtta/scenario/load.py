@@ -80,7 +80,19 @@ def load_points(scenario: ScenarioLike, overrides: Mapping[str, Any] | None = No
         for chosen in _combinations(axes, document.tree, MAX_POINTS // len(cases)):
             swept = {key: texts[key][repr(value.plain())] for key, value in chosen.items()}
             points.append(_point(document.without("sweep"), case, chosen, swept))
+    _refuse_ignored_rules(points[0].scenario, overrides)
     return points
+
+
+def _refuse_ignored_rules(scenario: Scenario, overrides: Mapping[str, Any]) -> None:
+    """`tune` gives each learner its own value of a swept rule, which would hide the override."""
+    for learner, rule in product(scenario.learners, Rules.model_fields):
+        chose_it = learner.tuned and rule in learner.tuned.chose
+        if chose_it and rule in overrides and getattr(learner, rule) != getattr(scenario, rule):
+            raise InputError(
+                f"--set {rule}: {learner.label} has its own, which was tuned; replace that with "
+                f"--set learners.{learner.label}.{rule}=VALUE"
+            )
 
 
 def _point(

@@ -5,8 +5,9 @@ import re
 import pytest
 from helpers import write
 from learners.needs import scenario_for
+from torch import nn
 
-from streamtta import check
+from streamtta import InputError, check
 
 NEEDS_VALUES = """
 import torch, streamtta
@@ -32,3 +33,10 @@ def test_a_learner_that_runs_the_model_as_it_is_built_has_an_estimate(scenario, 
 def test_a_learner_that_cannot_be_built_without_values_has_an_estimate(scenario, capsys):
     check(scenario | {"learners": "needs-values"}, plugins=[write("plugin.py", NEEDS_VALUES)])
     assert "Memory: about 0.02 GB" in capsys.readouterr().out
+
+
+def test_such_a_learners_absurd_state_is_refused_before_it_is_allocated(scenario):
+    wide = nn.Sequential(nn.Flatten(), nn.Linear(432, 8192), nn.Linear(8192, 1000))
+    scenario |= {"model": {"normalize": "none"}, "learners": {"method": "t3a", "supports": 100_000}}
+    with pytest.raises(InputError, match="its state alone would take 3,27[78] GB"):
+        check(scenario, model=wide)

@@ -59,6 +59,8 @@ def test_the_tuned_scenario_replays_the_chosen_run_from_any_folder(swept, monkey
     expected = dict(rows(points.filter(points["chosen"]), "learner", "error"))
     assert dict(rows(errors, "learner", "error_rate_mean")) == pytest.approx(expected)
     assert points["learner"].to_pylist() == ["bn"] * 2 + ["007"] * 4
+    with pytest.raises(InputError, match=r"--set learners\.bn\.batch_size=VALUE"):
+        load_points("tuned.yaml", {"batch_size": 1})
 
 
 def test_a_report_tells_whether_it_grades_the_tuning_samples(swept):
