@@ -32,13 +32,13 @@ _FORMAT = 1
 _BATCH = 32
 _ROUNDS_ALONE, _ROUNDS_PAIRED = 24, 8
 _POINTS = 7
-"""Of a path, with its two ends."""
+"""A path has so many points, with its two ends."""
 _SLACK = 0.05
-"""How far above the accuracy a corruption at its strongest may leave the model."""
+"""At its strongest, a corruption may leave the model this far above the wanted accuracy."""
 
 
 class Calibration:
-    """`data` plays the domain that the walk is made from."""
+    """This finds the paths of a CCC walk. `data` plays the domain that the walk is made from."""
 
     def __init__(
         self, ccc: Ccc, data: StreamData, model: SourceModel, loader: Loader, device: torch.device
@@ -67,7 +67,7 @@ class Calibration:
         return paths
 
     def _measure(self) -> Array:
-        """(kinds, kinds, points, 2), with NaN where there is no path."""
+        """Return severities of shape (kinds, kinds, points, 2), with NaN where there is no path."""
         log.info(f"Calibrating CCC to an accuracy of {self._ccc.accuracy:.0%}; this is cached")
         with devices.seeded(self._device, 0), devices.arithmetic(self._device, "fp32", True):
             grade = _Grader(self._data, self._model, self._loader, self._device, self._ccc.scale)
@@ -106,7 +106,7 @@ class Calibration:
     def _settle(
         self, grade: "_Grader", kinds: list[list[str]], severities: Array, rounds: int
     ) -> Array:
-        """Robbins and Monro's search: scale each row up or down, by less after every batch."""
+        """Scale each row up or down, by less after every batch, as in a Robbins-Monro search."""
         for done in range(rounds):
             excess = grade(kinds, severities) - self._ccc.accuracy
             severities = (severities * np.exp(2.5 / (done + 2) * excess[:, None])).clip(max=5)
@@ -114,7 +114,7 @@ class Calibration:
 
 
 class _Grader:
-    """The model's accuracy under each row of corruptions, on a new batch of images for each."""
+    """This measures the model's accuracy under each row of corruptions, on new images each time."""
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ def first_sizes(data: StreamData) -> Iterator[set[tuple[int, int]]]:
 
 
 class ExperimentCache:
-    """Opens each stream and model once, however many runs share it. CCC calibrates on `device`."""
+    """This opens each stream and model once for all their runs. CCC calibrates on `device`."""
 
     def __init__(self, network: nn.Module | None = None, device: str | None = None) -> None:
         self.network, self._device = network, device
@@ -93,7 +93,7 @@ class ExperimentCache:
     def _calibrated(
         self, stream: Stream, every: list[StreamData], model: SourceModel, loader: Loader
     ) -> Stream:
-        """With the paths of each CCC domain that is played."""
+        """Return the stream with the calibrated paths of each CCC domain that is played."""
         domains = dict(stream.domains)
         played = {made for data in every for name in data.walks for made in stream.lineage(name)}
         for name, domain in stream.domains.items():

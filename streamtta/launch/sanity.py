@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 SAMPLES = 320
 SEGMENTS = 30
 _CLASSES = 32
-"""Of more classes, a sample holds only so many, since a pattern needs several images of each."""
+"""A sample holds at most so many classes, since a pattern needs several images of each."""
 _RETRIED = 96
 _MIN_SAMPLES = 4
 """A class needs so many samples in the half that tests a renumbering."""
@@ -104,7 +104,7 @@ def _trial(recipe: Recipe, experiment: Experiment) -> Array:
 
 
 def _look_permuted(labels: Array, guesses: Array, experiment: Experiment) -> bool:
-    """Stop if they do and the order was assumed. Where names settle it, only warn."""
+    """Return whether the labels look permuted, and stop if their order was only assumed."""
     if not (moved := renumbering(labels, guesses)):
         return False
     names = experiment.class_names
@@ -168,7 +168,7 @@ def renumbering(labels: Array, predictions: Array) -> dict[int, int]:
 
 
 def _streamed(experiment: Experiment, seed: int) -> Sample:
-    """Spread evenly over the first segments. Of remote shards, only the first is fetched."""
+    """Load samples spread evenly over the first segments, or the first ones of remote shards."""
     data = experiment.data
     if any(samples.is_remote for samples in data.packed.values()):
         segment, rows = next(plan.steps(data, seed, SAMPLES))
@@ -182,9 +182,9 @@ def _streamed(experiment: Experiment, seed: int) -> Sample:
 
 
 def _stored(experiment: Experiment, segment: Segment) -> Sample | None:
-    """Images as the shards hold them, since a corruption is meant to raise the error.
+    """Load images as the shards hold them, since a corruption is meant to raise the error.
 
-    None where the streamed sample will do.
+    Return None where the streamed sample will do.
     """
     data, rng = experiment.data, rng_for("check")
     few_classes = (experiment.loader.classes or 0) <= _CLASSES

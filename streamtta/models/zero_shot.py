@@ -23,7 +23,7 @@ _TEXTS_AT_ONCE = 64
 
 
 class ZeroShot(nn.Module):
-    """The image tower alone. Its head is given the image's embedding, at unit length."""
+    """This is the image tower alone. Its head is given the image's embedding, at unit length."""
 
     def __init__(self, config: Mapping[str, Any], tower: Any, classes: int) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class ZeroShot(nn.Module):
 
 
 class _TextHead(nn.Module):
-    """Buffers, so that a learner that trains every parameter still leaves the text as it is."""
+    """The weights are buffers, so that a learner that trains every parameter leaves them alone."""
 
     weight: Tensor
     bias: Tensor
@@ -57,7 +57,7 @@ class _TextHead(nn.Module):
 
 
 def untrained(config: Mapping[str, Any], classes: int, arguments: Mapping[str, Any]) -> ZeroShot:
-    """For a checkpoint to fill. `config` is the tower's."""
+    """Build a network for a checkpoint to fill. `config` describes the image tower."""
     settings = huggingface.as_config(config, arguments)
     settings.dtype = None
     tower = huggingface.library().AutoModel.from_config(settings, trust_remote_code=False)
@@ -68,7 +68,7 @@ def untrained(config: Mapping[str, Any], classes: int, arguments: Mapping[str, A
 def published(
     name: str, arguments: Mapping[str, Any], prompts: Sequence[str], class_names: Sequence[str]
 ) -> tuple[ZeroShot, str]:
-    """The network, and a digest of the weights and tokens that it was made from.
+    """Return the network, and a digest of the weights and tokens that it was made from.
 
     The embeddings' own digest would not do, since their last bits differ between machines.
     """

@@ -58,7 +58,7 @@ def from_folders(
 
 
 def _without_labels(places: dict[Domain, _DomainFolder], numbering: Numbering) -> Collection:
-    """They make a log whose only column is `path`."""
+    """Make a log of the images, whose only column is `path`."""
     items = [i for domain, place in places.items() for i in _items(domain, place, {"": NO_LABEL})]
     table = pa.table({"path": [class_name(item.path or "") for item in items]})
     rows = (item._replace(row=row) for row, item in enumerate(items))

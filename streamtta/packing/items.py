@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pyarrow as pa
 
 Domain = tuple[str, ...]
-"""Its folders below the output: none for the only domain, and two for `fog/5`."""
+"""A domain is its folders below the output: none for the only domain, and two for `fog/5`."""
 
 
 class Item(NamedTuple):
@@ -23,14 +23,14 @@ class Item(NamedTuple):
     path: str | None = None
     """The original path, which is kept in the shard."""
     row: int | None = None
-    """In the collection's `log`."""
+    """This is its row in the collection's `log`."""
 
 
 @dataclass(frozen=True)
 class Collection:
     classes: tuple[str, ...] | None
     items: Iterable[Item]
-    """One domain after the other."""
+    """The items come one domain after the other."""
     has_own_numbers: bool = True
     """Whether the labels are bare numbers from the source, and not places in a list of names."""
     log: pa.Table | None = None

@@ -27,7 +27,7 @@ _USUAL_SPLIT = rf"(?:^|[\W_])({SPLITS})(?![a-z])"
 
 @dataclass(frozen=True)
 class Columns:
-    """Those left out are found by their type or their usual name."""
+    """These are the columns that the user named. Others are found by their type or name."""
 
     image: str | None = None
     label: str | None = None
@@ -126,7 +126,7 @@ def has_images(file: Path) -> bool:
 
 
 def is_log(file: Path, path_column: str | None) -> bool:
-    """Whether it holds the paths of images, and not their bytes."""
+    """Return whether the file holds the paths of images, and not their bytes."""
     schema = open_parquet(file).schema_arrow
     name = column_named(path_column or "path", schema.names)
     if name is None or _holds_images(schema.field(name).type):
@@ -137,7 +137,7 @@ def is_log(file: Path, path_column: str | None) -> bool:
 def _labels(
     values: list[Any], declared: Classes | None, numbering: Numbering, column: str
 ) -> tuple[Classes | None, dict[Any, int]]:
-    """The classes, and the label for each value of the column."""
+    """Return the classes, and the label for each value of the column."""
     labels: dict[Any, int] = dict.fromkeys((None, NO_LABEL), NO_LABEL)
     if all(are_numbers([str(value)]) for value in values if value not in (None, "-1")):
         labels["-1"] = NO_LABEL
@@ -171,7 +171,7 @@ def _domains(files: Sequence[Path], column: str | None) -> list[tuple[Any, Domai
 
 
 def _image(cell: Any) -> tuple[Callable[[], bytes], str | None]:
-    """How to read it, and its path."""
+    """Return a function that reads the image, and the image's path."""
     data, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
 
     def read() -> bytes:

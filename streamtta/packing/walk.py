@@ -1,4 +1,4 @@
-"""The files below a folder, and a word on those that are not packed."""
+"""List the files below a folder, and report those that are not packed."""
 
 import logging
 import os
@@ -33,11 +33,11 @@ _HEADER_BYTES = 1 << 24
 
 @dataclass
 class Tree:
-    """Its names are UTF-8 text, whatever the locale."""
+    """This lists what lies below `root`. Its names are UTF-8 text, whatever the locale."""
 
     root: Path
     images: dict[Parts, list[str]] = field(default_factory=dict)
-    """By the folders that have some."""
+    """This gives the images' names, for each folder that has some."""
     others: list[Path] = field(default_factory=list)
     folders: list[Parts] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)
