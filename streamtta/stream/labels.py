@@ -125,6 +125,8 @@ def map_classes(outputs: Outputs, domains: Domains, unknown: Collection[str]) ->
             table, by_name = _table_for_names(each, names or (), unknown)
         else:
             table, by_name = _table_for_numbers(each, names, outputs.count, unknown), False
+            if names is None and table.get(1) == 0:  # so that `ask` counts from 1 too
+                names = tuple(str(output + 1) for output in range(outputs.count))
         tables[each.packed] = {label: output for label, output in table.items() if label != output}
         is_assumed |= not by_name
     return ClassMap(names, tables, is_assumed)

@@ -225,6 +225,9 @@ def test_labels_from_1_are_settled_by_the_models_size(released):
     if released:
         as_a_release_packed_it()
     assert labels(3) == labels("abc") == {"1": 0, "2": 1, "3": 2}
+    assert ExperimentCache().open(load_points(scenario_for(3))[0].scenario).class_names == tuple(
+        "123"
+    )
     one = {"domains": {"data": {"shards": "data", "keys": str(write("keys.txt", "im/2"))}}}
     assert labels(3, one) == {"2": 1}
     with pytest.raises(InputError, match="may count from 0 or from 1"):
