@@ -108,6 +108,3 @@ def report_left_out(tree: Tree, files: Iterable[Path], why: str) -> None:
             f"Left out {len(tree.skipped):,} hidden names or links to a folder above them: "
             f"{some(tree.skipped)}"
         )
-
-
-warn_of_left_out = report_left_out  # TRANSITION

@@ -360,12 +360,3 @@ def _unambiguous(spellings: list[list[str]]) -> dict[str, int | None]:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", normalize("NFKC", name).casefold()).strip()
-
-
-# TRANSITION
-def shared_names(_: None, domains: Domains, unknown: Collection[str]) -> None:
-    require_same_classes(domains, unknown)
-
-
-def relabelling(samples: Samples, _: object, mapping: object) -> dict[int, int]:
-    return mapping.outputs_for(samples) if isinstance(mapping, ClassMap) else {}
