@@ -38,6 +38,15 @@ def play(monkeypatch):
     return play
 
 
+@pytest.fixture
+def calls(monkeypatch):
+    """One item for each image that runs render. The check of labels before them is left out."""
+    monkeypatch.setattr("streamtta.launch.run.refuse_permuted_labels", lambda *_: None)
+    pixels, calls = render._pixels, []
+    monkeypatch.setattr(render, "_pixels", lambda *given: calls.append(1) or pixels(*given))
+    return calls
+
+
 def files():
     return sorted(Path("cache/pixels").glob("*"))
 
@@ -48,18 +57,14 @@ def test_a_stream_is_decoded_once_at_any_batch_size(play):
     assert play(batch_size=7) == (pixels, 0)
 
 
-def test_later_learners_epochs_and_probes_decode_nothing_again(scenario, play, monkeypatch):
-    pixels, calls = render._pixels, []
-    monkeypatch.setattr(render, "_pixels", lambda *given: calls.append(1) or pixels(*given))
+def test_later_learners_epochs_and_probes_decode_nothing_again(scenario, calls):
     more = {"learners": ["source", "bn"], "epochs": 2, "probes": {"domains": ["c"]}, "workers": 0}
     streamtta.run(scenario | more, "out")
     assert len(calls) == 40 + 25 + 60
 
 
-def test_a_table_decodes_once_a_seed_in_a_cache_that_holds_one_seed(scenario, monkeypatch):
+def test_a_table_decodes_once_a_seed_in_a_cache_that_holds_one_seed(scenario, calls, monkeypatch):
     monkeypatch.setenv("STREAMTTA_CACHE_GB", str(9.5 * FILE_BYTES / 1e9))
-    pixels, calls = render._pixels, []
-    monkeypatch.setattr(render, "_pixels", lambda *given: calls.append(1) or pixels(*given))
     streamtta.run(scenario | {"learners": ["source", "bn"], "seeds": [0, 1], "workers": 0}, "out")
     assert len(calls) == 2 * (40 + 25)
 
