@@ -40,6 +40,7 @@ _CLOCK = r"""(?P<clock>
     | \d\d? (?=\s?[ap]\.?\s?m)
     | (?<=[t\s]) \d\d (?=z|$)
 ) (?: \s? (?P<half>[ap]) \.? \s? m \.? )?"""
+_CLOCK_FIELDS = re.compile(r"(\d\d?)\D?(\d\d?)?\D?(\d\d?)?\D?(\d+)?")
 _ZONE = r"""
     (?: \s? (?P<zone>[a-z]{1,5}) )?
     (?: \s? (?P<sign>[-+]) (?P<hours>\d\d?) (?: :? (?P<minutes>[0-5]\d) )?
@@ -175,15 +176,15 @@ def _dates(text: str) -> dict[DateOrder, date]:
 
 
 def _clock(found: re.Match[str]) -> time:
-    hours, minutes, seconds, fraction, *_ = *re.findall(r"\d\d?", found["clock"] or ""), *"0000"
-    if decimals := re.search(r"(?:\d{6}|\d\D\d+\D\d+)[.,](\d+)$", found["clock"] or ""):
-        fraction = decimals[1]
-    hour = int(hours)
+    fields = _CLOCK_FIELDS.fullmatch(found["clock"] or "0")
+    assert fields
+    hour, minutes, seconds = (int(field or 0) for field in fields.groups()[:3])
+    microseconds = int((fields[4] or "").ljust(6, "0")[:6])
     if found["half"] == "a" and hour > 12:
         raise ValueError
     if found["half"] and hour <= 12:
         hour = hour % 12 + 12 * (found["half"] == "p")
-    return time(hour, int(minutes), int(seconds), int(fraction.ljust(6, "0")[:6]))
+    return time(hour, minutes, seconds, microseconds)
 
 
 def _offset(found: re.Match[str], year: int) -> timezone | None:
