@@ -10,8 +10,7 @@ from pathlib import Path
 import streamtta
 
 model, state, port = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
-learner = {"method": "tent", "gather": 64, "guard": True}
-adapter = streamtta.Adapter.load(state) if state.exists() else streamtta.Adapter(model, learner)
+adapter = streamtta.Adapter.load(state) if state.exists() else streamtta.Adapter(model)
 
 
 class Handler(BaseHTTPRequestHandler):

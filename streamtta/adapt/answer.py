@@ -18,7 +18,8 @@ class Answer:
         features: (batch, width), as the model's head saw them.
         adapted: Whether the learner learnt in this step.
         reset: Whether `reset_every` reset it before it did.
-        alarm: Whether the guard found it collapsed, and reset it after this answer.
+        alarm: Whether it was reset because its outputs were not finite, or because the guard
+            found it collapsed.
         diagnostics: What the learner logged, such as its loss.
 
     >>> import torch

@@ -1,4 +1,4 @@
-"""`Adapter`'s arguments, checked as a scenario's keys are."""
+"""This module checks the arguments of `Adapter` as a scenario's keys are checked."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +22,7 @@ class Arguments(Arithmetic):
     model: Model
     learner: LearnerEntry
     seed: Seed
+    pixel_range: tuple[float, float] | None = None
 
 
 def read_arguments(
@@ -34,7 +35,8 @@ def read_arguments(
     if not isinstance(model, Mapping):
         model = {} if isinstance(model, nn.Module) else {"checkpoint": model}
     entry = dict(learner) if isinstance(learner, Mapping) else {"method": learner}
-    values = {key: value for key, value in settings.items() if key in Arithmetic.model_fields}
+    own = {*Arithmetic.model_fields, "pixel_range"}
+    values = {key: value for key, value in settings.items() if key in own}
     values |= {
         "model": {**model, **{key: settings[key] for key in settings if key not in values}},
         "learner": {"source_data": True} | entry if has_source_data else entry,
@@ -43,6 +45,8 @@ def read_arguments(
     tree = read_arguments_tree(values, "Adapter")
     with located(tree):
         given = Arguments.model_validate(tree.plain())
+        if given.pixel_range and given.pixel_range[0] >= given.pixel_range[1]:
+            raise InputError("give black first, and then a higher white", at=("pixel_range",))
     with located(tree, "learner"):
         options_of(given.learner)
         _refuse_what_needs_the_simulator(given.learner.rules_over(Rules()))

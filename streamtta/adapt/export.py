@@ -1,115 +1,193 @@
-"""A frozen model that answers as a learner does now."""
+"""An export is a frozen model that answers as a learner does now.
+
+It is read back and compared with the learner before it is written.
+"""
 
 import copy
 import io
-import logging
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import combinations
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from streamtta.adapt.statistics import BUFFERS, Statistics, fixed_statistics, measure_statistics
+from streamtta.adapt.rules import SMALL_BATCH, RuledLearner
+from streamtta.adapt.saving import is_torch_file_with
+from streamtta.adapt.statistics import (
+    BUFFERS,
+    Statistics,
+    fixed_statistics,
+    measure_statistics,
+    networks_of,
+)
+from streamtta.devices import arithmetic
 from streamtta.errors import InputError
-from streamtta.files import atomic_write
+from streamtta.files import PathLike, atomic_write, check_output, holds
 from streamtta.learners.base import Learner
 from streamtta.learners.parts.prompts import naming_prompts
-from streamtta.models.checkpoints import write_checkpoint
+from streamtta.models.checkpoints import to_content
 from streamtta.models.classifier import Classifier
 from streamtta.models.ensemble import mean_logits
-from streamtta.models.source import SourceModel
+from streamtta.models.settings import Model
+from streamtta.models.source import SourceModel, open_model
 
-log = logging.getLogger(__name__)
+_GRAPHS = (".pt2", ".onnx")
+_MARK = "streamtta_export"
+_TOLERANCE = 1e-3
+"""The share of an image's largest logit by which rounding may move its logits."""
 
-_CHUNK = 64
+Answering = Callable[[Tensor], Tensor]
+
+
+def check_export_path(path: Path, inputs: Iterable[PathLike]) -> None:
+    """Stop unless `path` is new or an earlier export. A source checkpoint is neither."""
+    if path.suffix.lower() == ".safetensors":
+        raise InputError(
+            "a .safetensors file has no place for the architecture and the preprocessing; "
+            "export to .pt, .pt2 or .onnx"
+        )
+    if path.suffix.lower() in _GRAPHS:  # A graph names the classes that it was traced from.
+        check_output(path, holds(rb"streamtta\.adapt\.export"), inputs)
+    else:
+        check_output(path, is_torch_file_with(_MARK), inputs)
 
 
 @torch.no_grad()
-def export(
-    learner: Learner, source: SourceModel, recent: list[Tensor], size: tuple[int, int], path: Path
-) -> None:
-    """`recent` are the last batches that the learner saw, and `size` is their images'."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; name the file to write")
-    chunks = _mixed_chunks(torch.cat(recent)) if recent else []
-    trial = chunks[0] if chunks else torch.randint(256, (8, 3, *size), dtype=torch.uint8)
-    trial = trial.to(learner.model.device)
-    statistics = measure_statistics(learner, chunks)
-    if not chunks and measure_statistics(learner, [trial]):
-        log.warning(f"{path} has the source's statistics, since the learner has seen no image yet")
+def export(ruled: RuledLearner, source: SourceModel, size: tuple[int, int], path: Path) -> None:
+    """Write the frozen model for images of `size`, or raise `InputError` and write nothing."""
+    try:
+        content = _checked_content(ruled, source, size, path)
+    except InputError as error:
+        raise InputError(f"{path} was not written: {error}") from None
+    with atomic_write(path) as file:
+        file.write(content)
 
-    names = _answering_networks(learner, statistics, trial, path)
-    if statistics and "model" not in names:  # the student is stored too, and should work alone
-        statistics |= measure_statistics(learner, chunks, lambda x: learner.model(x, "batch"))
-    frozen = {name: _frozen(learner, name, statistics) for name in {"model", *names}}
-    answering = [frozen[name] for name in names]
-    if path.suffix.lower() in (".pt2", ".onnx"):
-        _write_graph(_Graph(answering).eval(), size, path)
+
+def _checked_content(
+    ruled: RuledLearner, source: SourceModel, size: tuple[int, int], path: Path
+) -> bytes:
+    learner = ruled.learner
+    # Noise joins the recent images, which may all be alike, or be gone after a restart.
+    noise = torch.randint(256, (4, 3, *size), dtype=torch.uint8).to(learner.model.device)
+    images = torch.cat([*ruled.recent, noise])[-16:].contiguous()
+    trials = images, images[:1]
+    ruled.prepare_export()
+    with _in_float32(learner), fixed_statistics(learner, ruled.statistics):
+        wanted = [learner.predict(trial).logits.cpu() for trial in trials]
+        passes = {
+            name: network(images, "batch").logits.cpu()
+            for name, network in networks_of(learner).items()
+        }
+    if not wanted[0].softmax(1).isfinite().all():
+        raise InputError("the learner's outputs are not finite")
+    names = _answering_networks(learner, passes, wanted[0])
+    _check_statistics(ruled, images)
+
+    frozen = [_frozen(learner, name, name, ruled.statistics) for name in names]
+    graph = _Graph(frozen).eval()
+    if path.suffix.lower() in _GRAPHS:
+        content, answer = _as_graph(graph, size, path.suffix.lower())
     else:
-        networks = [each.network for each in answering]
-        write_checkpoint(path, naming_prompts(source.checkpoint(frozen["model"].network, networks)))
-
-
-def _mixed_chunks(images: Tensor) -> list[Tensor]:
-    """Each takes from all of the recent past, in which classes may have come in runs."""
-    count = -(-len(images) // _CHUNK)
-    return [images[start::count] for start in range(count)]
-
-
-def _answering_networks(
-    learner: Learner, statistics: Statistics, images: Tensor, path: Path
-) -> list[str]:
-    """The fewest of the learner's networks whose mean logits are those of its `predict`."""
-    networks = {
-        name: part for name, part in learner.named_modules() if isinstance(part, Classifier)
-    }
-    with fixed_statistics(learner, statistics):
-        wanted = learner.predict(images).logits
-        passes = {name: network(images, "batch").logits for name, network in networks.items()}
-    if not wanted.softmax(1).isfinite().all():
-        raise InputError(f"the learner's outputs are not finite, so {path} was not written")
-
-    def answers(names: list[str]) -> Tensor:
-        return mean_logits(passes[name] for name in names)
-
-    def likeness(names: list[str]) -> float:
-        """1 for logits that differ only by a temperature, and so give the same classes."""
-        ours, theirs = (
-            (x - x.mean(1, True)).flatten().cpu().double() for x in (answers(names), wanted)
+        # A student is stored beside its teacher, with the teacher's statistics.
+        student = (
+            frozen[names.index("model")]
+            if "model" in names
+            else _frozen(learner, "model", names[0], ruled.statistics)
         )
-        return 1.0 if torch.equal(ours, theirs) else float(F.cosine_similarity(ours, theirs, 0))
+        content = _as_checkpoint(source, student, frozen)
+        answer = _read_back(content, path.name, size) if source.arch else graph
+    for trial, logits in zip(trials, wanted, strict=True):
+        if not _difference(answer(trial.cpu()), logits) <= _TOLERANCE:
+            raise InputError(
+                f"the file would answer a batch of {len(trial)} otherwise than the learner does; "
+                "deploy a streamtta.Adapter"
+            )
+    return content
+
+
+@contextmanager
+def _in_float32(learner: Learner) -> Iterator[None]:
+    """An export computes in float32, so the learner does too while they are compared."""
+    with ExitStack() as undo, arithmetic(learner.model.device, "fp32", False):
+        for network in networks_of(learner).values():
+            undo.callback(setattr, network, "bf16", network.bf16)
+            network.bf16 = False
+        yield
+
+
+def _answering_networks(learner: Learner, passes: dict[str, Tensor], wanted: Tensor) -> list[str]:
+    """Return the fewest of the learner's networks whose mean logits are those of its `predict`."""
+
+    def difference(names: tuple[str, ...]) -> float:
+        return round(_difference(mean_logits(passes[name] for name in names), wanted), 6)
 
     sizes = (*range(1, min(len(passes), 3)), len(passes))
-    for names in (list(some) for size in sizes for some in combinations(passes, size)):
-        if likeness(names) > 1 - 1e-9:
-            return names
-    best = max(([name] for name in passes), key=likeness)
-    changed = (answers(best).argmax(1) != wanted.argmax(1)).float().mean()
-    log.warning(
-        f"no frozen model answers as this learner does: it does more than run its network, which "
-        f"changes {changed:.0%} of the classes in a trial batch. {path} holds the network alone; "
-        "to keep the rest, deploy a streamtta.Adapter"
+    best = min((some for size in sizes for some in combinations(passes, size)), key=difference)
+    if not (learner.exportable and difference(best) <= _TOLERANCE):
+        raise InputError(
+            "no frozen model answers as this learner does, since it does more than run its "
+            "network; deploy a streamtta.Adapter, or export another learner"
+        )
+    return list(best)
+
+
+def _check_statistics(ruled: RuledLearner, images: Tensor) -> None:
+    """Stop if the learner normalises each batch by itself, and no fixed statistics do as well."""
+    if ruled.rules.gather or not measure_statistics(ruled.learner, [images]):
+        return
+    if not ruled.statistics or min(ruled.samples, ruled.rules.batch_size) < SMALL_BATCH:
+        problem = "it has not seen a full batch to take them from"
+    elif ruled.statistics_are_skewed:
+        problem = "its last images seem to show only a few classes, whose statistics suit no others"
+    else:
+        return
+    raise InputError(
+        f"the learner uses each batch's own statistics, and {problem}. Export after batches of "
+        "mixed classes; or set `gather`, under which it answers with fixed statistics itself"
     )
-    return best
 
 
-def _frozen(learner: Learner, name: str, statistics: Statistics) -> Classifier:
-    """A copy on the CPU, with the statistics folded into its BatchNorm layers."""
-    network = learner.get_submodule(name)
-    assert isinstance(network, Classifier)
-    network = copy.deepcopy(network).requires_grad_(False).cpu()
+def _difference(found: Tensor, wanted: Tensor) -> float:
+    """Return the largest difference of logits, as a share of their size. A shift is none."""
+    found, wanted = (logits.float() - logits.mean(1, True) for logits in (found, wanted))
+    shares = (found - wanted).abs().amax(1) / wanted.abs().amax(1).clamp(min=1e-2)
+    return float(shares.nan_to_num(1).max())
+
+
+def _frozen(learner: Learner, name: str, measured: str, statistics: Statistics) -> Classifier:
+    """Copy a network to the CPU, and fold in the statistics of the network called `measured`."""
+    network = copy.deepcopy(networks_of(learner)[name]).requires_grad_(False).cpu()
     network.bf16 = False
     network.to(memory_format=torch.contiguous_format)
-    for path, layer in network.named_modules(prefix=name):
+    for path, layer in network.named_modules(prefix=measured):
         for buffer, value in zip(BUFFERS, statistics.get(path, ()), strict=False):
-            if getattr(layer, buffer) is not None:  # otherwise it always uses the batch's own
+            if getattr(layer, buffer, None) is not None:
                 layer.get_buffer(buffer).copy_(value)
     return network
 
 
+def _as_checkpoint(source: SourceModel, student: Classifier, answering: list[Classifier]) -> bytes:
+    checkpoint = source.checkpoint(student.network, [each.network for each in answering])
+    torch.save({_MARK: True} | to_content(naming_prompts(checkpoint)), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _read_back(content: bytes, name: str, size: tuple[int, int]) -> Answering:
+    """Open a checkpoint as its user will."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, name)).write_bytes(content)
+        try:
+            return _Graph([open_model(Model(checkpoint=path)).classifier(size)])
+        except InputError as error:
+            problem = str(error).replace(str(path), name)
+            raise InputError(f"it would not load ({problem}); try a .pt2 file") from None
+
+
 class _Graph(nn.Module):
-    """Resized uint8 images in, logits out. The crop and the normalisation are inside."""
+    """Takes resized uint8 images, and gives logits. The crop and the normalisation are inside."""
 
     def __init__(self, networks: list[Classifier]) -> None:
         super().__init__()
@@ -119,23 +197,23 @@ class _Graph(nn.Module):
         return mean_logits(network(images).logits for network in self.networks)
 
 
-def _write_graph(graph: _Graph, size: tuple[int, int], path: Path) -> None:
+def _as_graph(graph: _Graph, size: tuple[int, int], suffix: str) -> tuple[bytes, Answering]:
+    """Return the file's content, and a function that answers from that content."""
     example = (torch.zeros(2, 3, *size, dtype=torch.uint8),)
     any_batch = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(graph, example, dynamic_shapes=any_batch)
-    if path.suffix.lower() == ".pt2":
+    if suffix == ".pt2":
         torch.export.save(program, buffer := io.BytesIO())
-        content = buffer.getvalue()
-    else:
-        try:
-            converted = torch.onnx.export(
-                program, input_names=["images"], output_names=["logits"], verbose=False
-            )
-        except ImportError:
-            raise InputError(
-                "writing .onnx needs the extra `onnx`: pip install '.[onnx]'"
-            ) from None
-        assert converted is not None
-        content = converted.model_proto.SerializeToString()
-    with atomic_write(path) as file:
-        file.write(content)
+        return buffer.getvalue(), torch.export.load(io.BytesIO(buffer.getvalue())).module()
+    try:
+        import onnxruntime
+
+        converted = torch.onnx.export(
+            program, input_names=["images"], output_names=["logits"], verbose=False
+        )
+    except ImportError:
+        raise InputError("writing .onnx needs the extra `onnx`: pip install '.[onnx]'") from None
+    assert converted is not None
+    content = converted.model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda x: torch.from_numpy(session.run(["logits"], {"images": x.numpy()})[0])

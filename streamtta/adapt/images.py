@@ -1,4 +1,4 @@
-"""From the images that a caller has to one uint8 batch."""
+"""This module turns the images that a caller has into one uint8 batch."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from streamtta.errors import InputError
 from streamtta.files import PathLike
-from streamtta.vision.decode import UnreadableImageError, as_rgb, decode
+from streamtta.vision.decode import PixelRange, UnreadableImageError, as_rgb, decode
 from streamtta.vision.preprocessing import Preprocessing
 
 OneImage = Image.Image | PathLike | bytes
@@ -20,8 +20,10 @@ Images = Tensor | Sequence[OneImage] | OneImage
 ONE_IMAGE = (Image.Image, str, os.PathLike, bytes, bytearray, memoryview)
 
 
-def to_batch(images: Images, preprocessing: Preprocessing) -> Tensor:
-    """(batch, 3, height, width), resized as the model asks."""
+def to_batch(
+    images: Images, preprocessing: Preprocessing, pixel_range: PixelRange | None = None
+) -> Tensor:
+    """Return the images as (batch, 3, height, width), resized as the model asks."""
     if isinstance(images, Tensor):
         if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
             raise InputError(
@@ -32,7 +34,8 @@ def to_batch(images: Images, preprocessing: Preprocessing) -> Tensor:
             return images
         images = [Image.fromarray(pixels) for pixels in images.permute(0, 2, 3, 1).cpu().numpy()]
     listed = images if isinstance(images, list | tuple) else [images]
-    arrays = [np.asarray(preprocessing.resized(_open(*each))) for each in enumerate(listed)]
+    opened = (_open(number, image, pixel_range) for number, image in enumerate(listed))
+    arrays = [np.asarray(preprocessing.resized(image)) for image in opened]
     if not arrays:
         raise InputError("there are no images in this batch")
     for array in arrays:
@@ -48,14 +51,14 @@ def require_size(found: Sequence[int], usual: Sequence[int]) -> None:
         )
 
 
-def _open(number: int, image: object) -> Image.Image:
+def _open(number: int, image: object, pixel_range: PixelRange | None) -> Image.Image:
     try:
         if isinstance(image, Image.Image):
-            return as_rgb(image)
+            return as_rgb(image, pixel_range)
         if isinstance(image, str | os.PathLike):
-            return decode(Path(image).read_bytes())
+            return decode(Path(image).read_bytes(), pixel_range)
         if isinstance(image, bytes | bytearray | memoryview):
-            return decode(bytes(image))
+            return decode(bytes(image), pixel_range)
     except (OSError, ValueError, UnreadableImageError) as error:
         name = f" ({os.fspath(image)})" if isinstance(image, str | os.PathLike) else ""
         raise InputError(f"image {number} of the batch{name} is unreadable: {error}") from None

@@ -6,10 +6,11 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from streamtta import devices
 from streamtta.errors import InputError, unknown
-from streamtta.learners.base import Learner, LearnerOptions, studies_labels, studies_source
+from streamtta.learners.base import Batch, Learner, LearnerOptions, studies_labels, studies_source
 from streamtta.learners.registry import method_named
 from streamtta.models.classifier import Classifier
 from streamtta.models.source import SourceModel
@@ -47,6 +48,16 @@ class Recipe:
         model = self.model.classifier(image_size).to(self.device)
         model.bf16 = self.arithmetic.precision == "bf16"
         return model
+
+    def batch(self, images: Tensor, ids: Tensor) -> Batch:
+        """Copy the images, since the caller may reuse them, or have made them in inference mode."""
+        return Batch(images.to(self.device, memory_format=torch.channels_last, copy=True), ids)
+
+    def compile_networks(self, learner: Learner) -> None:
+        """Compile them if that is asked for. Call it last, since a copy is not compiled."""
+        for module in learner.modules() if self.arithmetic.compile else ():
+            if isinstance(module, Classifier):
+                module.network.compile()
 
     def build_learner(self, model: Classifier, quietly: bool = False) -> Learner:
         """`quietly` leaves out its warnings, where an earlier build has given them."""

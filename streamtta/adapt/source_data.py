@@ -1,20 +1,19 @@
-"""Source data, from the forms that a caller has to the learner that studies it."""
+"""This module takes source data in the forms that a caller has, and shows it to a learner."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Number
 from pathlib import Path
 from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor, nn
+from torch import Tensor
 
-from streamtta.adapt.images import ONE_IMAGE, Images, require_size, to_batch
+from streamtta.adapt.images import ONE_IMAGE, Images, require_size
 from streamtta.errors import InputError
 from streamtta.learners.base import Batch, Labelled, Learner, studies_labels
 from streamtta.shards.members import NO_LABEL
 from streamtta.stream.labels import UNKNOWN
-from streamtta.vision.preprocessing import Preprocessing
 
 Part = Images | tuple[Images, Tensor | ArrayLike]
 SourceData = Part | Iterable[Part]
@@ -23,12 +22,10 @@ SourceBatch = tuple[Batch, Any]
 
 
 def read_source_data(
-    given: SourceData, batch_size: int, preprocessing: Preprocessing
+    given: SourceData, batch_size: int, read: Callable[[Images], Tensor]
 ) -> list[tuple[Tensor, Any]]:
-    """Batches of resized images, each with its labels or None."""
-    parts = [
-        (to_batch(images, preprocessing), labels) for images, labels in _batches(given, batch_size)
-    ]
+    """Return batches of resized images, each with its labels or None."""
+    parts = [(read(images), labels) for images, labels in _batches(given, batch_size)]
     if not parts:
         raise InputError("`source_data` holds no images")
     for images, _ in parts:
@@ -36,26 +33,12 @@ def read_source_data(
     return parts
 
 
-def study(learner: Learner, source_data: Iterable[SourceBatch]) -> list[str]:
-    """Returns the private attributes that this changed, since no state dict holds those."""
-
-    def private() -> dict[str, object]:
-        return {
-            name: (
-                id(value),
-                getattr(value, "_version", 0),
-                isinstance(value, list | dict) and len(value),
-            )
-            for name, value in vars(learner).items()
-            if name.startswith("_") and name not in vars(nn.Module())
-        }
-
-    before = private()
+def study(learner: Learner, source_data: Iterable[SourceBatch]) -> None:
+    """Show the learner the source data, with the labels only if it asks for them."""
     if studies_labels(type(learner)):
         learner.study_labelled_source(_labelled(source_data, learner.model.classes))
     else:
         learner.study_source(batch for batch, _ in source_data)
-    return [name for name, mark in private().items() if before.get(name) != mark]
 
 
 def _batches(given: Any, size: int) -> Iterator[tuple[Any, Any]]:

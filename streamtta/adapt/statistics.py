@@ -1,4 +1,4 @@
-"""Batch statistics, measured on some images and then held fixed for others.
+"""This module measures batch statistics on some images, and holds them fixed for others.
 
 A learner that normalises each batch by its own statistics cannot answer a single image well, and
 has nothing to export. Both need statistics from the recent past.
@@ -13,19 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from streamtta.learners.base import Learner
-from streamtta.models.classifier import BatchNorm
+from streamtta.models.classifier import BatchNorm, Classifier
 
 BUFFERS = ("running_mean", "running_var")
+CHUNK = 64
+"""Statistics are measured on so many images at a time."""
 
 Statistics = dict[str, Tensor]
 """For each BatchNorm layer by its name in the learner: mean and variance, (2, channels)."""
 
 
 @torch.no_grad()
-def measure_statistics(
-    learner: Learner, batches: Iterable[Tensor], predict: Callable[[Tensor], object] | None = None
-) -> Statistics:
-    """Pooled over the batches, for just those layers that `predict` runs on batch statistics."""
+def measure_statistics(learner: Learner, batches: Iterable[Tensor]) -> Statistics:
+    """Pool them over the batches, for just those layers that `predict` runs on batch statistics."""
     seen: dict[str, list[Tensor]] = defaultdict(list)
 
     def note(name: str, layer: BatchNorm, values: Tensor) -> None:
@@ -35,8 +35,61 @@ def measure_statistics(
 
     with _before_batch_statistics(learner, note):
         for images in batches:
-            (predict or learner.predict)(images)
+            learner.predict(images)
     return {name: _pooled(*torch.stack(parts, 1)) for name, parts in seen.items()}
+
+
+@torch.no_grad()
+def recent_statistics(learner: Learner, images: Tensor) -> Statistics:
+    """Measure them on all the images, or on the last chunk alone if the stream has just changed."""
+    if not measure_statistics(learner, [images[-2:]]):
+        return {}
+    latest = measure_statistics(learner, [images[-CHUNK:]])
+    if len(images) <= CHUNK:
+        return latest
+    # Each chunk takes from the whole span, so that chunks differ only by chance.
+    count = -(-len(images) // CHUNK)
+    chunks = [images[start::count] for start in range(count)]
+    pooled = measure_statistics(learner, chunks)
+
+    def change(chunk: Tensor, own: Statistics) -> float:
+        ours, theirs = (_probabilities(learner, each, chunk) for each in (pooled, own))
+        return float((ours - theirs).abs().sum(1).mean())
+
+    by_chance = change(chunks[0], measure_statistics(learner, chunks[:1]))
+    return pooled if change(images[-CHUNK:], latest) <= 2 * by_chance else latest
+
+
+def few_classes_prevail(learner: Learner, statistics: Statistics, images: Tensor) -> bool:
+    """Tell, without labels, whether `statistics` describe a few classes and not just a style.
+
+    Early layers see an image's style, and late ones its class. Statistics of one class in the late
+    layers spread the answers over all classes, and make them unsure. So the sign is that the
+    source's statistics in the later half give surer answers, among under half as many classes.
+    """
+    early: Statistics = {}
+    for network in networks_of(learner):
+        layers = [name for name in statistics if name.startswith(f"{network}.")]
+        early |= {name: statistics[name] for name in layers[: -(-len(layers) // 2)]}
+
+    def classes_and_confidence(used: Statistics) -> tuple[float, float]:
+        confidence, classes = _probabilities(learner, used, images).max(1)
+        shares = classes.cpu().bincount() / len(classes)
+        return float(torch.special.entr(shares).sum().exp()), float(confidence.mean())
+
+    (few, sure), (many, unsure) = map(classes_and_confidence, (early, statistics))
+    return few < many / 2 and sure > unsure
+
+
+def networks_of(learner: Learner) -> dict[str, Classifier]:
+    """Return the learner's model and its copies, such as a teacher, by name."""
+    return {name: part for name, part in learner.named_modules() if isinstance(part, Classifier)}
+
+
+@torch.no_grad()
+def _probabilities(learner: Learner, statistics: Statistics, images: Tensor) -> Tensor:
+    with fixed_statistics(learner, statistics):
+        return learner.predict(images).logits.softmax(1)
 
 
 def _pooled(variances: Tensor, means: Tensor) -> Tensor:

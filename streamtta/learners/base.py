@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from streamtta.learners.parts.state import Stateful
+from streamtta.learners.parts.state import Stateful, mark_as_given
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Settings
 
@@ -109,6 +109,7 @@ class Learner(Stateful, ABC):
 
     def __init__(self, model: Classifier, options: Any) -> None:
         super().__init__()
+        mark_as_given(model)
         self.model = model
         self.options = options
         if self.needs_features and not model.has_features:

@@ -2,20 +2,20 @@
 
 import copy
 import io
-import pickle
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from streamtta.errors import InputError
+from streamtta import bundled
+from streamtta.errors import InputError, some
 from streamtta.files import PathLike
 from streamtta.learners.base import Learner, studies_source
-from streamtta.learners.parts.state import Stateful
+from streamtta.learners.parts.state import differing, saved_checksums, unsaved_checksums
 from streamtta.learners.registry import method_named
 from streamtta.learners.trial import TINY_SIDE, Trial, random_batch, require, tiny_network
 from streamtta.models.settings import Model
@@ -69,11 +69,13 @@ def check_learner(
 
 def _open(model: nn.Module | PathLike | Mapping[str, Any]) -> SourceModel:
     if isinstance(model, nn.Module):
-        return open_model(Model(), copy.deepcopy(model))
+        return open_model(Model(resize=None, normalize="none"), copy.deepcopy(model))
+    given = dict(model) if isinstance(model, Mapping) else {"checkpoint": model}
+    if isinstance(path := given.get("checkpoint"), str):
+        inside = path.removeprefix(bundled.DATA_PREFIX)
+        given["checkpoint"] = Path(path).expanduser() if inside == path else bundled.DATA / inside
     try:
-        settings = Model.model_validate(
-            dict(model) if isinstance(model, Mapping) else {"checkpoint": model}
-        )
+        settings = Model.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(first["msg"], at=("model", *first["loc"])) from None
@@ -82,58 +84,39 @@ def _open(model: nn.Module | PathLike | Mapping[str, Any]) -> SourceModel:
 
 def _check(trial: Trial, steps: int, when: str) -> None:
     learner, first, later = trial.new_learner(), range(steps), range(steps, 2 * steps)
-    initial, unsaved = copy.deepcopy(learner.state_dict()), _unsaved(learner)
+    initial, unsaved = copy.deepcopy(learner.state_dict()), unsaved_checksums(learner)
     early = trial.feed(learner, first)
-    changed = [name for name, now in _unsaved(learner).items() if unsaved.get(name, b"") != now]
-    require(
-        not changed,
-        f"{when}{', '.join(changed)} changed, and cannot be saved; give its class `state_dict` "
-        "and `load_state_dict`",
-    )
     saved = _through_a_file(learner.state_dict())
 
-    with torch.no_grad():
-        learner.predict(random_batch(-1, trial.size).images)
-    require(_same(saved, learner.state_dict()), f"{when}`predict` changed the learner's state")
+    for gradients in True, False:
+        before = saved_checksums(learner)
+        with torch.set_grad_enabled(gradients):
+            learner.predict(random_batch(-1, trial.size).images)
+        changed = some(differing(before, saved_checksums(learner)), 3)
+        require(not changed, f"{when}`predict` changed the learner's state: {changed}")
     expected = trial.feed(learner, later)
     grown = _size(learner.state_dict()) - _size(saved)
     require(
         grown <= 0, f"{when}the state grew by {grown} values in {steps} steps; it must be bounded"
     )
 
-    resumed = trial.new_learner()
-    resumed.load_state_dict(saved)
-    absent = ", ".join(_absent(saved, resumed.state_dict()))
-    require(not absent, f"{when}a new learner cannot restore {absent}; create it in `__init__`")
-    lost = "some of what it learns is not in its state dict"
-    again = trial.feed(resumed, later)
-    require(_same(expected, again), f"{when}it predicts otherwise once resumed: {lost}")
-    learner.load_state_dict(initial)
-    again = trial.feed(learner, first)
-    require(_same(early, again), f"{when}it predicts otherwise once reset: {lost}")
+    hidden = some(differing(unsaved, unsaved_checksums(learner)))
+    lost = f"{hidden or 'some of what it learns'} is not in its state dict"
+    for subject, state, span, answers, event in (
+        (trial.new_learner(), saved, later, expected, "resumed"),
+        (learner, initial, first, early, "reset"),
+    ):
+        try:
+            subject.load_state_dict(state)
+        except InputError as error:
+            raise AssertionError(f"{when}{error}") from None
+        same = all(map(torch.equal, answers, trial.feed(subject, span)))
+        require(same, f"{when}it predicts otherwise once {event}: {lost}")
+    require(not hidden, f"{when}{hidden} changed, and is neither saved nor reset")
 
     for subject in learner, trial.new_learner():
         singles = torch.cat(trial.feed(subject, range(3), count=1))
         require(bool(singles.isfinite().all()), f"{when}a batch of one gave non-finite logits")
-
-
-def _unsaved(learner: Learner) -> dict[str, bytes | None]:
-    """The attributes that no state dict holds, pickled, so that a change in one shows."""
-    found: dict[str, bytes | None] = {}
-    for path, module in learner.named_modules():
-        for name in module.left_out() if isinstance(module, Stateful) else ():
-            key = f"`{f'{path}.{name}'.lstrip('.')}`"
-            found[key] = None
-            with suppress(pickle.PicklingError, TypeError, AttributeError):
-                found[key] = pickle.dumps(vars(getattr(module, name)))
-    return found
-
-
-def _absent(saved: dict[str, Any], restored: dict[str, Any]) -> list[str]:
-    """The attributes that hold less than was saved."""
-    ours, theirs = ({**state, **state["_extra_state"]} for state in (saved, restored))
-    names = [name for name in ours if name not in theirs or _size(ours[name]) > _size(theirs[name])]
-    return sorted({f"`{name.partition('.')[0]}`" for name in names if not name.startswith("_")})
 
 
 def _through_a_file(state: dict[str, Any]) -> Any:
@@ -153,13 +136,3 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _size(state: Any) -> int:
     return sum(leaf.numel() if isinstance(leaf, Tensor) else 1 for leaf in _leaves(state))
-
-
-def _same(first: Any, second: Any) -> bool:
-    ours, theirs = list(_leaves(first)), list(_leaves(second))
-    return len(ours) == len(theirs) and all(
-        isinstance(other, Tensor) and torch.equal(one, other)
-        if isinstance(one, Tensor)
-        else not isinstance(other, Tensor) and one == other
-        for one, other in zip(ours, theirs, strict=True)
-    )

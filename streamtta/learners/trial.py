@@ -17,7 +17,8 @@ BATCH, TINY_SIDE = 8, 16
 EPOCH = 2
 """The steps in an offline epoch."""
 
-_GRADED_OUTPUTS = ("pseudo_labels", "clean")  # the first release took these undeclared
+_GRADED_OUTPUTS = ("pseudo_labels", "clean")
+"""A run grades these two, whether or not they are listed in `sample_outputs`."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,10 @@ def tiny_network(norm: str) -> nn.Module:
         *encoder, head = tiny_network("layer").children()
         return nn.Sequential(*encoder, _UnitLength(), head)
     normalisation = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}[norm](16)
-    stem = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(64, 16))
+    on_maps = [nn.BatchNorm2d(4)] if norm == "batch" else []
+    stem = nn.Sequential(
+        nn.Conv2d(3, 4, 4, 4), *on_maps, nn.ReLU(), nn.Flatten(), nn.Linear(64, 16)
+    )
     head = nn.Linear(16, 4)
     nn.init.normal_(head.weight)  # confident enough for methods that pass over uncertain samples
     network = nn.Sequential(OrderedDict(stem=stem, middle=normalisation, head=head))

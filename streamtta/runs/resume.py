@@ -1,23 +1,22 @@
-"""A run's checkpoint: its state, and how far it has come."""
+"""A run's checkpoint holds its state, and how far it has come."""
 
-import re
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from streamtta.adapt.saving import read_tensors, write_tensors
+from streamtta.adapt.saving import StateFile, naming_lack_of_memory, write_tensors
 from streamtta.evaluate.loop import Simulation
 from streamtta.evaluate.schedule import Schedule
 from streamtta.files import check_format
+from streamtta.migrate.run_states import upgrade_run_state
 from streamtta.runs.recorder import Tally
 
-FORMAT = 2
+FORMAT = 3
 NAME = "state.pt"
 
 
 def save_state(folder: Path, simulation: Simulation, tally: Tally) -> None:
-    """Only after the rows up to here are written; on resuming, later rows are dropped."""
+    """Call this once the rows up to here are written. On resuming, later rows are dropped."""
     content = {
         "format": FORMAT,
         "tally": asdict(tally),
@@ -28,24 +27,19 @@ def save_state(folder: Path, simulation: Simulation, tally: Tally) -> None:
 
 
 def load_state(folder: Path, simulation: Simulation, schedule: Schedule) -> Tally:
+    """Put `simulation` into the saved state, if there is one, and return how far it has come."""
     path = folder / NAME
     if not path.exists():
         return Tally()
-    content = read_tensors(path, simulation.learner.model.device, "start anew with --redo")
-    if content["format"] == 1:
-        content = _from_format_1(content, simulation, schedule)
+
+    def count_updates(tasks: int) -> int:
+        return sum(task.learns for task in islice(schedule, tasks))
+
+    file, fresh = StateFile(path, "start anew with --redo"), simulation.state_dict()
+    content = upgrade_run_state(file.content, fresh, simulation.learner, count_updates)
     check_format(path, content["format"], FORMAT)
-    simulation.load_state_dict(content["state"])
+    with naming_lack_of_memory(path):
+        state = file.placed(content["state"], fresh, simulation.learner.model.device)
+        simulation.load_state_dict(state)
     simulation.meter.counts |= content["passes"]
     return Tally(**content["tally"])
-
-
-def _from_format_1(
-    content: dict[str, Any], simulation: Simulation, schedule: Schedule
-) -> dict[str, Any]:
-    """It called the guard `watch`, left counting updates to the schedule, and counted no passes."""
-    state = {re.sub(r"^watch\.", "guard.", key): value for key, value in content["state"].items()}
-    updates = sum(task.learns for task in islice(schedule, content["tally"]["tasks"]))
-    state["_extra_state"] = simulation.state_dict()["_extra_state"] | {"updates": updates}
-    tally = content["tally"] | {"rows": {"predictions": content["tally"]["graded"]}}
-    return {"format": 2, "tally": tally, "passes": simulation.meter.counts, "state": state}

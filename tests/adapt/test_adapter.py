@@ -5,17 +5,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CNG, REPOSITORY, encoded, random_images, rows, tiny_network, write
+from helpers import CNG, REPOSITORY, encoded, pixels, random_images, rows, tiny_network, write
 from learners.needs import scenario_for, source_data_of
 from PIL import Image
 
 import streamtta
 from streamtta import Adapter, InputError
 from streamtta.learners.registry import methods
+from streamtta.plugins import load_plugins
 
 TENT = {"method": "tent", "lr": 0.1}
 SHORT = {"queue_size": 28, "warmup": 16, "bank_size": 8, "update_every": 8, "lr": 0.01}
-SHORT |= {"population": 4, "new_steps": 2}
+SHORT |= {"population": 4, "new_steps": 2, "entropy_margin": 1}
 BUILT_IN = [
     {"method": name} | {key: SHORT[key] for key in SHORT if key in kind.Options.model_fields}
     for name, kind in methods().items()
@@ -25,7 +26,7 @@ RULES = [
     TENT | {"guard": {"window": 4, "diversity": 0.99}},
     TENT | {"reset_every": 3, "budget": 1.5},
     CNG | {"score": "after"},
-    CNG | {"gather": 12, "statistics": "batch"},
+    CNG | {"gather": 16, "statistics": "batch"},
     {"method": "cotta", "confidence_threshold": 1, "augmentations": 2},
     {"method": "pseudo-labels", "threshold": 0, "lr": 0.1},
     {"method": "rmt", "source_data": True, "warmup_samples": 16, "replay_size": 12},
@@ -46,6 +47,7 @@ def logits(adapter, steps=3):
 )
 def test_it_gives_a_runs_predictions_bit_for_bit_across_a_restart(scenario, learner):
     plugins = [REPOSITORY / "examples/pseudo_labels.py"]
+    load_plugins(plugins)
     scenario = scenario_for(learner, scenario) | {"seeds": 5}
     results = streamtta.run(scenario, plugins=plugins)
     source, answers, alarms = source_data_of(scenario, seed=5), [], []
@@ -119,13 +121,14 @@ def test_a_bad_image_is_a_clear_error_and_changes_nothing(model, images, message
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"learner": "tnet"}, "did you mean 'tent'"),
+        ({"learner": "tnet"}, "did you mean 'tent'.*--plugin"),
         ({"learner": TENT | {"lr": "fast"}}, "learner.lr: expected a number"),
         ({"learner": TENT | {"epochs": 2}}, "use `run` for offline epochs"),
         ({"learner": TENT | {"reset": "segment"}}, "call `reset`"),
         ({"learner": TENT | {"gather": 8, "score": "after"}}, "answers before it learns"),
         ({"learner": {"method": "eata", "source_data": True}}, "`source_data=`"),
         ({"learner": "tent", "source_data": random_images(2)}, "no use for source data"),
+        ({"pixel_range": (4095, 0)}, "pixel_range: give black first"),
         ({"learner": "tent", "resise": 8}, "did you mean 'resize'"),
     ],
 )
@@ -224,3 +227,14 @@ def test_the_state_stops_growing(model):
         adapter.save("state.pt")
         sizes.append(Path("state.pt").stat().st_size)
     assert sizes[0] == sizes[1] == sizes[2]
+
+
+def test_the_learner_is_steady_unless_one_is_named(model):
+    assert torch.equal(logits(Adapter(model)), logits(Adapter(model, "steady")))
+
+
+def test_deep_images_take_the_range_that_is_given_and_saved(model):
+    grey = pixels(0)[:, :, 0]
+    Adapter(model, "source", pixel_range=(0, 2550)).save("state.pt")
+    adapter, deep = Adapter.load("state.pt"), Image.fromarray(grey.astype("uint16") * 10)
+    assert torch.equal(adapter.predict(deep).logits, adapter.predict(Image.fromarray(grey)).logits)

@@ -1,3 +1,5 @@
+import errno
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,10 +8,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import random_images, rows
+from helpers import random_images, rows, write
+from torch import nn
 
 import streamtta
 from streamtta import Adapter, InputError
+from streamtta.adapt.export import check_export_path
 
 FASHION = "bundled:fashion-mnist/model.pt"
 NOISE = {
@@ -77,6 +81,7 @@ def test_graphs_crop_normalise_and_take_any_batch_without_streamtta(world):
     adapter.step(images)
     for name in "frozen.pt2", "frozen.onnx", "frozen.pt":
         adapter.export(name)
+        check_export_path(Path(name), [])  # A later export may replace it.
     expected = adapter.predict(images).logits
     torch.save(images, "images.pt")
     script = """if True:
@@ -93,12 +98,114 @@ def test_graphs_crop_normalise_and_take_any_batch_without_streamtta(world):
         torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("method", ["lame", "roid"])
-def test_the_user_is_told_when_no_frozen_model_can_answer_alike(noise, method, caplog):
+@pytest.mark.parametrize("method", ["lame", "roid", "t3a", "steady", "inverting"])
+def test_nothing_is_written_where_no_frozen_model_can_answer_alike(noise, method):
     adapter = Adapter(FASHION, method)
     adapter.step(noise[0].images)
+    with pytest.raises(InputError, match="no frozen model answers as this learner does"):
+        adapter.export("frozen.pt")
+    assert not list(Path().iterdir())
+
+
+def test_a_run_of_a_learner_without_a_frozen_equal_finishes_without_a_model(scenario, caplog):
+    results = streamtta.run(scenario | {"learners": ["t3a"], "save_model": True}, "out")
+    assert len(results.predictions()) == 65
+    assert "model.pt was not written: no frozen model answers" in caplog.text
+    assert not Path("out/t3a/seed-0/model.pt").exists()
+
+
+@pytest.fixture(scope="module")
+def clean():
+    stream = NOISE["stream"] | {"domains": {"clean": {"shards": "shard-000000.tar"}}}
+    return next(streamtta.batches({"stream": stream | {"sequence": ["clean"]}, "batch_size": 2000}))
+
+
+@pytest.mark.parametrize("label", [0, 5, 8])
+def test_statistics_of_one_class_are_not_exported_even_after_a_restart(clean, label):
+    adapter = Adapter(FASHION, "tent")
+    for images in clean.images[clean.labels == label][:128].split(64):
+        adapter.step(images)
+    adapter.save("state.pt")
+    for each in adapter, Adapter.load("state.pt"):
+        with pytest.raises(InputError, match="only a few classes"):
+            each.export("frozen.pt")
+    assert not Path("frozen.pt").exists()
+    adapter.step(clean.images[:64])
     adapter.export("frozen.pt")
-    assert "no frozen model answers as this learner does" in caplog.text
+    frozen, images = Adapter("frozen.pt", "source"), clean.images[64:320]
+    assert (frozen.predict(images).classes == adapter.predict(images).classes).float().mean() > 0.93
+
+
+def test_just_after_a_shift_the_export_suits_the_new_domain(clean, noise):
+    adapter = Adapter(FASHION, "bn")
+    for images in (*clean.images[:192].split(64), noise[0].images):
+        adapter.step(images)
+    adapter.export("frozen.pt")
+    assert error(Adapter("frozen.pt", "source"), noise[1:9]) <= error(adapter, noise[1:9]) + 0.02
+
+
+@pytest.mark.parametrize("seen", [20, 100])
+def test_a_gathering_learner_is_exported_with_the_statistics_that_it_answers_with(noise, seen):
+    adapter = Adapter(FASHION, {"method": "tent", "gather": 64})
+    for images in torch.cat([noise[0].images, noise[1].images])[:seen].split(20):
+        adapter.step(images)
+    adapter.export("frozen.pt")
+    frozen = Adapter("frozen.pt", "source")
+    for images in noise[2].images, noise[2].images[:1]:
+        torch.testing.assert_close(frozen.predict(images).logits, adapter.predict(images).logits)
+
+
+def test_batch_statistics_are_not_exported_before_the_first_full_batch(noise):
+    adapter = Adapter(FASHION, "tent")
+    for image in noise[0].images[:20]:
+        adapter.step(image[None])
+    with pytest.raises(InputError, match="has not seen a full batch"):
+        adapter.export("frozen.pt")
+
+
+def test_a_network_without_running_statistics_has_no_frozen_equal_for_single_images():
+    norm = nn.BatchNorm2d(3, track_running_stats=False)
+    adapter = Adapter(nn.Sequential(norm, nn.Flatten(), nn.Linear(432, 4)), "bn")
+    adapter.step(random_images(16))
+    with pytest.raises(InputError, match="otherwise than the learner does"):
+        adapter.export("frozen.pt")
+
+
+def test_saved_statistics_serve_the_export(noise):
+    adapter = Adapter(FASHION, "tent")
+    for batch in noise[:3]:
+        adapter.step(batch.images)
+    adapter.export("before.pt"), adapter.save("state.pt")
+    Adapter.load("state.pt").export("after.pt")
+    ours, theirs = (torch.load(path)["state_dict"] for path in ("before.pt", "after.pt"))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_an_export_replaces_only_an_export(world):
+    shutil.copy(world / "model.pt", "model.pt"), shutil.copy("model.pt", "other.pt")
+    adapter = Adapter("model.pt", "source")
+    adapter.step(random_images(8)), adapter.save("state.pt")
+    adapter.export("frozen.pt"), adapter.export("frozen.pt"), write("theirs.onnx", "a graph")
+    for path in "model.pt", "other.pt", "state.pt", "theirs.onnx":
+        with pytest.raises(InputError, match=r"is an input|not an earlier output"):
+            adapter.export(path)
+    Adapter("frozen.pt", "source").save("state.pt")
+    with pytest.raises(InputError, match="is an input"):
+        Adapter.load("state.pt").export("frozen.pt")
+    with pytest.raises(InputError, match=r"export to \.pt, \.pt2 or \.onnx"):
+        adapter.export("m.safetensors")
+
+
+def test_a_full_disk_is_an_os_error(world, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    adapter = Adapter(world / "model.pt", "source")
+    adapter.step(random_images(8))
+    monkeypatch.setattr("os.fsync", fail)
+    with pytest.raises(OSError, match="No space left"):
+        adapter.export("frozen.pt")
+    assert not list(Path().iterdir())
 
 
 def test_a_learner_that_turns_nan_is_named_with_its_step_and_not_saved(scenario, caplog):
@@ -128,14 +235,6 @@ class Inverting(streamtta.Learner):
         self._studied = len(list(batches))
 
 
-def test_a_learner_that_changes_its_input_is_exported_with_a_warning(world, caplog):
-    adapter = Adapter(world / "model.pt", "inverting")
-    adapter.step(random_images(8))
-    adapter.export("frozen.pt")
-    assert "no frozen model answers as this learner does" in caplog.text
-    assert Path("frozen.pt").exists()
-
-
 def test_what_a_learner_studied_is_not_lost_in_silence(world):
     with pytest.raises(InputError, match="_studied"):
         Adapter(world / "model.pt", "inverting", source_data=random_images(8)).save("state.pt")
@@ -145,5 +244,5 @@ def test_a_plugins_option_keeps_its_name_though_a_later_rule_has_it(world):
     adapter = Adapter(world / "model.pt", {"method": "inverting", "gather": "moss"})
     adapter.save("state.pt")
     adapter = Adapter.load("state.pt")
-    assert adapter.step(random_images(2)).adapted
+    assert adapter.step(random_images(8)).adapted
     assert adapter._ruled.learner.options.gather == "moss"

@@ -43,6 +43,45 @@ def test_a_scenario_simulates_it_and_a_segment_reset_empties_the_batch(scenario)
         assert len(results.predictions()) == 65
 
 
+def test_tent_gathers_single_images_by_itself():
+    domains = {"clean": {"shards": "shard-000000.tar"}}
+    stream = {"root": "bundled:fashion-mnist", "domains": domains, "sequence": ["clean"]}
+    batch = next(streamtta.batches({"stream": stream, "batch_size": 256}))
+    adapter = Adapter("bundled:fashion-mnist/model.pt", "tent")
+    answers = [adapter.step(image[None]) for image in batch.images]
+    assert [n for n, answer in enumerate(answers) if answer.adapted] == [63, 127, 191, 255]
+    assert (torch.cat([answer.classes for answer in answers]) != batch.labels).float().mean() < 0.13
+
+
+@pytest.mark.parametrize(
+    ("learner", "sizes", "adapted"),
+    [
+        ({"method": "bn"}, [16, 1, 16, 3], [1, 1, 1, 1]),  # These end two segments of a run.
+        ({"method": "bn"}, [16, 1, 1, 1], [1, 1, 0, 0]),
+        ({"method": "bn"}, [1, 16, 12, 2], [0, 1, 1, 0]),
+        ({"method": "bn", "batch_size": 4}, [4, 4, 2, 2, 2], [1, 1, 1, 0, 1]),
+        ({"method": "bn", "batch_size": 1}, [1, 1], [1, 1]),
+        ({"method": "steady"}, [1, 1], [1, 1]),
+    ],
+)
+def test_which_batches_are_gathered(world, learner, sizes, adapted):
+    adapter = Adapter(world / "model.pt", learner)
+    assert [adapter.step(random_images(size)).adapted for size in sizes] == adapted
+
+
+def test_after_full_batches_a_single_image_is_answered_with_their_statistics(world):
+    adapter, images = Adapter(world / "model.pt", "bn"), random_images(16)
+    expected = adapter.step(images).logits
+    found = torch.cat([adapter.predict(image[None]).logits for image in images])
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_in_a_run_a_batch_of_one_stays_a_batch_of_one(scenario):
+    scenario["stream"]["sequence"] = [{"domain": "a", "samples": 3}]
+    steps = streamtta.run(scenario | {"batch_size": 1, "learners": ["tent"]}).steps()
+    assert steps["adapted"].to_pylist() == [True] * 3
+
+
 @contextmanager
 def serving(model):
     command = [sys.executable, REPOSITORY / "examples/serve.py", model, "state.pt", "0"]
@@ -56,13 +95,13 @@ def serving(model):
 
 
 def test_the_example_server_survives_a_bad_image_and_a_restart(world):
-    images = [encoded(n) for n in range(140)]
+    images = [encoded(n) for n in range(70)]
     with serving(world / "model.pt") as post:
-        replies = list(map(post, images[:70]))
+        replies = list(map(post, images[:40]))
         with pytest.raises(urllib.error.HTTPError, match="400"):
             post(b"no image")
     with serving(world / "model.pt") as post:
-        replies += map(post, images[70:])
-    unbroken = Adapter(world / "model.pt", {"method": "tent", "gather": 64, "guard": True})
+        replies += map(post, images[40:])
+    unbroken = Adapter(world / "model.pt")
     expected = [unbroken.step(image).confidence.item() for image in images]
     assert [reply["confidence"] for reply in replies] == expected

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import rows
+from helpers import random_images, rows
 from torch import nn
 
 import streamtta
@@ -47,3 +47,21 @@ def test_a_stream_of_one_class_is_no_collapse(scenario):
     results = streamtta.run(scenario | {"guard": {"window": 4}}, model=network)
     assert set(results.predictions()["prediction"].to_pylist()) == {1}
     assert not any(results.steps()["alarm"].to_pylist())
+
+
+def test_an_adapter_recovers_from_non_finite_outputs_unasked(world):
+    adapter = streamtta.Adapter(world / "model.pt", {"method": "rotting", "poison": "nan"})
+    answers = [adapter.step(random_images(8)) for _ in range(6)]
+    assert [answer.alarm for answer in answers] == [False, False, True] * 2
+    assert all(torch.equal(answer.logits, answers[0].logits) for answer in answers)
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_an_adapter_whose_weights_overflow_still_answers_every_image(world, size):
+    learner = {"method": "tent", "lr": 1e38, "momentum": 0, "batch_size": 8}
+    adapter, images = streamtta.Adapter(world / "model.pt", learner), random_images(40)
+    answers = [
+        call(part) for part in images.split(size) for call in (adapter.step, adapter.predict)
+    ]
+    assert any(answer.alarm for answer in answers)
+    assert all(answer.classes.min() >= 0 for answer in answers)

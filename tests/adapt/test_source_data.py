@@ -63,7 +63,7 @@ def test_an_adapter_refuses_source_data_that_will_not_do(world, source, message)
 
 
 def test_a_run_gives_the_source_labels_unasked_and_the_report_marks_it(scenario):
-    write_domain("one", 8, label=lambda _: 2)
+    write_domain("one", 8, seed=7, label=lambda _: 2)
     scenario["stream"]["domains"]["one"] = {"shards": str(Path("one").absolute())}
     streamtta.run(scenario | {"learners": ["noting"], "source_data": {"domain": "one"}}, "out")
     assert [labels for _, labels in Noting.seen] == [[2] * 8]
@@ -90,11 +90,23 @@ def test_a_run_without_the_source_data_that_it_needs_never_starts(
     assert not list(Path().glob("out/*/seed-*"))
 
 
-def test_rmt_stays_source_free_unless_it_asks(scenario):
-    scenario["learners"] = ["rmt"]
-    streamtta.run(scenario, "out")
-    streamtta.run(scenario | {"source_data": {"domain": "c"}}, "out")  # or this would conflict
-    assert '"source_data": false' in Path("out/rmt/seed-0/run.json").read_text()
+@streamtta.register_learner("glad-of-source")
+class GladOfSource(streamtta.learners.Source):
+    uses_source_data_by_default = True
+
+    def study_source(self, batches):
+        GladOfSource.seen = sum(len(batch.ids) for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("entry", "declared", "seen"),
+    [({}, {"domain": "c"}, 60), ({"source_data": False}, {"domain": "c"}, 0), ({}, None, 0)],
+)
+def test_a_learner_may_take_declared_source_data_by_default(scenario, entry, declared, seen):
+    GladOfSource.seen = 0
+    learners = [{"method": "glad-of-source"} | entry]
+    streamtta.run(scenario | {"learners": learners, "source_data": declared})
+    assert GladOfSource.seen == seen
 
 
 def test_the_replay_keeps_early_and_late_images_alike():

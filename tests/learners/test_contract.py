@@ -1,9 +1,10 @@
 import copy
+import re
 from types import MappingProxyType
 
 import pytest
 import torch
-from helpers import REPOSITORY, tiny_network
+from helpers import REPOSITORY, tiny_network, write
 from learners.needs import NETWORKS, scenario_for
 from torch import nn
 
@@ -22,6 +23,7 @@ SHORT = {
     "similarity_margin": 1,
     "population": 4,
     "new_steps": 2,
+    "entropy_margin": 1,
 }
 
 
@@ -117,8 +119,7 @@ def returning(outputs, *declared):
     [
         (Impure, "`predict` changed"),
         (Hoarder, "bounded"),
-        (Secretive, "once resumed"),
-        (Tallying, "`tally` changed, and cannot be saved"),
+        (Secretive, "once resumed: `_steps` is not in its state dict"),
         (Late, "cannot restore `optimizer`"),
         (SecretiveSurvey, "with `survey`, it predicts otherwise"),
         (ImpureOnceStudied, "after `study_source`, `predict` changed"),
@@ -134,13 +135,21 @@ def test_the_contract_catches_faults(learner, message):
         streamtta.check_learner(learner, steps=3)
 
 
-def test_the_contract_allows_no_outputs_and_undeclared_pseudo_labels_and_constant_objects(caplog):
+def test_the_contract_allows_no_outputs_and_undeclared_pseudo_labels_and_objects_of_any_class(
+    caplog,
+):
     streamtta.check_learner(returning(None), steps=1)
     outputs = {"adapt": lambda _, batch, __: {"pseudo_labels": batch.ids, "clean": batch.ids > 0}}
     streamtta.check_learner(type("Undeclared", (Source,), outputs), steps=1)
+    streamtta.check_learner(Tallying, steps=1)
     assert not caplog.text
-    streamtta.check_learner(type("Constant", (Tallying,), {"adapt": Source.adapt}), steps=1)
-    assert "`tally`" in caplog.text
+
+
+@pytest.mark.parametrize("model", [None, "bundled:fashion-mnist/model.pt"])
+def test_the_tutorials_learner_keeps_the_contract(model):
+    tutorial = (REPOSITORY / "docs/tutorial-research.md").read_text()
+    load_plugins([write("confident.py", re.search(r"```python\n(.*?)```", tutorial, re.S)[1])])
+    streamtta.check_learner("confident", model=model, steps=2)
 
 
 def test_the_check_takes_a_model_and_leaves_the_caller_alone(world):

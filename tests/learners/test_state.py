@@ -16,6 +16,7 @@ from torch import nn
 
 from streamtta import InputError
 from streamtta.learners.parts.state import Stateful
+from streamtta.migrate.adapters import upgrade_state
 
 
 class Pair(NamedTuple):
@@ -137,24 +138,74 @@ def test_containers_and_buffers_may_grow(caplog):
     assert not caplog.text
 
 
-def test_what_cannot_be_restored_is_named_once(caplog):
-    holder = holding(tracker=Tracker(), late=trainer().scheduler, heads=nn.ModuleList())
-    holder.heads.append(nn.Linear(2, 2))
-    resumed = holding(tracker=None, late=None, heads=nn.ModuleList(), _fixed=Tracker(), act=abs)
-    for _ in range(2):
-        resumed.load_state_dict(through_a_file(holder.state_dict()))
-    named = [caplog.text.count(f"`{name}`") for name in ("tracker", "late", "heads", "act")]
-    assert named == [1, 1, 1, 0]
+@pytest.mark.parametrize(
+    ("start", "later"),
+    [
+        (None, trainer().scheduler),
+        (None, nn.Linear(2, 2)),
+        (nn.ModuleList(), nn.ModuleList([nn.Linear(2, 2)])),
+    ],
+)
+def test_what_cannot_be_restored_is_an_error_that_names_it(start, later):
+    with pytest.raises(InputError, match="cannot restore `late`"):
+        holding(late=start).load_state_dict(through_a_file(holding(late=later).state_dict()))
 
 
-def test_a_state_of_the_first_release_loads_and_what_it_lacks_is_named(caplog):
+def test_objects_stay_shared_and_may_refer_to_each_other():
+    def fresh():
+        holder = holding(norm=nn.BatchNorm1d(2), bank=[], tracker=Tracker())
+        holder.means = [holder.norm.running_mean]
+        vars(holder.tracker).update(bank=holder.bank, owner=holder, itself=holder.tracker)
+        return holder
+
+    holder, resumed = fresh(), fresh()
+    holder.bank.append(Tracker())
+    holder.bank[0].total = 7
+    resumed.load_state_dict(through_a_file(holder.state_dict()))
+    assert resumed.bank[0].total == 7
+    assert resumed.tracker.bank is resumed.bank
+    assert (resumed.tracker.owner, resumed.tracker.itself) == (resumed, resumed.tracker)
+    assert resumed.means[0] is resumed.norm.running_mean
+
+
+def test_gathered_gradients_are_resumed_and_a_reset_drops_them_and_any_later_attribute():
+    holder, resumed = (holding(layer=nn.Linear(1, 1)) for _ in range(2))
+    initial = copy.deepcopy(holder.state_dict())
+    holder.layer(torch.tensor([3.0])).backward()
+    holder.mean = 0.5
+    resumed.load_state_dict(through_a_file(holder.state_dict()))
+    assert (resumed.layer.weight.grad.item(), resumed.mean) == (3, 0.5)
+    holder.load_state_dict(initial)
+    assert (holder.layer.weight.grad, hasattr(holder, "mean")) == (None, False)
+
+
+def test_fused_adams_moments_take_the_layout_of_their_parameter():
+    def fresh(layout):
+        layer = nn.Conv2d(3, 2, 2, bias=False).to(memory_format=layout)
+        nn.init.zeros_(layer.weight)
+        return holding(layer=layer, adam=torch.optim.Adam(layer.parameters(), 0.1, fused=True))
+
+    def step(holder, seed):
+        inputs = torch.randn(1, 3, 2, 2, generator=torch.Generator().manual_seed(seed))
+        holder.layer(inputs).sum().backward()
+        holder.adam.step(), holder.adam.zero_grad()
+        return holder.layer.weight
+
+    saved, resumed = fresh(torch.channels_last), fresh(torch.contiguous_format)
+    step(saved, 0)
+    resumed.load_state_dict(through_a_file(saved.state_dict()))
+    torch.testing.assert_close(step(resumed, 1), step(saved, 1))
+
+
+def test_a_released_state_is_upgraded_and_what_it_lacks_is_named():
     weight = torch.ones(2, requires_grad=True)
     holder = holding(weight=weight, optimizer=torch.optim.SGD([weight], 1), queue=deque(), new=None)
     old = {"weight": torch.zeros(2), "optimizer": torch.optim.SGD([weight], 5).state_dict()}
-    holder.load_state_dict({"_extra_state": old})
+    state, lost = upgrade_state({"_extra_state": old}, holder.state_dict(), holder)
+    holder.load_state_dict(state)
     assert holder.weight is weight
     assert (weight.tolist(), holder.optimizer.param_groups[0]["lr"]) == ([0, 0], 5)
-    assert "cannot restore `queue` at" in caplog.text
+    assert lost == ["queue"]
 
 
 def test_an_optimiser_that_does_not_fit_is_named():
