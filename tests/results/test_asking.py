@@ -130,7 +130,7 @@ def test_answers_are_read_as_spreadsheets_save_them_and_skips_are_named(out):
     lines[3], lines[-1] = (re.sub(r"\w+$", mark, lines[n]) for n, mark in ((3, ""), (-1, "?")))
     Path("ask.csv").write_text("\n".join(lines[:5] + lines[6:]))
     assert verdict()["answers"] == 37
-    assert "Skipped: 3 rows" in Path("report.md").read_text()
+    assert "Skipped rows: 3 (" in Path("report.md").read_text()
 
 
 def test_skipping_the_images_that_a_learner_breaks_does_not_flatter_it():

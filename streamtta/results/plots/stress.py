@@ -7,7 +7,7 @@ from matplotlib.ticker import MaxNLocator
 
 from streamtta.results.metrics.stress import ALPHA, Outcome, in_order
 from streamtta.results.plots.figures import COLOURS, SCREEN_WIDTH, apply_style, style_texts
-from streamtta.results.plots.fonts import wrapped
+from streamtta.results.plots.fonts import legible, wrapped
 
 _COLOURS = {"helps": COLOURS[0], "hurts": COLOURS[1], "unclear": "0.72"}
 _ACROSS = 5
@@ -62,7 +62,7 @@ def _draw_bars(axes: Axes, outcomes: list[Outcome], places: dict[str, float]) ->
     axes.axvline(0, c="black", lw=0.8, zorder=4)
     axes.grid(axis="x", c="0.9", lw=0.6, zorder=0)
     axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
-    axes.set_yticks(list(places.values()), list(places))
+    axes.set_yticks(list(places.values()), list(map(legible, places)))
     axes.set_ylim(max(places.values()) + 0.7, -0.7)
     axes.tick_params(axis="x", labelbottom=True)
     axes.tick_params(axis="y", length=0)

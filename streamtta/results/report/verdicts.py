@@ -105,8 +105,8 @@ def _drawn_notes(judged: list[Scores]) -> list[str]:
     skipped = max((each.finding.skipped for each in judged if each.finding), key=len, default=())
     return [
         "It is estimated from the drawn labels, for these runs on the whole stream.",
-        f"Skipped: {len(skipped):,} rows ({some(skipped)}). The interval allows for any label on "
-        "them, so labelling them narrows it." * bool(skipped),
+        f"Skipped rows: {len(skipped):,} ({some(skipped)}). The interval allows for any label "
+        "there, so labelling them narrows it." * bool(skipped),
         "More labels: about how many would settle it, if the gain is as estimated." * unclear,
     ]
 
