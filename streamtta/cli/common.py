@@ -25,8 +25,8 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
-            error.message = _without_secrets(error.message, arguments)
-            raise
+            message = _without_secrets(error.format_message(), arguments)
+            raise click.UsageError(message, error.ctx) from None
         except InputError as error:
             _stop(f"error: {error}", 2)
         except RunsFailedError as error:

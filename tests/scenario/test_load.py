@@ -113,12 +113,11 @@ def test_paths_start_at_the_file_that_holds_them_and_overrides_at_the_current_fo
     write("streams/s.yaml", "root: data\ndomains: {a: {shards: a, keys: k.txt}}\nsequence: [a]")
     path = write("x/s.yaml", "stream: ../streams/s.yaml\nmodel: {checkpoint: m.pt}\nlearners: [bn]")
     scenario = load_points(path)[0].scenario
-    assert scenario.stream.root == str(tmp_path / "streams/data")
+    assert str(scenario.stream.root) == str(tmp_path / "streams/data")
     assert scenario.stream.domains["a"].keys == tmp_path / "streams/k.txt"
     assert scenario.model.checkpoint == tmp_path / "x/m.pt"
-    assert load_points(path, {"stream.root": "here"})[0].scenario.stream.root == str(
-        tmp_path / "here"
-    )
+    (moved,) = load_points(path, {"stream.root": "here"})
+    assert str(moved.scenario.stream.root) == str(tmp_path / "here")
 
 
 def test_overrides_reach_learners_by_name_and_entries_by_number():
@@ -140,7 +139,7 @@ def test_overrides_reach_learners_by_name_and_entries_by_number():
 def test_each_stands_for_many_domains_and_segments():
     stream = load_points("cifar10-c-gradual")[0].scenario.stream
     assert (len(stream.domains), len(stream.sequence)) == (75, 135)
-    assert stream.domains["fog-3"].shards == ("fog/3",)
+    assert list(map(str, stream.domains["fog-3"].shards)) == ["fog/3"]
     assert [entry.domain for entry in stream.sequence[8:10]] == ["gaussian_noise-1", "shot_noise-1"]
 
 
