@@ -2,4 +2,5 @@
 stream: ../streams/imagenet-r.yaml
 model:
   arch: torchvision/resnet50.imagenet1k_v1
+  subset: data  # As published, the model answers only with these 200 classes.
 learners: learners/imagenet.yaml

@@ -16,7 +16,7 @@ from torch.fx.experimental import _config
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from streamtta import Batch, Target
+from streamtta import Batch, InputError, Target
 from streamtta.learners import Sar, norm_parameters
 from streamtta.learners.base import studies_labels
 from streamtta.learners.registry import methods
@@ -91,13 +91,11 @@ def test_sar_leaves_the_same_top_layers_alone_in_every_library(
     assert not caplog.text
 
 
-def test_learners_that_need_features_warn_when_the_model_has_none(monkeypatch, caplog):
+def test_learners_that_need_features_refuse_a_model_that_has_none(monkeypatch):
     monkeypatch.setattr(Classifier, "has_features", False)
-    for name in BUILT_IN:
-        build(name)
-    warned = {message.split()[0] for message in caplog.messages if "stand in" in message}
-    voters = {"Aad", "AdaContrast", "CngSfda", "Lame", "UconSfda"}
-    assert warned == voters | {"Santa", "Shot", "Steady"}
+    for name in "aad", "adacontrast", "cng-sfda", "lame", "ucon-sfda", "santa", "shot", "steady":
+        with pytest.raises(InputError, match="in the model's `features`"):
+            build(name)
 
 
 @pytest.mark.parametrize("name", ["roid", "rmt"])

@@ -136,19 +136,23 @@ def test_a_model_that_is_no_plain_vit_is_refused_before_any_run(scenario, method
 
 @pytest.mark.parametrize("method", VIT)
 @pytest.mark.parametrize("library", ["timm", "transformers"])
-def test_prompts_are_exported_saved_and_reset(method, library, caplog):
+def test_prompts_are_exported_saved_and_reset(method, library):
     model = {"checkpoint": save_tiny_vit()}
     if library == "transformers":
         vit("ViT").save_pretrained("vit")
-        model = {"arch": "transformers/vit", "resize": 16}
+        model = {"arch": "transformers/vit", "resize": 16, "normalize": "none"}
     adapter = Adapter(model, QUICK[method], source_data=random_images(8, 50))
     first = adapter.predict(batch := random_images(8) // 2).logits
     adapter.step(255 - batch), adapter.step(batch)
     expected = adapter.predict(batch).logits
     assert not torch.allclose(expected, first, atol=1e-4)
-    adapter.export("frozen.pt"), adapter.save("state.pt")
-    torch.testing.assert_close(Adapter("frozen.pt", "source").predict(batch).logits, expected)
-    assert ("no frozen model answers" in caplog.text) == (method == "dpcore")
+    adapter.save("state.pt")
+    if method == "dpcore":
+        with pytest.raises(InputError, match="frozen"):
+            adapter.export("frozen.pt")
+    else:
+        adapter.export("frozen.pt")
+        torch.testing.assert_close(Adapter("frozen.pt", "source").predict(batch).logits, expected)
     if (method, library) == ("foa", "timm"):
         adapter.export("frozen.pt2")
         torch.testing.assert_close(torch.export.load("frozen.pt2").module()(batch), expected)
