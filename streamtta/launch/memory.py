@@ -30,7 +30,7 @@ def refuse_absurd_state(recipe: Recipe, size: tuple[int, int]) -> None:
 def estimate_memory(recipe: Recipe, size: tuple[int, int], batch_size: int) -> int:
     """Return rough bytes for the state, its copies, the optimiser's and one pass's activations."""
     if (learner := _on_meta(recipe, size)) is None:
-        learner = recipe.build_learner(recipe.classifier(size), quietly=True)
+        learner = recipe.build_learner(recipe.classifier(size))
     copies = 1 + recipe.rules.may_reset + bool(recipe.rules.guard)
     trained = sum(each.nbytes for each in learner.parameters() if each.requires_grad)
     layers = _activation_bytes(recipe.classifier(size))
@@ -61,7 +61,7 @@ def _on_meta(recipe: Recipe, size: tuple[int, int]) -> Learner | None:
     """
     recipe = replace(recipe, device=torch.device("meta"))
     try:
-        return recipe.build_learner(recipe.classifier(size), quietly=True)
+        return recipe.build_learner(recipe.classifier(size))
     except Exception:
         return None
 

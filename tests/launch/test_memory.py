@@ -38,5 +38,5 @@ def test_a_learner_that_cannot_be_built_without_values_has_an_estimate(scenario,
 def test_such_a_learners_absurd_state_is_refused_before_it_is_allocated(scenario):
     wide = nn.Sequential(nn.Flatten(), nn.Linear(432, 8192), nn.Linear(8192, 1000))
     scenario |= {"model": {"normalize": "none"}, "learners": {"method": "t3a", "supports": 100_000}}
-    with pytest.raises(InputError, match="its state alone would take 3,27[78] GB"):
+    with pytest.raises(InputError, match=r"its state alone would take 3,27[78] GB"):
         check(scenario, model=wide)
