@@ -62,6 +62,6 @@ def _classes_come_in_runs(data: StreamData, seed: int, batch_size: int) -> bool:
 def _uses_batch_statistics(job: Job, experiment: Experiment) -> bool:
     recipe, size = job.recipe(experiment, torch.device("cpu")), experiment.loader.size
     with recipe.seeded("check"):
-        learner = recipe.build_learner(recipe.classifier(size), quietly=True)
+        learner = recipe.build_learner(recipe.classifier(size))
         images = torch.randint(256, (2, 3, *size), dtype=torch.uint8)
         return bool(measure_statistics(learner, [images]))
