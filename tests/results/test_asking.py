@@ -307,9 +307,11 @@ def test_the_tutorial_goes_from_a_log_without_labels_to_a_verdict_and_an_adapter
             result = CliRunner().invoke(main, shlex.split(line)[1:], catch_exceptions=False)
             assert result.exit_code == 0, result.output
     predictions = rows(streamtta.load_results("runs/site").predictions(), "learner", "prediction")
-    source, tent = (np.array([p for who, p in predictions if who == n]) for n in ("source", "tent"))
+    source, steady = (
+        np.array([p for who, p in predictions if who == n]) for n in ("source", "steady")
+    )
     truth = np.array(list(names["truth"].values()))
-    gain = pytest.approx(np.mean(tent == truth) - np.mean(source == truth))
-    assert ("tent", gain) in rows(read("runs/site/verdicts.parquet"), "learner", "gain")
+    gain = pytest.approx(np.mean(steady == truth) - np.mean(source == truth))
+    assert ("steady", gain) in rows(read("runs/site/verdicts.parquet"), "learner", "gain")
     assert Path("ask.html").read_text().count("data:image/jpeg") == len(table())
-    assert names["answer"].classes.tolist() == tent[:64].tolist()
+    assert names["answer"].classes.tolist() == steady[:64].tolist()
