@@ -27,6 +27,7 @@ from streamtta.models.source import SourceModel
 from streamtta.models.trial import try_out, working_dtype
 from streamtta.plugins import load_plugins
 from streamtta.seeding import derive_seed, rng_for
+from streamtta.shards.urls import Location
 from streamtta.stream import plan
 from streamtta.stream.arrangement import Numbers
 from streamtta.stream.data import StreamData
@@ -130,18 +131,20 @@ def train(
         )
         batches = _Batches(data, loader, seed, batch_size, where)
         error = _fit(model, options, Views(model.size, flip), batches, epochs)
-    trained = SourceModel(model.network, sizing, arch, data.class_names, arguments=arguments)
+    # Where no label is 0, naming the outputs after the labels shows that they still count from 0.
+    names = data.class_names or (tuple(map(str, range(classes))) if labels.min() > 0 else None)
+    trained = SourceModel(model.network, sizing, arch, names, arguments=arguments)
     write_checkpoint(Path(out), trained.checkpoint(model.network))
     return error
 
 
-def _located(shards: PathLike) -> str:
+def _located(shards: PathLike) -> Location:
     name = os.fspath(shards).removeprefix(bundled.DATA_PREFIX)
-    return name if name == os.fspath(shards) else str(bundled.DATA / name)
+    return Location(name if name == os.fspath(shards) else str(bundled.DATA / name))
 
 
 def _squashing(declared: Preprocessing, resize: int | None, crop: int | None) -> Preprocessing:
-    """Whole images are resized to a square, as in the paper."""
+    """Resize whole images to a square, as the paper does."""
     return replace(
         declared,
         resize=resize or declared.resize,

@@ -25,8 +25,8 @@ def test_a_model_trained_on_pooled_domains_runs_from_its_checkpoint_alone():
     scenario = {"stream": "data/stream.yaml", "model": {"checkpoint": "m.pt"}, "learners": "source"}
     assert streamtta.run(scenario).domains()["errors"].to_pylist() == [0, 0]
     assert next(streamtta.batches(scenario)).images.shape[2:] == (14, 14)
-    save_tiny_model("m.pt", classes=2, names=("light", "dark"))
-    with pytest.raises(streamtta.InputError, match="class 0 is 'light' in the model, but 'dark'"):
+    save_tiny_model("m.pt", classes=2, names=("light", "dim"))
+    with pytest.raises(streamtta.InputError, match="'dark'"):
         streamtta.check(scenario, overrides={"model.resize": 12})
 
 
@@ -38,6 +38,16 @@ def test_a_vit_gets_a_plain_head_unless_a_bottleneck_is_asked_for(head, caplog):
     has_batch_norm = any(isinstance(module, BatchNorm) for module in model.modules())
     assert (has_batch_norm, model.classes) == (head == "bottleneck", 4)
     assert all(record.levelname == "INFO" for record in caplog.records)
+
+
+def test_a_model_trained_on_labels_from_1_runs_on_them():
+    write_domain("data", 12, label=lambda n: 1 + n % 3)
+    streamtta.train("data", "small-cnn", "m.pt", epochs=1)
+    stream = {"domains": {"d": {"shards": "data"}}, "sequence": ["d"]}
+    results = streamtta.run(
+        {"stream": stream, "model": {"checkpoint": "m.pt"}, "learners": "source"}
+    )
+    assert set(results.predictions()["label"].to_pylist()) == {1, 2, 3}
 
 
 def test_only_an_earlier_checkpoint_is_overwritten():

@@ -76,11 +76,6 @@ def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.I
         return _flattened(_upright(image))
 
 
-def deep_values(data: bytes) -> NDArray[Any] | None:
-    with _reading():
-        return _deep_values(open_image(data), data)
-
-
 def size_of(data: bytes) -> tuple[int, int] | None:
     """Return the (height, width) of the upright image, or None if it is unreadable."""
     try:

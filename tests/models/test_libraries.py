@@ -1,5 +1,6 @@
 """Against the models' own libraries. scripts/check_architectures.py tries many more."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from helpers import REPOSITORY, pixels, write
+from helpers import REPOSITORY, encoded, pixels, write, write_tar
 from PIL import Image
 from torchvision import transforms
 
@@ -146,6 +147,22 @@ def test_images_of_the_crops_size_are_left_alone():
     by_chance = open_model(Model(), network).for_images([{(99, 99), (160, 160)}])
     asked = open_model(Model(resize="published"), network).for_images([{(160, 160)}])
     assert by_chance.preprocessing == asked.preprocessing == TIMM_RESNET
+
+
+def test_a_run_plays_images_of_the_crops_size_as_they_are_and_records_it():
+    write_tar("x.tar", {"a.png": encoded(0, side=160), "a.cls": b"0"})
+    torch.save(timm.create_model("test_resnet", num_classes=2).state_dict(), "m.pt")
+    scenario = {
+        "stream": {"domains": {"d": {"shards": "x.tar"}}, "sequence": ["d"]},
+        "model": {"checkpoint": "m.pt", "arch": "timm/test_resnet"},
+        "learners": "source",
+        "workers": 0,
+    }
+    (batch,) = streamtta.batches(scenario)
+    assert np.array_equal(batch.images[0].permute(1, 2, 0), pixels(0, 160))
+    streamtta.run(scenario, "out")
+    record = json.loads(Path("out/source/seed-0/run.json").read_text())
+    assert record["settings"]["model"]["if_crop_size"] == "keep"
 
 
 @pytest.mark.parametrize("library", ["timm", "transformers"])
