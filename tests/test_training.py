@@ -26,7 +26,7 @@ def test_a_model_trained_on_pooled_domains_runs_from_its_checkpoint_alone():
     assert streamtta.run(scenario).domains()["errors"].to_pylist() == [0, 0]
     assert next(streamtta.batches(scenario)).images.shape[2:] == (14, 14)
     save_tiny_model("m.pt", classes=2, names=("light", "dim"))
-    with pytest.raises(streamtta.InputError, match="'dark'"):
+    with pytest.raises(streamtta.InputError, match="has dark, which is none of the model's"):
         streamtta.check(scenario, overrides={"model.resize": 12})
 
 
