@@ -1,4 +1,4 @@
-"""The table of docs/deploying.md: how an exported model compares with the learner it came from."""
+"""Print the table of docs/deploying.md that compares an export with its learner."""
 
 import tempfile
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A guard against collapse, which needs no labels."""
+"""The guard tells without labels that a learner has collapsed."""
 
 import copy
 

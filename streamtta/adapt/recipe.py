@@ -1,4 +1,4 @@
-"""All that decides what an `Adapter` does: a model, a method, its rules and a seed."""
+"""A `Recipe` holds all that decides a learner's answers: a model, a method, rules and a seed."""
 
 import logging
 from collections.abc import Iterator
@@ -73,7 +73,7 @@ class Recipe:
 
 
 def options_of(learner: LearnerEntry) -> LearnerOptions:
-    """Raises for an unknown method, an unknown option, and source data that it cannot use."""
+    """Return the entry's options. An unknown name is an error, and so is unusable source data."""
     options = method_named(learner.method).Options
     for key in learner.options:
         if key not in options.model_fields and key not in getattr(options, "fixed", ()):

@@ -38,7 +38,7 @@ class Simulation:
         with recipe.seeded("start"):
             model = recipe.classifier(experiment.loader.size)
             self.meter.watch(model)  # This comes before the learner copies it as a teacher.
-            learner = recipe.build_learner(model, quietly=True)
+            learner = recipe.build_learner(model)
             if recipe.learner.source_data and experiment.source_data:
                 seed = derive_seed(recipe.seed, "source data")
                 tasks = plain_tasks(experiment.source_data, seed, recipe.source_batch_size)

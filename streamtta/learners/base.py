@@ -1,6 +1,5 @@
-"""What a learner is, and what it is given."""
+"""This module defines what a learner is, and what it is given."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,11 +7,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from streamtta.errors import InputError
 from streamtta.learners.parts.state import Stateful, mark_as_given
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Settings
-
-log = logging.getLogger(__name__)
 
 Current = Callable[[], Prediction]
 Diagnostics = Mapping[str, Tensor | float]
@@ -97,7 +95,7 @@ class Learner(Stateful, ABC):
     sample_outputs: ClassVar[tuple[str, ...]] = ()
     """The names under which `adapt` returns one value, or one row, for each sample."""
     needs_features: ClassVar[bool] = False
-    """If so, a model in which no features were found gets a warning."""
+    """If so, a model in which no features were found is refused."""
     needs_source_data: ClassVar[bool] = False
     """If so, it gets the `source_data` unasked, and is refused where there is none."""
     uses_source_data_by_default: ClassVar[bool] = False
@@ -113,10 +111,9 @@ class Learner(Stateful, ABC):
         self.model = model
         self.options = options
         if self.needs_features and not model.has_features:
-            log.warning(
-                f"{type(self).__name__} compares samples by their features, but no classifier "
-                "layer was found in this model, so its logits stand in for them. Name the layer "
-                "that gives them in the model's `features`"
+            raise InputError(
+                "it compares samples by their features, and no classifier layer was found that "
+                "takes them. Name the layer that gives them in the model's `features`"
             )
 
     @abstractmethod

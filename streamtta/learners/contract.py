@@ -1,4 +1,4 @@
-"""The checks that every learner must pass, ours and yours."""
+"""`check_learner` makes the checks that every learner must pass, ours and yours."""
 
 import copy
 import io

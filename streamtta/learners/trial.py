@@ -1,4 +1,4 @@
-"""A learner on made-up images, driven as the engine drives one. `check_learner` judges it."""
+"""A `Trial` drives a learner on made-up images as a run would. `check_learner` judges it."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
