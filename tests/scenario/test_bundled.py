@@ -105,7 +105,7 @@ def new_learners():
 
 def tiny_models(points):
     """Puts one wherever the scenario expects a checkpoint, and returns the overrides for it."""
-    root = points[0].scenario.stream.root
+    root = str(points[0].scenario.stream.root)
     if points[0].scenario.stream.ccc_of(points[0].scenario.stream.used_domains[0]):
         return {"stream.domains.ccc.ccc.paths": {"fog": {"snow": [[1, 0], [0, 1]]}}}
     if "fashion" in root:
