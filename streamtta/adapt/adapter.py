@@ -76,7 +76,7 @@ class Adapter:
         with seeded(torch.device("cpu"), 0):
             network = private_copy(model) if isinstance(model, nn.Module) else None
             source = open_model(given.model, network)
-        checkpoint = given.model.checkpoint and str(given.model.checkpoint)
+        checkpoint = str(given.model.checkpoint) if given.model.checkpoint else None
         self._set_up(given, source, choose_device(device), network is not None, checkpoint)
         if source_data is not None:
             parts = read_source_data(source_data, self._recipe.source_batch_size, self._read)

@@ -206,7 +206,7 @@ def _as_graph(graph: _Graph, size: tuple[int, int], suffix: str) -> tuple[bytes,
         torch.export.save(program, buffer := io.BytesIO())
         return buffer.getvalue(), torch.export.load(io.BytesIO(buffer.getvalue())).module()
     try:
-        import onnxruntime
+        import onnxruntime  # type: ignore[import-untyped]
 
         converted = torch.onnx.export(
             program, input_names=["images"], output_names=["logits"], verbose=False

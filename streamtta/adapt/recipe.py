@@ -1,6 +1,5 @@
 """A `Recipe` holds all that decides a learner's answers: a model, a method, rules and a seed."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -59,17 +58,12 @@ class Recipe:
             if isinstance(module, Classifier):
                 module.network.compile()
 
-    def build_learner(self, model: Classifier, quietly: bool = False) -> Learner:
-        """`quietly` leaves out its warnings, where an earlier build has given them."""
-        name, warnings = self.learner.method, logging.getLogger("streamtta.learners")
-        level = warnings.level
-        warnings.setLevel(logging.ERROR if quietly else level)
+    def build_learner(self, model: Classifier) -> Learner:
+        name = self.learner.method
         try:
             return method_named(name)(model, options_of(self.learner))
         except InputError as error:
             raise InputError(f"{name} cannot run on this model: {error}") from None
-        finally:
-            warnings.setLevel(level)
 
 
 def options_of(learner: LearnerEntry) -> LearnerOptions:

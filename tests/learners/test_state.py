@@ -17,6 +17,7 @@ from torch import nn
 from streamtta import InputError
 from streamtta.learners.parts.state import Stateful
 from streamtta.migrate.adapters import upgrade_state
+from streamtta.migrate.run_states import upgrade_run_state
 
 
 class Pair(NamedTuple):
@@ -213,3 +214,12 @@ def test_an_optimiser_that_does_not_fit_is_named():
     holder.optimizers[0].add_param_group({"params": [nn.Parameter(torch.ones(1))]})
     with pytest.raises(InputError, match="`optimizers` does not fit"):
         trainer().load_state_dict(holder.state_dict())
+
+
+def test_a_released_run_whose_inner_optimiser_was_not_saved_does_not_resume_without_it():
+    learner = holding(inner=nn.Linear(1, 1))
+    learner.inner.optimizer = torch.optim.SGD(learner.parameters(), 1)
+    fresh = holding(learner=learner).state_dict()
+    stored = {"format": 2, "state": fresh | {"learner._extra_state": {}}}
+    with pytest.raises(InputError, match=r"`inner\.optimizer`; start it anew with --redo"):
+        upgrade_run_state(stored, fresh, learner, int)

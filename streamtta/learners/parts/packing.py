@@ -50,6 +50,11 @@ def has_state_dict(value: Any) -> bool:
     return hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict")
 
 
+def is_plain_python(kind: Any) -> bool:
+    """Tell whether a class has no part in C, whose state its attributes would not show."""
+    return kind.__new__ is object.__new__
+
+
 def fields_of(value: Any) -> dict[str, Any]:
     """Return the attributes in an object's `__dict__` and its `__slots__`."""
     state: Any = object.__getstate__(value)
@@ -243,7 +248,7 @@ def _is_record(kind: type) -> bool:
         return True
     package = kind.__module__.partition(".")[0]
     is_helper = package == "streamtta" or package in sys.stdlib_module_names - {"__main__"}
-    return not is_helper and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return not is_helper and is_plain_python(kind) and not hasattr(kind, "__del__")
 
 
 def _is_weight(value: Any) -> bool:

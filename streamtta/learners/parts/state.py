@@ -23,6 +23,7 @@ from streamtta.learners.parts.packing import (
     fields_of,
     has_state_dict,
     is_constant,
+    is_plain_python,
 )
 from streamtta.settings import Settings
 
@@ -143,7 +144,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def saved_checksums(module: Stateful) -> dict[str, int]:
     """Return a checksum of each entry of the state dict, under the name of its attribute."""
-    checksums = {}
+    checksums: dict[str, int] = {}
     for key, value in module.state_dict().items():
         path = key.removesuffix("_extra_state")
         parts = value if path != key and isinstance(value, dict) else {"": value}
@@ -267,7 +268,7 @@ def _inside(constant: Any) -> Any:
         return constant.gi_frame and (constant.gi_frame.f_lasti, dict(constant.gi_frame.f_locals))
     with suppress(Exception):  # Pickling can fail in any way.
         return pickle.dumps(constant)
-    return fields_of(constant) if type(constant).__new__ is object.__new__ else None
+    return fields_of(constant) if is_plain_python(type(constant)) else None
 
 
 def _checksum(packed: Any, running: int = 0) -> int:
