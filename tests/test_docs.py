@@ -61,9 +61,9 @@ def test_the_tutorial_on_deploying_ends_with_the_answers_of_its_simulation():
                 result = CliRunner().invoke(main, shlex.split(line)[1:], catch_exceptions=False)
                 assert result.exit_code == 0, result.output
     table = streamtta.load_results("runs/deploy").predictions()
-    last = ("tent", 139, names["answer"].confidence.item())
+    last = ("steady", 139, names["answer"].confidence.item())
     assert last in rows(table, "learner", "position", "confidence")
-    assert Path("frozen.pt").exists()
+    assert Path("state.pt").exists()
 
 
 def test_the_benchmarks_and_scripts_import_only_what_exists():
