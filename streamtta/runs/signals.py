@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from streamtta.shards.remote import allow_downloads, cancel_downloads
+from streamtta.shards.remote import allow_downloads, cancel_downloads, stop_fetching_ahead
 
 # submitit warns of a time limit or a pre-emption with SIGUSR2.
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
@@ -32,6 +32,8 @@ def deferred_stops() -> Iterator[list[int]]:
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)
+        if received:  # The signal may end the process without running its exit handlers.
+            stop_fetching_ahead()
         allow_downloads()
     if received:
         signal.raise_signal(received[0])

@@ -106,7 +106,7 @@ def fetch_ahead(open_file: Callable[[], BinaryIO]) -> None:
 
 
 @atexit.register
-def _stop_fetching_ahead() -> None:
+def stop_fetching_ahead() -> None:
     """Give downloads in the background the moment that they need to delete their partial files."""
     cancel_downloads()
     for thread in threading.enumerate():

@@ -143,8 +143,8 @@ def test_automatic_ucon_sfda_settings_run(scenario):
 def test_source_data_gives_eata_its_fisher_term(scenario):
     eata = {"method": "eata", "lr": 0.01, "entropy_margin": 1, "similarity_margin": 2}
     scenario["source_data"] = {"domain": "c", "samples": 16}
-    assert outputs(scenario, "1", learners=[eata]) != outputs(
-        scenario, "2", learners=[eata | {"source_data": True}]
+    assert outputs(scenario, "2", learners=[eata]) != outputs(
+        scenario, "1", learners=[eata | {"source_data": False}]
     )
     streamtta.report("2", "report.md")
     assert "uses source data" in Path("report.md").read_text()

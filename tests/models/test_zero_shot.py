@@ -106,7 +106,7 @@ def test_answers_are_the_librarys_and_outlive_the_text_tower(saved, family):
     shutil.copytree(saved / family, family)
     model = {"checkpoint": family, "prompts": "a photo of a {}", "class_names": NAMES}
     theirs = library(saved / family, [f"a photo of a {name}" for name in SPOKEN])
-    adapter = streamtta.Adapter(model, {"method": "tent", "lr": 0.1})
+    adapter = streamtta.Adapter(model, {"method": "tent", "lr": 0.1, "batch_size": len(PHOTOS)})
     answer = adapter.step(PHOTOS)
     close(answer.logits, theirs.logits_per_image)
     close(answer.features, theirs.image_embeds)
