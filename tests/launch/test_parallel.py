@@ -31,9 +31,10 @@ def add_and_requeue(self, outcome):
 
 Recorder.add = add_and_requeue
 """
-# A requeued job waits two minutes, unless it is told to start.
-HURRY = """while sleep 2; do
-  for id in $(squeue -h -t PD -o %i); do scontrol update job="$id" StartTime=now; done
+# A requeued job waits two minutes, unless it is told to start. Slurm refuses to start it within the
+# second in which it was requeued.
+HURRY = """while pending=$(squeue -h -t PD -o %i); sleep 2; do
+  for id in $pending; do scontrol update job="$id" StartTime=now; done
 done"""
 
 
