@@ -49,6 +49,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "adacontrast": SHORT_QUEUES,
     "cng-sfda": SHORT_QUEUES,
     "cotta": {"augmentations": 2},
+    "dpcore": {"entropy_margin": 1, "new_steps": 2},
+    "foa": {"population": 4},
     "rmt": {"warmup_samples": 64},
 }
 RULES: dict[str, dict[str, Any]] = {
@@ -61,22 +63,31 @@ RULES: dict[str, dict[str, Any]] = {
     "gather": {"gather": 16, "batch_size": 5},
     "full batches": {"full_batches": True},
 }
-NEED_A_TRANSFORMER = ("foa", "dpcore")
+NEED_A_TRANSFORMER = ("foa", "dpcore", "tda")
+
+
+class UnitLength(nn.Module):
+    """TDA needs features of unit length, as a zero-shot model has."""
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return nn.functional.normalize(features, dim=-1)
+
+
+def _entry(method: str) -> dict[str, Any]:
+    return {"method": method} | OPTIONS.get(method, {})
 
 
 def scenarios(log_shards: Path) -> dict[str, tuple[dict[str, Any], nn.Module | None]]:
     """Return each scenario, with its live network if it has one."""
     methods = [name for name in streamtta.catalog()["learners"] if name not in NEED_A_TRANSFORMER]
-    learners = [{"method": name} | OPTIONS.get(name, {}) for name in methods]
+    learners = [_entry(name) for name in methods]
     rules = [{"method": "tent", "name": name} | rule for name, rule in RULES.items()]
-    offline = [
-        {"method": name, "epochs": 2} | OPTIONS.get(name, {})
-        for name in ("cng-sfda", "ucon-sfda", "shot")
-    ]
+    offline = [_entry(name) | {"epochs": 2} for name in ("cng-sfda", "ucon-sfda", "shot")]
     torch.manual_seed(0)
     transformer = timm.models.VisionTransformer(
         img_size=32, patch_size=8, num_classes=10, embed_dim=24, depth=2, num_heads=2
     )
+    transformer.fc_norm = UnitLength()
     return {
         "learners": (COMMON | {"learners": learners}, None),
         "rules": (
@@ -87,7 +98,7 @@ def scenarios(log_shards: Path) -> dict[str, tuple[dict[str, Any], nn.Module | N
         ),
         "transformer": (
             COMMON
-            | {"learners": ["source", *NEED_A_TRANSFORMER]}
+            | {"learners": [_entry(name) for name in ("source", *NEED_A_TRANSFORMER)]}
             | {"model": {"resize": 32, "normalize": "none"}},
             transformer,
         ),
