@@ -20,8 +20,8 @@ import streamtta
 from benchmarks.common import photo
 from streamtta.vision.corruptions import KINDS, Corruption
 from streamtta.vision.preprocessing import Preprocessing
-from streamtta.vision.processes import render_in_process
 from streamtta.vision.render import Original
+from streamtta.vision.workers import render_in_process
 
 
 class Files(NamedTuple):

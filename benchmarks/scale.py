@@ -14,8 +14,8 @@ from PIL import Image
 import streamtta
 from benchmarks.common import peak_gb, write_photos
 from streamtta.bundled import DATA
-from streamtta.results.store.runs import find_runs
-from streamtta.results.store.tables import SCHEMAS, PartWriter
+from streamtta.store.folder import find_runs
+from streamtta.store.tables import SCHEMAS, PartWriter
 
 _ROUND = 10_000
 _STEPS_TO_FILL = 16_384 // 64

@@ -17,15 +17,14 @@ from streamtta.adapt.rules import RuledLearner
 from streamtta.adapt.saving import write_tensors
 from streamtta.bundled import DATA
 from streamtta.devices import arithmetic, synchronize
-from streamtta.learners.parts.feature_bank import FeatureBank
-from streamtta.learners.parts.key_queue import KeyQueue
+from streamtta.learners.parts.queues import FeatureBank, KeyQueue
 from streamtta.models.architectures import untrained
 from streamtta.models.checkpoints import Checkpoint, write_checkpoint
 from streamtta.models.classifier import BatchNorm, Classifier
-from streamtta.models.heads import BottleneckNet
+from streamtta.models.networks import BottleneckNet
 from streamtta.models.source import load_source_model
-from streamtta.results.store.runs import find_runs
 from streamtta.runs.recorder import Recorder
+from streamtta.store.folder import find_runs
 from streamtta.vision.preprocessing import Preprocessing
 from streamtta.vision.views import Views
 

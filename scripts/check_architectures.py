@@ -23,7 +23,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from streamtta.models.checkpoints import write_checkpoint
-from streamtta.models.settings import Model
+from streamtta.models.config import Model
 from streamtta.models.source import open_model
 
 TOLERANCE = 1e-4

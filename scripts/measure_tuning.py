@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 import streamtta
-from streamtta.studies.criteria import CRITERIA
+from streamtta.studies.tuning import CRITERIA
 
 METHODS = ("tent", "eata", "sar", "roid", "shot", "cng-sfda")
 RATES = ["1e-4", "1e-3", "1e-2", "1e-1"]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import streamtta
-from streamtta.results.asking.sampling import Estimate, chances_of, in_random_order, weights_for
+from streamtta.results.asking.draws import Estimate, chances_of, in_random_order, weights_for
 
 PLANS = {
     "20": [range(20)],

@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from streamtta import learners
     from streamtta.adapt.adapter import Adapter
     from streamtta.adapt.answer import Answer
     from streamtta.errors import InputError, RunsFailedError
@@ -22,8 +21,8 @@ if TYPE_CHECKING:
     from streamtta.results.asking.ask import ask
     from streamtta.results.plots.plotting import plot
     from streamtta.results.report.reporting import report
-    from streamtta.results.store.folder import Results, load_results
     from streamtta.scenario.init import init
+    from streamtta.store.folder import Results, load_results
     from streamtta.studies.stress.stressing import stress
     from streamtta.studies.tuning import tune
     from streamtta.training import train
@@ -37,7 +36,7 @@ _HOMES = {
     "Learner": "learners.base",
     "LearnerOptions": "learners.base",
     "Prediction": "models.classifier",
-    "Results": "results.store.folder",
+    "Results": "store.folder",
     "RunsFailedError": "errors",
     "Slurm": "launch.slurm",
     "StreamBatch": "evaluate.batches",
@@ -48,7 +47,7 @@ _HOMES = {
     "check": "launch.check",
     "check_learner": "learners.contract",
     "init": "scenario.init",
-    "load_results": "results.store.folder",
+    "load_results": "store.folder",
     "pack": "packing.pack",
     "plot": "results.plots.plotting",
     "register_architecture": "models.architectures",

@@ -22,9 +22,9 @@ from streamtta.learners.parts.optimizer import OptimizerOptions, make_optimizer,
 from streamtta.models import architectures
 from streamtta.models.checkpoints import is_checkpoint, write_checkpoint
 from streamtta.models.classifier import BatchNorm, Classifier
-from streamtta.models.heads import BOTTLENECK_WIDTH, BottleneckNet, head_names, replace_head
+from streamtta.models.dry_run import try_out, working_dtype
+from streamtta.models.networks import BOTTLENECK_WIDTH, BottleneckNet, head_names, replace_head
 from streamtta.models.source import SourceModel
-from streamtta.models.trial import try_out, working_dtype
 from streamtta.plugins import load_plugins
 from streamtta.seeding import derive_seed, rng_for
 from streamtta.shards.urls import Location
@@ -33,9 +33,8 @@ from streamtta.stream.arrangement import Numbers
 from streamtta.stream.data import StreamData
 from streamtta.stream.definition import Domain, Entry, Stream
 from streamtta.stream.loader import Loader, image_size
-from streamtta.vision.geometry import Size
 from streamtta.vision.preprocessing import Preprocessing, pair
-from streamtta.vision.views import Views
+from streamtta.vision.views import Size, Views
 
 log = logging.getLogger(__name__)
 

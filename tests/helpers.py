@@ -12,8 +12,7 @@ from PIL import Image
 
 from streamtta.models.checkpoints import Checkpoint, write_checkpoint
 from streamtta.models.classifier import Classifier
-from streamtta.models.heads import BottleneckNet
-from streamtta.models.networks import small_cnn
+from streamtta.models.networks import BottleneckNet, small_cnn
 from streamtta.vision.preprocessing import Preprocessing
 
 REPOSITORY = Path(__file__).parents[1]

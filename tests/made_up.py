@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from streamtta.files import folder_name
-from streamtta.results.store.record import Record
-from streamtta.results.store.runs import read_run
-from streamtta.results.store.tables import SCHEMAS, STEPS, PartWriter, parts_of, write_table
+from streamtta.store.folder import read_run
+from streamtta.store.record import Record
+from streamtta.store.tables import SCHEMAS, STEPS, PartWriter, parts_of, write_table
 
 SETTINGS = {
     "model": {},

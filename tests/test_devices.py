@@ -8,7 +8,7 @@ from torch import nn
 import streamtta
 from streamtta import InputError, devices
 from streamtta.launch.processes import _placed
-from streamtta.learners.trial import random_batch, tiny_network
+from streamtta.learners.contract import random_batch, tiny_network
 from streamtta.runs.job import Job
 
 pytestmark = pytest.mark.device

@@ -9,7 +9,7 @@ from torch import nn
 
 import streamtta
 from streamtta.models.classifier import BatchNorm
-from streamtta.models.heads import BottleneckNet
+from streamtta.models.networks import BottleneckNet
 from streamtta.models.source import load_source_model
 
 

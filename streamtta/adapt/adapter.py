@@ -11,17 +11,27 @@ from torch import Tensor, nn
 
 from streamtta.adapt import saving
 from streamtta.adapt.answer import Answer
-from streamtta.adapt.arguments import Arguments, ModelLike, read_arguments, read_recipe
 from streamtta.adapt.export import check_export_path, export
-from streamtta.adapt.images import Images, require_size, to_batch
+from streamtta.adapt.inputs import (
+    Arguments,
+    Images,
+    ModelLike,
+    SourceBatch,
+    SourceData,
+    read_arguments,
+    read_recipe,
+    read_source_data,
+    require_size,
+    study,
+    to_batch,
+)
 from streamtta.adapt.rules import RuledLearner
-from streamtta.adapt.source_data import SourceBatch, SourceData, read_source_data, study
 from streamtta.devices import choose_device, reuse_freed_memory, seeded
 from streamtta.errors import InputError, some
 from streamtta.files import PathLike
 from streamtta.learners.base import Batch, Learner
 from streamtta.learners.parts.state import differing, unsaved_checksums
-from streamtta.migrate.adapters import upgrade_adapter_state
+from streamtta.migrate.states import upgrade_adapter_state
 from streamtta.models.copies import private_copy
 from streamtta.models.source import SourceModel, open_model
 from streamtta.plugins import load_plugins

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from streamtta.results.store.tables import NO_PREDICTION
+from streamtta.store.tables import NO_PREDICTION
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ from streamtta.learners.base import Learner
 from streamtta.learners.parts.prompts import naming_prompts
 from streamtta.models.checkpoints import to_content
 from streamtta.models.classifier import Classifier
+from streamtta.models.config import Model
 from streamtta.models.ensemble import mean_logits
-from streamtta.models.settings import Model
 from streamtta.models.source import SourceModel, open_model
 
 _GRAPHS = (".pt2", ".onnx")

@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 
 from streamtta.adapt.answer import NO_ANSWER, Answer
-from streamtta.adapt.budget import Budget
-from streamtta.adapt.contract_watch import ContractWatch
-from streamtta.adapt.guard import CollapseGuard
+from streamtta.adapt.safeguards import Budget, CollapseGuard, ContractWatch
 from streamtta.adapt.statistics import (
     CHUNK,
     Statistics,

@@ -15,7 +15,7 @@ from streamtta.adapt.recipe import Recipe
 from streamtta.errors import InputError
 from streamtta.files import atomic_write, check_format, check_output
 from streamtta.learners.parts.state import is_out_of_memory
-from streamtta.migrate.adapters import upgrade_settings
+from streamtta.migrate.states import upgrade_settings
 from streamtta.models.checkpoints import from_content, to_content
 from streamtta.models.copies import private_copy
 from streamtta.models.source import SourceModel, from_checkpoint, from_live

@@ -2,8 +2,10 @@
 
 import click
 
-from streamtta.cli import data, results, scenarios, studies, training
+from streamtta.cli import data, results, scenarios
 from streamtta.cli.common import Commands
+from streamtta.cli.data import train
+from streamtta.cli.scenarios import stress, tune
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -15,10 +17,10 @@ def main() -> None:
 for command in (
     scenarios.run,
     scenarios.check,
-    studies.stress,
-    studies.tune,
+    stress,
+    tune,
     data.pack,
-    training.train,
+    train,
     results.plot,
     results.report,
     results.ask,

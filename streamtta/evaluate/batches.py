@@ -10,15 +10,20 @@ from torch import Tensor
 
 from streamtta.devices import seeded
 from streamtta.errors import InputError, under
-from streamtta.evaluate.classes import map_without_model, match_classes, settings_to_open
-from streamtta.evaluate.experiment import ExperimentCache, first_sizes
+from streamtta.evaluate.experiment import (
+    ExperimentCache,
+    first_sizes,
+    map_without_model,
+    match_classes,
+    settings_to_open,
+)
 from streamtta.evaluate.loading import load_tasks
 from streamtta.evaluate.schedule import plain_tasks
 from streamtta.models.source import open_model, preprocessing_for
 from streamtta.scenario.document import ScenarioLike
 from streamtta.scenario.load import load_points
-from streamtta.scenario.messages import located
-from streamtta.shards.members import NO_LABEL
+from streamtta.scenario.tree import located
+from streamtta.shards.index import NO_LABEL
 from streamtta.stream.data import StreamData
 from streamtta.stream.labels import UNKNOWN
 from streamtta.stream.loader import Loader, image_size

@@ -15,13 +15,13 @@ from streamtta.cache import cached_array
 from streamtta.errors import InputError, some
 from streamtta.models.source import SourceModel
 from streamtta.seeding import rng_for
-from streamtta.shards.members import NO_LABEL
+from streamtta.shards.index import NO_LABEL
 from streamtta.stream import plan
 from streamtta.stream.ccc import Ccc, Paths
 from streamtta.stream.data import StreamData
 from streamtta.stream.labels import UNKNOWN
 from streamtta.stream.loader import Loaded, Loader
-from streamtta.stream.segment import Pick
+from streamtta.stream.plan import Pick
 from streamtta.vision.corruptions import EVERY_KIND, Corruption
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from torch import Tensor
 from streamtta.adapt.answer import Answer
 from streamtta.errors import InputError
 from streamtta.evaluate.schedule import Task
-from streamtta.results.store.tables import NO_PREDICTION, STEPS, is_wrong
+from streamtta.store.tables import NO_PREDICTION, STEPS, is_wrong
 from streamtta.stream.labels import UNKNOWN
 from streamtta.stream.loader import Loaded
 

@@ -1,5 +1,7 @@
 """The one loop that loads batches: ahead of their use, and onto the device."""
 
+import logging
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import cache
@@ -10,12 +12,16 @@ import torch
 from torch import Tensor
 
 from streamtta.ahead import map_ahead
+from streamtta.devices import usable_cores
 from streamtta.evaluate.schedule import Task
-from streamtta.stream.loader import Loaded, Loader
+from streamtta.stream.loader import Effort, Loaded, Loader
 from streamtta.stream.pixel_cache import PixelCache
-from streamtta.stream.segment import Pick
-from streamtta.vision.processes import render_in_process
+from streamtta.stream.plan import Pick
 from streamtta.vision.render import render
+from streamtta.vision.workers import render_in_process
+
+log = logging.getLogger(__name__)
+
 
 _Order = tuple[Task, list[Pick], PixelCache]
 
@@ -80,3 +86,60 @@ def _map_in_turns(
             yield from ready  # The batches before a faulty one are played, with any workers.
             raise
         yield from ready
+
+
+# MERGED bottleneck.py: Telling the user when a run waits for its images, and what to change.
+
+
+_STRETCH_SECONDS = 20
+_WORTH_TELLING = 1 / 3
+
+_given: set[str] = set()
+"""A table's runs would each repeat the same advice."""
+
+
+def watched(
+    arrivals: Generator[LoadedTask, None, None], workers: int
+) -> Generator[LoadedTask, None, None]:
+    """The same batches. It judges a stretch at a time, since domains differ in their cost."""
+    began = asked = None
+    waited, effort = 0.0, Effort()
+    with closing(arrivals):
+        for arrival in arrivals:
+            now = time.perf_counter()
+            if began is None or asked is None:  # the first batch waits for workers to start
+                began = now
+            else:
+                waited, effort = waited + now - asked, effort + arrival.loaded.effort
+            if now - began >= _STRETCH_SECONDS:
+                _judge(waited / (now - began), effort, workers)
+                began, waited, effort = now, 0.0, Effort()
+            yield arrival
+            asked = time.perf_counter()
+
+
+def _judge(share: float, effort: Effort, workers: int) -> None:
+    if share >= _WORTH_TELLING and (advice := _advice(effort, workers)) not in _given:
+        _given.add(advice)
+        log.info(f"This run is waiting for its images {share:.0%} of the time. {advice}")
+
+
+def _advice(effort: Effort, workers: int) -> str:
+    if effort.files > effort.seconds / 2:
+        return (
+            "Most of that goes to files; keep the shards and STREAMTTA_CACHE on a fast local disk, "
+            f"or raise `workers` from {workers}"
+        )
+    cores = usable_cores()
+    change = (
+        f"raise `workers` from {workers}, up to {cores}"
+        if workers < cores
+        else f"give it more than its {cores} core{'s' * (cores > 1)}, and as many `workers`"
+    )
+    later = (
+        "The cache is full, so later learners will wait too; raise STREAMTTA_CACHE_GB, or make "
+        "room on its disk"
+        if effort.cache_is_full
+        else "Later learners on this stream and seed reuse as many as the cache can hold"
+    )
+    return f"Most of that goes to decoding and corrupting them; {change}. {later}"

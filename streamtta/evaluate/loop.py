@@ -12,20 +12,19 @@ from torch import Tensor
 
 from streamtta.adapt.answer import NO_ANSWER, Answer
 from streamtta.adapt.export import export
+from streamtta.adapt.inputs import SourceBatch, study
 from streamtta.adapt.recipe import Recipe
 from streamtta.adapt.rules import RuledLearner
-from streamtta.adapt.source_data import SourceBatch, study
 from streamtta.devices import reuse_freed_memory
-from streamtta.evaluate.bottleneck import watched
 from streamtta.evaluate.cost import Meter
 from streamtta.evaluate.experiment import Experiment
 from streamtta.evaluate.grading import Outcome
-from streamtta.evaluate.loading import LoadedTask, load_tasks
+from streamtta.evaluate.loading import LoadedTask, load_tasks, watched
 from streamtta.evaluate.schedule import Survey, Task, plain_tasks
 from streamtta.learners.base import Batch, Learner, Target
 from streamtta.seeding import derive_seed
 from streamtta.stream.arrangement import Numbers
-from streamtta.vision.draws import to_device
+from streamtta.vision.views import to_device
 
 
 class Simulation:

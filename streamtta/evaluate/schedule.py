@@ -10,7 +10,7 @@ from streamtta.seeding import derive_seed, rng_for
 from streamtta.stream import plan
 from streamtta.stream.arrangement import Numbers
 from streamtta.stream.data import StreamData
-from streamtta.stream.segment import Pick, Segment
+from streamtta.stream.plan import Pick, Segment
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ from typing import Any
 
 from streamtta.errors import InputError, some, unknown
 from streamtta.launch.preflight import Planned
-from streamtta.results.store.differences import differences
-from streamtta.results.store.record import Record
-from streamtta.results.store.runs import Run, read_run
 from streamtta.runs.claim import REDO, locked
+from streamtta.store.folder import Run, read_run
+from streamtta.store.record import Record, differences
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """From a scenario to its jobs, finding all that can be found wrong before any adapting starts."""
 
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,26 +8,88 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from streamtta.adapt.recipe import options_of, with_needed_source_data
+from streamtta.adapt.recipe import Recipe, options_of, with_needed_source_data
 from streamtta.errors import InputError, unknown
 from streamtta.evaluate.experiment import Experiment, ExperimentCache
 from streamtta.evaluate.leakage import without_graded_source_images
 from streamtta.files import PathLike
-from streamtta.launch.memory import refuse_absurd_state
-from streamtta.learners.base import studies_labels
+from streamtta.learners.base import Learner, studies_labels
 from streamtta.learners.registry import method_named
+from streamtta.models.classifier import Classifier
 from streamtta.plugins import load_plugins
-from streamtta.results.store.record import Record
-from streamtta.results.store.runs import read_run
-from streamtta.results.store.tables import PROBES
 from streamtta.runs.identity import record_for
 from streamtta.runs.job import MODEL_OUTPUTS, Job
 from streamtta.scenario.document import ScenarioLike
 from streamtta.scenario.load import Point, load_points
-from streamtta.scenario.messages import located
 from streamtta.scenario.schema import LearnerEntry
+from streamtta.scenario.tree import located
+from streamtta.store.folder import read_run
+from streamtta.store.record import Record
+from streamtta.store.tables import PROBES
 from streamtta.stream.definition import Stream
+
+# MERGED memory.py: This module estimates the memory that a run needs.
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def refuse_absurd_state(recipe: Recipe, size: tuple[int, int]) -> None:
+    """Stop before a state is allocated that this machine cannot hold. The caller then builds it."""
+    learner = _on_meta(recipe, size)
+    if learner is not None and (needed := _state_bytes(learner)) > machine_memory():
+        raise InputError(
+            f"its state alone would take {needed / 1e9:,.0f} GB, and this machine has "
+            f"{machine_memory() / 1e9:,.0f}; lower the size of its queue or bank"
+        )
+
+
+def estimate_memory(recipe: Recipe, size: tuple[int, int], batch_size: int) -> int:
+    """Return rough bytes for the state, its copies, the optimiser's and one pass's activations."""
+    if (learner := _on_meta(recipe, size)) is None:
+        learner = recipe.build_learner(recipe.classifier(size))
+    copies = 1 + recipe.rules.may_reset + bool(recipe.rules.guard)
+    trained = sum(each.nbytes for each in learner.parameters() if each.requires_grad)
+    layers = _activation_bytes(recipe.classifier(size))
+    # Without gradients, only a layer's input and output are held at once.
+    activations = sum(layers) if trained else 2 * max(layers, default=0)
+    return copies * _state_bytes(learner) + 2 * trained + batch_size * activations
+
+
+def _activation_bytes(model: Classifier) -> list[int]:
+    """Of each tensor that a backward pass needs, for one image."""
+    kept: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:  # the weights are frozen
+            kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        model(torch.zeros(2, 3, *model.size, requires_grad=True), "batch")
+    return [tensor.nbytes // 2 for tensor in kept.values()]
+
+
+def _on_meta(recipe: Recipe, size: tuple[int, int]) -> Learner | None:
+    """Build the learner on torch's `meta` device, whose tensors take no memory and hold no values.
+
+    A learner that needs values cannot be built there. It is then built on the CPU, which raises
+    any fault that is real.
+    """
+    recipe = replace(recipe, device=torch.device("meta"))
+    try:
+        return recipe.build_learner(recipe.classifier(size))
+    except Exception:
+        return None
+
+
+def _state_bytes(learner: Learner) -> int:
+    leaves = tree_leaves(dict(learner.state_dict()))
+    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, Self
 
 import pyarrow.parquet as pq
+from rich import progress
+from rich.console import Console
 from torch import nn
 
 from streamtta.devices import choose_device, current_device, device_name
@@ -17,18 +20,59 @@ from streamtta.files import PathLike, check_output, withdrawn
 from streamtta.launch.conflicts import settle_conflicts
 from streamtta.launch.preflight import Planned, plan_jobs
 from streamtta.launch.processes import run_in_processes
-from streamtta.launch.progress import Bars
 from streamtta.launch.sanity import refuse_permuted_labels
 from streamtta.launch.slurm import Slurm, run_on_slurm
 from streamtta.results.outputs import is_figure, is_verdicts
-from streamtta.results.store.folder import Results
-from streamtta.results.store.runs import read_run
-from streamtta.results.store.tables import write_table
-from streamtta.runs.execute import Failure, execute
+from streamtta.results.text import printable
+from streamtta.runs.execute import Failure, Update, execute
 from streamtta.runs.job import Job
 from streamtta.scenario.document import ScenarioLike
+from streamtta.store.folder import Results, read_run
+from streamtta.store.tables import write_table
 
 log = logging.getLogger(__name__)
+
+
+# MERGED progress.py: A progress bar for each run that is going.
+
+
+class Bars:
+    """Where output is no terminal, as in a batch job's log, they leave no trace."""
+
+    def __init__(self, shown: bool) -> None:
+        console = Console(stderr=True)
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.fields[error]}"),
+            progress.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not (shown and console.is_terminal),
+        )
+        self._tasks: dict[str, progress.TaskID] = {}
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        if not self._bars.disable:
+            self._bars.stop()
+
+    def show(self, update: Update) -> None:
+        error = "" if update.error_rate is None else f"error {update.error_rate:.1%}"
+        if update.run not in self._tasks:
+            self._tasks[update.run] = self._bars.add_task(
+                printable(update.run), total=update.total, completed=update.done, error=error
+            )
+        self._bars.update(self._tasks[update.run], completed=update.done, error=error)
+
+    def close(self, run: str) -> None:
+        if run in self._tasks:
+            self._bars.remove_task(self._tasks.pop(run))
 
 
 def run(

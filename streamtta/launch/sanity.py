@@ -18,11 +18,11 @@ from streamtta.devices import choose_device
 from streamtta.errors import InputError, some
 from streamtta.evaluate.experiment import Experiment, ExperimentCache
 from streamtta.results.metrics.series import Array
-from streamtta.results.store.tables import is_wrong
 from streamtta.runs.job import Job
 from streamtta.seeding import rng_for
+from streamtta.store.tables import is_wrong
 from streamtta.stream import plan
-from streamtta.stream.segment import Pick, Segment
+from streamtta.stream.plan import Pick, Segment
 from streamtta.vision.preprocessing import NORMALIZATIONS
 
 log = logging.getLogger(__name__)

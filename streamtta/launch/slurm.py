@@ -13,9 +13,9 @@ from typing import Any
 
 from streamtta.devices import parse_device, usable_cores
 from streamtta.errors import InputError
-from streamtta.results.store.runs import read_run
 from streamtta.runs.execute import Failure, execute
 from streamtta.runs.job import Job
+from streamtta.store.folder import read_run
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Target
-from streamtta.learners.parts.contrast import instance_contrast
-from streamtta.learners.parts.feature_bank import FeatureBank
-from streamtta.learners.parts.key_queue import KeyQueue
-from streamtta.learners.parts.losses import diversity
+from streamtta.learners.parts.losses import diversity, instance_contrast
 from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step
 from streamtta.learners.parts.options import VotingOptions
+from streamtta.learners.parts.queues import FeatureBank, KeyQueue
 from streamtta.learners.parts.teacher import frozen_copy, update_ema
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction

@@ -1,5 +1,6 @@
 """CNG-SFDA (Cho et al., ACCV 2024). docs/method.md says where this departs from paper and code."""
 
+import math
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -8,21 +9,145 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Target
-from streamtta.learners.parts import contrast, losses
-from streamtta.learners.parts.clean_probability import (
-    MixtureCleanProbability,
-    paper_clean_probability,
-)
-from streamtta.learners.parts.feature_bank import FeatureBank
-from streamtta.learners.parts.key_queue import KeyQueue
+from streamtta.learners.parts import losses
+from streamtta.learners.parts.losses import instance_contrast, prototype_contrast
 from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step
 from streamtta.learners.parts.options import Count, FixedOptions, VotingOptions
+from streamtta.learners.parts.queues import FeatureBank, KeyQueue, similarities
+from streamtta.learners.parts.state import Stateful
 from streamtta.learners.parts.teacher import frozen_copy, update_ema
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Share
-from streamtta.vision.draws import to_device
-from streamtta.vision.views import Views
+from streamtta.vision.views import Views, to_device
+
+# MERGED mixture.py: A mixture of two Gaussians in one dimension, fitted by expectation-maximisa ...
+
+
+_K_MEANS_ROUNDS = 10
+_MAX_ROUNDS = 50
+_TOLERANCE = 1e-3
+_VARIANCE_FLOOR = 1e-6
+_TINY = 1e-10
+
+
+def fit_mixture(values: Tensor) -> Tensor:
+    """Rows of shares, means and variances, (3, 2), for values from 0 to 1.
+
+    The start from k-means, the stopping rule and the floor are scikit-learn's, which the
+    authors of CNG-SFDA call. A log-density is linear in 1, x and x², so that each round takes
+    only two products with those powers.
+    """
+    powers = _powers(values)
+    totals = powers.sum(1)
+    mixture = _m_step(totals, powers @ _upper_cluster(powers[1]))
+    previous = powers.new_full((), -math.inf)
+    settled = powers.new_zeros((), dtype=torch.bool)
+    for _ in range(_MAX_ROUNDS):
+        first, second = _log_densities(mixture)
+        odds = (second - first) @ powers
+        mixture = torch.where(settled, mixture, _m_step(totals, powers @ odds.sigmoid()))
+        likelihood = (first @ totals + F.softplus(odds).sum()) / len(values)
+        settled, previous = settled | ((likelihood - previous).abs() < _TOLERANCE), likelihood
+        if settled.is_cpu and settled:  # elsewhere, asking would stall the device
+            break
+    return mixture.to(values.dtype).to(values.device)
+
+
+def high_posterior(mixture: Tensor, values: Tensor) -> Tensor:
+    """How likely each value is to come from the component with the higher mean."""
+    powers = _powers(values)
+    mixture = mixture.to(powers.device).to(powers.dtype)
+    first, second = _log_densities(mixture) @ powers
+    odds = torch.where(mixture[1, 1] >= mixture[1, 0], second - first, first - second)
+    return odds.sigmoid().to(values.dtype).to(values.device)
+
+
+def _powers(values: Tensor) -> Tensor:
+    """In double precision, which variances near the floor need, and which MPS lacks."""
+    values = (values.cpu() if values.is_mps else values).double()
+    return torch.stack([torch.ones_like(values), values, values * values])
+
+
+def _upper_cluster(values: Tensor) -> Tensor:
+    threshold, total = values.mean(), values.sum()
+    for _ in range(_K_MEANS_ROUNDS):
+        high = (values >= threshold).double()
+        count, high_total = high.sum(), high @ values
+        low_mean = (total - high_total) / (len(values) - count + _TINY)
+        threshold = (low_mean + high_total / (count + _TINY)) / 2
+    return high
+
+
+def _m_step(totals: Tensor, second: Tensor) -> Tensor:
+    """From the sums of the powers over all values, and over the second component's share."""
+    counts, sums, squares = torch.stack([totals - second, second], dim=1).clamp(min=0)
+    counts = counts + _TINY
+    means = sums / counts
+    variances = (squares / counts - means**2).clamp(min=0) + _VARIANCE_FLOOR
+    return torch.stack([counts / totals[0], means, variances])
+
+
+def _log_densities(mixture: Tensor) -> Tensor:
+    """Each component's coefficients of 1, x and x², with its share, (2, 3)."""
+    shares, means, variances = mixture
+    constant = shares.log() - 0.5 * ((2 * math.pi * variances).log() + means**2 / variances)
+    return torch.stack([constant, means / variances, -0.5 / variances], dim=1)
+
+
+# MERGED clean_probability.py: CNG-SFDA's clean probability: how far a pseudo-label can be trusted.
+
+
+class MixtureCleanProbability(Stateful):
+    """As in the authors' code: samples near their label's prototype form the high component."""
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        self._temperature = temperature
+        self.mixture = torch.empty(0)
+        self.lowest = torch.empty(0)
+        self.span = torch.empty(0)
+
+    def forward(
+        self, bank: FeatureBank, prototypes: Tensor, features: Tensor, labels: Tensor
+    ) -> Tensor:
+        scores = self._scores(prototypes @ features.T, labels)
+        if not bank.per_sample:
+            self._fit(torch.cat([self._bank_scores(bank, prototypes), scores]))
+        return high_posterior(self.mixture, ((scores - self.lowest) / self.span).clamp(0, 1))
+
+    def refit(self, bank: FeatureBank) -> None:
+        """Fit once for a whole offline epoch."""
+        self._fit(self._bank_scores(bank, bank.prototypes()))
+
+    def _fit(self, scores: Tensor) -> None:
+        self.lowest, highest = scores.aminmax()
+        self.span = (highest - self.lowest).clamp(min=1e-12)
+        self.mixture = fit_mixture((scores - self.lowest) / self.span)
+
+    def _bank_scores(self, bank: FeatureBank, prototypes: Tensor) -> Tensor:
+        affinity = similarities(prototypes, bank.directions) * bank.lengths.T
+        return self._scores(affinity, bank.probabilities.argmax(1))
+
+    def _scores(self, affinity: Tensor, labels: Tensor) -> Tensor:
+        """From (classes, samples), in which a softmax is far quicker than over short rows."""
+        return _at((affinity.contiguous() / self._temperature).softmax(0).T, labels)
+
+
+def paper_clean_probability(
+    bank: FeatureBank, prototypes: Tensor, features: Tensor, labels: Tensor
+) -> Tensor:
+    """Eq. 5 to 7 taken literally, on unit features."""
+    squared_distances = 2 - 2 * bank.directions @ prototypes.T
+    weights = bank.probabilities
+    spreads = (weights * squared_distances).sum(0) / weights.sum(0).clamp(min=1e-12)
+    affinity = F.normalize(features) @ prototypes.T
+    return _at((affinity / spreads.clamp(min=1e-6)).softmax(1), labels)
+
+
+def _at(table: Tensor, labels: Tensor) -> Tensor:
+    return table.gather(1, labels[:, None])[:, 0]
+
 
 LOSSES = ("clean", "compactness", "diversity", "prototype", "instance")
 
@@ -165,12 +290,12 @@ class CngSfda(Learner):
         if options.diversity_weight:
             terms["diversity"] = losses.diversity(output.logits)
         if options.prototype_weight and pseudo.prototypes is not None:
-            terms["prototype"] = contrast.prototype_contrast(
+            terms["prototype"] = prototype_contrast(
                 output.features, pseudo.prototypes, pseudo.labels, options.temperature
             )
         if keys is not None:
             excluded = self.keys.excluded(pseudo.labels)
-            terms["instance"] = contrast.instance_contrast(
+            terms["instance"] = instance_contrast(
                 output.features, keys, self.keys.keys, excluded, options.temperature
             )
         return terms

@@ -16,8 +16,7 @@ from streamtta.learners.parts.options import Count
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Share
-from streamtta.vision.draws import to_device
-from streamtta.vision.views import Views
+from streamtta.vision.views import Views, to_device
 
 
 class DeyoOptions(LowerNormOptions):

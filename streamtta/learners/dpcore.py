@@ -13,9 +13,8 @@ from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Learne
 from streamtta.learners.parts.losses import entropy
 from streamtta.learners.parts.optimizer import optimizer_step
 from streamtta.learners.parts.options import Count
-from streamtta.learners.parts.prompts import PromptedVit
-from streamtta.learners.parts.ring_buffer import RingBuffer
-from streamtta.learners.parts.spread import mean_and_spread, source_statistics
+from streamtta.learners.parts.prompts import PromptedVit, mean_and_spread, source_statistics
+from streamtta.learners.parts.queues import RingBuffer
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Share

@@ -4,7 +4,7 @@ Without source data it has no replay and no warm-up, and the source classifier's
 for the prototypes of source features.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Annotated
 
@@ -15,8 +15,7 @@ from torch.nn import functional as F
 
 from streamtta.errors import InputError
 from streamtta.learners.base import Batch, Current, Diagnostics, Labelled, Learner
-from streamtta.learners.parts.contrast import view_contrast
-from streamtta.learners.parts.losses import symmetric_cross_entropy
+from streamtta.learners.parts.losses import symmetric_cross_entropy, view_contrast
 from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step, weights_and_biases
 from streamtta.learners.parts.options import Length
 from streamtta.learners.parts.prototypes import (
@@ -25,12 +24,36 @@ from streamtta.learners.parts.prototypes import (
     nearest_prototypes,
     projection_head,
 )
-from streamtta.learners.parts.replay import Kept, draw, keep_sample
 from streamtta.learners.parts.teacher import frozen_copy, update_ema
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Share
 from streamtta.vision.views import Views
+
+# MERGED replay.py: Labelled source images, kept so that a learner can go back to them.
+
+
+Kept = list[tuple[Tensor, int]]
+
+
+def keep_sample(batches: Iterable[Labelled], kept: Kept, capacity: int) -> Iterator[Labelled]:
+    """Pass the batches on, and fill `kept` with a uniform sample of them: Vitter's reservoir."""
+    seen = 0
+    for images, labels in batches:
+        for image, label in zip(images, labels.tolist(), strict=True):
+            seen += 1
+            if seen <= capacity:
+                kept.append((image.clone(), label))
+            elif (slot := int(torch.randint(seen, ()))) < capacity:
+                kept[slot] = image.clone(), label
+        yield images, labels
+
+
+def draw(kept: Kept, count: int) -> Labelled:
+    """At random, and none twice."""
+    drawn = [kept[slot] for slot in torch.randperm(len(kept))[:count].tolist()]
+    images = torch.stack([image for image, _ in drawn])
+    return images, torch.tensor([label for _, label in drawn]).to(images.device)
 
 
 class RmtOptions(ContrastOptions):

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Labelled, Learner
-from streamtta.learners.parts.contrast import view_contrast
-from streamtta.learners.parts.losses import soft_cross_entropy
+from streamtta.learners.parts.losses import soft_cross_entropy, view_contrast
 from streamtta.learners.parts.optimizer import make_optimizer, norm_parameters, optimizer_step
 from streamtta.learners.parts.prototypes import (
     ContrastOptions,

@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Target
-from streamtta.learners.parts.feature_bank import FeatureBank
 from streamtta.learners.parts.losses import diversity, entropy
 from streamtta.learners.parts.optimizer import (
     decay_lr,
@@ -14,6 +13,7 @@ from streamtta.learners.parts.optimizer import (
     optimizer_step,
 )
 from streamtta.learners.parts.options import FlipOptions, ScheduleOptions
+from streamtta.learners.parts.queues import FeatureBank
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.vision.views import Views

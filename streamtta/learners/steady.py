@@ -1,16 +1,17 @@
 """Our own method: a committee in which the frozen model decides, unless another fits better."""
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner
 from streamtta.learners.parts.balanced_bank import BalancedBank
-from streamtta.learners.parts.committee import Committee, rate_for
-from streamtta.learners.parts.drift import drift, drifting_layers, lean, statistics_of
 from streamtta.learners.parts.losses import diversity, symmetric_cross_entropy
 from streamtta.learners.parts.optimizer import (
     OptimizerOptions,
@@ -19,10 +20,133 @@ from streamtta.learners.parts.optimizer import (
     optimizer_step,
 )
 from streamtta.learners.parts.options import FlipOptions, Length
+from streamtta.learners.parts.state import Stateful
 from streamtta.learners.parts.teacher import frozen_copy, move_towards, restore, snapshot
 from streamtta.learners.registry import register_learner
-from streamtta.models.classifier import Classifier, Prediction
+from streamtta.models.classifier import BatchNorm, Classifier, Prediction
 from streamtta.vision.views import Views
+
+# MERGED committee.py: Which of several versions of a classifier to believe, judged without labels.
+
+
+WINDOW = 64
+OWN_SHARE = 0.25  # of a member's score, from the sample itself; the rest is from its record
+SHARPNESS = 10
+
+
+class Committee(Stateful):
+    """Weighs its members by their alignment. The first is trusted unless another does better."""
+
+    record: Tensor
+    """A row for each member, of running means: alignment, its square, each class's excess share."""
+
+    _handicaps: Tensor
+
+    def __init__(
+        self, handicaps: tuple[float, ...], classes: int, caution: float, device: torch.device
+    ) -> None:
+        super().__init__()
+        self._caution = caution
+        self.register_buffer("record", torch.zeros(len(handicaps), 2 + classes, device=device))
+        self.register_buffer("_handicaps", self.record.new_tensor(handicaps), persistent=False)
+
+    def vote(self, passes: tuple[Prediction, ...]) -> tuple[Tensor, Tensor]:
+        """The log of the pooled probabilities, and the record with this batch in it."""
+        logits = torch.stack([seen.logits for seen in passes], 1)
+        samples, _, classes = logits.shape
+        own = torch.stack([alignment(seen) for seen in passes], 1)
+        excess = F.one_hot(logits.argmax(2), classes).to(own) - 1 / classes
+        news = torch.cat([own[:, :, None], own[:, :, None].square(), excess], 2).mean(0)
+        record = self.record.lerp(news, rate_for(samples, WINDOW))
+
+        usual, squares = record[:, 0], record[:, 1]
+        # In standard deviations, since each network has a scale of its own.
+        spread = (squares - usual.square()).mean().clamp(min=1e-12).sqrt()
+        scores = usual.lerp(own, OWN_SHARE) / spread - self._handicaps
+        # Where a few classes prevail, a member that adapts takes them for a shift.
+        skew = record[1:, 2:].norm(dim=1) / math.sqrt(1 - 1 / max(classes, 2))
+        scores[:, 1:] -= self._caution * skew
+        weights = (SHARPNESS * scores).log_softmax(1)
+        return (weights[:, :, None] + logits.log_softmax(2)).logsumexp(1), record
+
+
+def alignment(seen: Prediction) -> Tensor:
+    """How squarely each sample's features point at a class, whatever their length.
+
+    Confidence would not do: a shift often lengthens the features, and makes a model sure and wrong.
+    """
+    lead = seen.logits.amax(1) - seen.logits.mean(1)
+    return lead / seen.features.norm(dim=1).clamp(min=1e-12)
+
+
+def rate_for(samples: int, window: int) -> float:
+    """The step of a running mean that spans `window` samples, whatever the batch size."""
+    return -math.expm1(-samples / window)
+
+
+# MERGED drift.py: BatchNorm statistics that move towards those of the images that pass through.
+
+
+def drifting_layers(model: nn.Module) -> list[BatchNorm]:
+    """The layers that have running statistics, each made ready for `drift` and `lean`."""
+    layers = [m for m in model.modules() if isinstance(m, BatchNorm) and m.running_mean is not None]
+    for layer in layers:
+        vars(layer).update(drift_rate=0.0, own_share=0.0)
+        layer.register_forward_pre_hook(_move_statistics)
+        layer.register_forward_pre_hook(_lean_on_each_image)
+    return layers
+
+
+def statistics_of(layers: Iterable[BatchNorm]) -> list[Tensor]:
+    return [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]
+
+
+def drift(layers: list[BatchNorm], rate: float) -> AbstractContextManager[None]:
+    """Each layer first moves its running statistics this share of the way to its input's."""
+    return _setting(layers, "drift_rate", rate)
+
+
+def lean(layers: list[BatchNorm], share: float) -> AbstractContextManager[None]:
+    """Each image is normalised with this share of its own statistics, which are not kept."""
+    return _setting(layers, "own_share", share)
+
+
+@contextmanager
+def _setting(layers: list[BatchNorm], name: str, value: float) -> Iterator[None]:
+    for layer in layers:
+        vars(layer)[name] = value
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer)[name] = 0.0
+
+
+@torch.no_grad()
+def _move_statistics(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
+    if not (rate := vars(layer)["drift_rate"]):
+        return
+    mean, variance = statistics_of([layer])
+    values = inputs[0].to(mean.dtype).movedim(1, -1).flatten(0, -2)
+    new_mean = values.mean(0)
+    new_variance = (values - new_mean).square_().mean(0)
+    # The variance of old and new together, so that single images add up to that of a batch.
+    variance.lerp_(new_variance + (1 - rate) * (new_mean - mean).square(), rate)
+    mean.lerp_(new_mean, rate)
+
+
+def _lean_on_each_image(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> Tensor | None:
+    """Restyle the input, so that the layer's own arithmetic gives the blended normalisation."""
+    pixels = tuple(range(2, inputs[0].ndim))
+    if not (share := vars(layer)["own_share"]) or math.prod(inputs[0].shape[2:]) == 1:
+        return None
+    mean, variance = (each.view(-1, *(1 for _ in pixels)) for each in statistics_of([layer]))
+    values = inputs[0].to(mean.dtype)
+    own_mean = values.mean(pixels, keepdim=True)
+    own_variance = (values - own_mean).square_().mean(pixels, keepdim=True)
+    scale = ((variance + layer.eps) / (variance.lerp(own_variance, share) + layer.eps)).sqrt()
+    return torch.addcmul(mean - scale * mean.lerp(own_mean, share), values, scale)
+
 
 QUICK_WINDOW = 16  # in samples, so that the batch size hardly matters
 SINGLE_SHARE = 0.7

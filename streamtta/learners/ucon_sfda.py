@@ -12,17 +12,47 @@ from streamtta.learners.parts.losses import mean_where, partial_labels
 from streamtta.learners.parts.neighbourhood import Neighbourhood, NeighbourhoodOptions
 from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step
 from streamtta.learners.parts.options import Count, ViewOptions
-from streamtta.learners.parts.uncertainty import (
-    automatic_values,
-    top_classes,
-    top_ratio,
-    within_margin,
-)
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Share
-from streamtta.vision.colour import Jitter
-from streamtta.vision.views import Views
+from streamtta.vision.views import Jitter, Views
+
+# MERGED uncertainty.py: UCon-SFDA's measures of doubt, on probabilities of (samples, classes).
+
+
+def top_classes(probabilities: Tensor, count: int | Literal["auto"]) -> Tensor:
+    """Each sample's likeliest classes, as (batch, classes) of bool."""
+    top, classes = probabilities.topk(min(2 if count == "auto" else count, probabilities.shape[1]))
+    taken = torch.ones_like(top, dtype=torch.bool)
+    if count == "auto":  # the k of 1 and 2 with the higher (sum of the top k - 0.1) / k
+        taken[:, 1] = (top.sum(1) - 0.1) / 2 > top[:, 0] - 0.1
+    return torch.zeros_like(probabilities, dtype=torch.bool).scatter_(1, classes, taken)
+
+
+def top_ratio(probabilities: Tensor) -> Tensor:
+    """Each sample's highest probability over its second."""
+    top = probabilities.topk(2).values
+    return top[:, 0] / top[:, 1].clamp(min=1e-12)
+
+
+def within_margin(probabilities: Tensor) -> Tensor:
+    """Whether the highest probability is within 1 / classes of the second, or of chance."""
+    first, second = probabilities.topk(2).values.T
+    chance = 1 / probabilities.shape[1]
+    return (first - second < chance) | (first - chance < chance)
+
+
+def automatic_values(probabilities: Tensor) -> dict[str, Tensor]:
+    """The rows of the poster's Table 1 that change with the epochs: k0, τ and the percentile."""
+    counts = torch.arange(1, probabilities.shape[1] + 1, device=probabilities.device)
+    means = (probabilities.sort(descending=True).values.cumsum(1) - 0.1) / counts
+    ratio = top_ratio(probabilities)
+    return {
+        "auto_classes": counts[means.argmax(1)].float().mean(),
+        "auto_ratio": ratio.where(within_margin(probabilities), 1).max(),
+        "auto_ratio_percentile": ratio.quantile(0.1),
+    }
+
 
 STRONG_JITTER = Jitter(0.8, 0.8, 0.5, 0.2)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from streamtta.errors import InputError
 from streamtta.files import atomic_write, check_format
-from streamtta.migrate.checkpoints import upgrade_checkpoint
+from streamtta.migrate.small_formats import upgrade_checkpoint
 from streamtta.models.processors import Published
 from streamtta.vision.preprocessing import Preprocessing
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from streamtta.errors import InputError
 from streamtta.models.copies import convert_plain_tensors
-from streamtta.models.features import Head
-from streamtta.models.heads import BottleneckNet
-from streamtta.models.trial import MISFITS, OutputForm, Trial, set_layout, try_out, working_dtype
-from streamtta.vision.geometry import Size
+from streamtta.models.dry_run import MISFITS, OutputForm, Trial, set_layout, try_out, working_dtype
+from streamtta.models.head import Head
+from streamtta.models.networks import BottleneckNet
 from streamtta.vision.preprocessing import Preprocessing, pair
+from streamtta.vision.views import Size
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Mode = Literal["eval", "batch", "train"]

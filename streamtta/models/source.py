@@ -10,18 +10,17 @@ from torch import nn
 
 from streamtta.errors import InputError, under
 from streamtta.models import architectures, huggingface
+from streamtta.models.checkpoint_loading import load_network, read_checkpoint
 from streamtta.models.checkpoints import Checkpoint, digest_of
 from streamtta.models.classifier import Classifier
+from streamtta.models.config import Model
 from streamtta.models.copies import private_copy, unwrapped
 from streamtta.models.ensemble import members_of, with_weights
-from streamtta.models.fitting import load_network
-from streamtta.models.heads import BottleneckNet
+from streamtta.models.networks import BottleneckNet
 from streamtta.models.processors import Published
-from streamtta.models.reading import read_checkpoint
-from streamtta.models.settings import Model
 from streamtta.models.zero_shot import ZeroShot
-from streamtta.vision.geometry import Size
 from streamtta.vision.preprocessing import Preprocessing, pair
+from streamtta.vision.views import Size
 
 _HOW_TO_STATE = {
     "resize": "`resize` (such as 256, with `crop: 224`; or `null` to keep each image's size)",

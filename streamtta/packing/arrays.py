@@ -12,8 +12,7 @@ from PIL import Image
 
 from streamtta.errors import InputError
 from streamtta.files import path_text
-from streamtta.packing.items import Collection, Item
-from streamtta.packing.numbering import Numbering
+from streamtta.packing.items import Collection, Item, Numbering
 
 LABELS = "labels.npy"
 _SEVERITIES = 5

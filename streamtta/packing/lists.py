@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from streamtta.errors import InputError
 from streamtta.files import path_text, system_path
-from streamtta.packing.items import Collection, Item
-from streamtta.packing.numbering import Classes, Numbering
+from streamtta.packing.items import Classes, Collection, Item, Numbering
 from streamtta.packing.sheets import read_list
-from streamtta.shards.classes import are_numbers
-from streamtta.shards.members import NO_LABEL, key_for
+from streamtta.shards.class_names import are_numbers
+from streamtta.shards.index import NO_LABEL, key_for
 
 
 class _Entry(NamedTuple):

@@ -15,11 +15,10 @@ import pyarrow.parquet as pq
 from streamtta.errors import InputError, some, unknown
 from streamtta.files import path_text
 from streamtta.packing.headers import NO_COLUMN, label_column, names_labels
-from streamtta.packing.items import Collection, Domain, Item
-from streamtta.packing.numbering import Classes, Numbering
-from streamtta.shards.classes import SPLITS, are_numbers
+from streamtta.packing.items import Classes, Collection, Domain, Item, Numbering
+from streamtta.shards.class_names import SPLITS, are_numbers
 from streamtta.shards.columns import column_named
-from streamtta.shards.members import NO_LABEL
+from streamtta.shards.index import NO_LABEL
 from streamtta.vision.decode import UnreadableImageError
 
 _USUAL_SPLIT = rf"(?:^|[\W_])({SPLITS})(?![a-z])"

@@ -13,10 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from streamtta.errors import InputError
-from streamtta.packing.items import Collection, Item
-from streamtta.packing.numbering import Numbering
-from streamtta.shards.index import build_index
-from streamtta.shards.members import Members, key_for
+from streamtta.packing.items import Collection, Item, Numbering
+from streamtta.shards.index import Members, build_index, key_for
 
 OPENERS: dict[str, Callable[..., Any]] = {
     ".tar": open,

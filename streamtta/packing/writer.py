@@ -20,11 +20,10 @@ from ruamel.yaml import YAML
 from streamtta.ahead import map_ahead
 from streamtta.errors import InputError, some
 from streamtta.files import folder_name, path_text
-from streamtta.packing.items import Collection, Domain, Item
-from streamtta.packing.numbering import FROM_0_OR_1, Numbering
+from streamtta.packing.items import FROM_0_OR_1, Collection, Domain, Item, Numbering
 from streamtta.shards import columns
+from streamtta.shards.index import NO_LABEL
 from streamtta.shards.manifest import Manifest
-from streamtta.shards.members import NO_LABEL
 from streamtta.vision.decode import (
     FULL_RANGE,
     PixelRange,

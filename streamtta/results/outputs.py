@@ -7,8 +7,8 @@ from pathlib import Path
 
 from streamtta.errors import InputError
 from streamtta.files import check_output, holds
-from streamtta.migrate.figures import is_unmarked_figure
-from streamtta.results.store.tables import open_table
+from streamtta.migrate.small_formats import is_unmarked_figure
+from streamtta.store.tables import open_table
 
 FIGURE_MARKS = {
     ".png": {"Software": "streamtta"},

@@ -12,13 +12,12 @@ from streamtta import devices
 from streamtta.errors import InputError, some
 from streamtta.evaluate.experiment import Experiment
 from streamtta.files import remove_partial_files
-from streamtta.results.store.differences import differences
-from streamtta.results.store.record import EarlierPart, Record, same_behaviour
-from streamtta.results.store.runs import read_run
-from streamtta.results.store.tables import SCHEMAS, parts_of
 from streamtta.runs import resume
 from streamtta.runs.identity import record_for
 from streamtta.runs.job import Job
+from streamtta.store.folder import read_run
+from streamtta.store.record import EarlierPart, Record, differences, same_behaviour
+from streamtta.store.tables import SCHEMAS, parts_of
 
 REDO = "it is to be redone"
 """As a record's `outdated`. An outdated run is deleted only when its turn comes."""

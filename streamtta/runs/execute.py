@@ -1,12 +1,15 @@
 """One run, wired together. Plain runs, `--jobs` and Slurm all come through `execute`."""
 
 import logging
+import signal
+import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,18 +22,57 @@ from streamtta.evaluate.leakage import without_graded_source_images
 from streamtta.evaluate.loop import Simulation
 from streamtta.evaluate.schedule import Schedule
 from streamtta.plugins import load_plugins
-from streamtta.results.store.record import Record
-from streamtta.results.store.runs import Run
-from streamtta.results.store.tables import SCHEMAS
 from streamtta.runs import resume
 from streamtta.runs.claim import MODEL, LockedError, claim, locked, record_resumption, update_record
 from streamtta.runs.job import Job
 from streamtta.runs.recorder import Recorder, Tally
-from streamtta.runs.signals import deferred_stops
-from streamtta.shards.remote import DownloadCancelledError
+from streamtta.shards.download import (
+    DownloadCancelledError,
+    allow_downloads,
+    cancel_downloads,
+    stop_fetching_ahead,
+)
 from streamtta.shards.urls import redact
+from streamtta.store.folder import Run
+from streamtta.store.record import Record
+from streamtta.store.tables import SCHEMAS
 
 log = logging.getLogger(__name__)
+
+
+# MERGED signals.py: Stopping between two steps instead of within one.
+
+
+# submitit warns of a time limit or a pre-emption with SIGUSR2.
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+
+
+@contextmanager
+def deferred_stops() -> Iterator[list[int]]:
+    """Collect stop signals, and on leaving deliver the first. A second Ctrl-C does not wait."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        cancel_downloads()  # or a stalled one would keep the step from ending
+
+    usual = {number: signal.signal(number, defer) for number in _STOPS}
+    try:
+        yield received
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+        if received:  # The signal may end the process without running its exit handlers.
+            stop_fetching_ahead()
+        allow_downloads()
+    if received:
+        signal.raise_signal(received[0])
+        raise SystemExit(128 + received[0])  # its usual handler let it pass
 
 
 @dataclass(frozen=True)

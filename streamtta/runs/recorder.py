@@ -10,16 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamtta.evaluate.grading import Outcome
-from streamtta.results.store.tables import (
-    SCHEMAS,
-    SHARD,
-    STEPS,
-    UNKNOWN,
-    PartWriter,
-    is_wrong,
-    log_column,
-)
 from streamtta.runs.job import MODEL_OUTPUTS, Job
+from streamtta.store.tables import SCHEMAS, SHARD, STEPS, UNKNOWN, PartWriter, is_wrong, log_column
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from streamtta.adapt.saving import StateFile, naming_lack_of_memory, write_tenso
 from streamtta.evaluate.loop import Simulation
 from streamtta.evaluate.schedule import Schedule
 from streamtta.files import check_format
-from streamtta.migrate.run_states import upgrade_run_state
+from streamtta.migrate.states import upgrade_run_state
 from streamtta.runs.recorder import Tally
 
 FORMAT = 3

@@ -2,18 +2,92 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from streamtta import bundled
 from streamtta.errors import InputError, unknown
 from streamtta.files import PathLike, read_text
-from streamtta.migrate.scenarios import upgrade_scenario
-from streamtta.scenario.templates import expand_templates
-from streamtta.scenario.tree import Node, parse_tree, read_tree
+from streamtta.migrate.small_formats import upgrade_scenario
+from streamtta.scenario.tree import MAX_BYTES, MAX_NODES, Node, parse_tree, read_tree
 from streamtta.shards.urls import Location, is_url, public
+from streamtta.vision.corruptions import HELD_OUT, KINDS
+
+# MERGED templates.py: `each`: one entry that stands for many, such as 15 corruptions at 5 sever ...
+
+
+Values = dict[str, str]
+
+_SETS = {"all": list(KINDS), "held-out": list(HELD_OUT)}
+
+
+def expand_templates(stream: Node) -> Node:
+    return _Expansion().expand(stream, {})
+
+
+class _Expansion:
+    def __init__(self) -> None:
+        self._cost = 0.0
+
+    def expand(self, node: Node, values: Values) -> Node:
+        if isinstance(node.value, list):
+            copies = (copy for item in node.value for copy, _ in self._copies(item, values))
+            return replace(node, value=list(map(_bare_name, copies)))
+        if isinstance(node.value, dict):
+            entries: dict[str, Node] = {}
+            for key, child in node.value.items():
+                for copy, inner in self._copies(child, values):
+                    if (name := self._fill(key, inner, child)) in entries:
+                        raise child.error(f"{name!r} is given twice; put `$` variables in its name")
+                    entries[name] = copy
+            return replace(node, value=entries)
+        return replace(node, value=node.value and self._fill(node.value, values, node))
+
+    def _copies(self, node: Node, values: Values) -> Iterator[tuple[Node, Values]]:
+        self._spend(1, node)
+        if not isinstance(node.value, dict) or "each" not in node.value:
+            yield self.expand(node, values), values
+            return
+        body = replace(node, value={key: part for key, part in node.value.items() if key != "each"})
+        choices = _choices(node.value["each"])
+        for chosen in product(*choices.values()):
+            self._spend(len(chosen), node)
+            inner = values | dict(zip(choices, chosen, strict=True))
+            yield self.expand(body, inner), inner
+
+    def _fill(self, text: str, values: Values, node: Node) -> str:
+        longest = len(text) + text.count("$") * max(map(len, values.values()), default=0)
+        self._spend(longest * MAX_NODES / (100 * MAX_BYTES), node)
+        return Template(text).safe_substitute(values) if values else text
+
+    def _spend(self, cost: float, node: Node) -> None:
+        self._cost += cost
+        if self._cost > MAX_NODES:
+            raise node.error(f"`each` expands to over {MAX_NODES:,} values")
+
+
+def _choices(each: Node) -> dict[str, list[str]]:
+    written = each.plain()
+    if isinstance(written, dict):
+        choices = {name: _SETS.get(str(some)) or some for name, some in written.items()}
+        if all(
+            isinstance(some, list) and some and all(isinstance(value, str) for value in some)
+            for some in choices.values()
+        ):
+            return choices
+    raise each.error("`each` gives variables their values, as in {kind: all, level: [1, 3, 5]}")
+
+
+def _bare_name(entry: Node) -> Node:
+    """`{domain: x}` is just `x`, which lets `each` fill the list of a mix too."""
+    if isinstance(entry.value, dict) and list(entry.value) == ["domain"]:
+        return entry.value["domain"]
+    return entry
+
 
 ScenarioLike = PathLike | Mapping[str, Any]
 """A path, the name of a bundled scenario, or what such a file would hold."""

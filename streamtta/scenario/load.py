@@ -16,14 +16,13 @@ from streamtta.errors import InputError, some, unknown
 from streamtta.scenario.document import (
     Document,
     ScenarioLike,
+    expand_templates,
     learner_name,
     read_document,
     split_key,
 )
-from streamtta.scenario.messages import located
 from streamtta.scenario.schema import LearnerEntry, Rules, Scenario
-from streamtta.scenario.templates import expand_templates
-from streamtta.scenario.tree import Node
+from streamtta.scenario.tree import Node, located
 from streamtta.settings import Name, OneOrMore
 from streamtta.shards.urls import public
 

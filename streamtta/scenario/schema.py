@@ -14,11 +14,55 @@ from pydantic import (
 )
 
 from streamtta.errors import unknown
-from streamtta.models.settings import Model
-from streamtta.scenario.published import Published
-from streamtta.scenario.tuned import Tuned
+from streamtta.models.config import Model
 from streamtta.settings import OPTION_NAMES, Name, OneOrMore, Settings, listed, mistake
 from streamtta.stream.definition import Stream
+
+# MERGED published.py: A scenario's `published` key: a paper's table, which `report` prints besi ...
+
+
+Percent = Annotated[float, Field(ge=0, le=100)]
+
+
+class Published(Settings):
+    """It changes no result, so it is no part of a run's identity."""
+
+    title: str
+    """Where the figures stand."""
+    metric: Literal["accuracy", "error", "class accuracy"] = "accuracy"
+    columns: OneOrMore[str]
+    """Each is a domain, a case, or `CASE/DOMAIN`. For `class accuracy`, classes replace domains."""
+    rows: dict[Name, OneOrMore[Percent]]
+    """By the learner's name: a figure for each column and then their mean, or the mean alone."""
+
+    @model_validator(mode="after")
+    def _rows_fit(self) -> Self:
+        for learner, figures in self.rows.items():
+            if len(figures) not in (1, len(self.columns) + 1):
+                problem = f"give {len(self.columns)} figures and their mean, or the mean alone"
+                raise mistake(problem, "rows", learner)
+        return self
+
+
+# MERGED tuned.py: A learner's `tuned` key: how its settings were chosen. `tune` writes it, and  ...
+
+
+class Tuned(Settings):
+    """It changes no result, so it is no part of a run's identity."""
+
+    by: Name
+    """The criterion: `labels`, or one that needs none."""
+    chose: dict[str, str] = Field(default_factory=dict)
+    """The swept settings, with the values that won."""
+    points: PositiveInt | None = None
+    """How many points of the sweep were tried."""
+    stream: str | None = None
+    """The hash of the tuning stream's definition and data."""
+    shards: tuple[str, ...] = ()
+    """Where the tuning stream's images lay."""
+    keys: str = ""
+    """Checksums of some of their keys, by which a report tells whether it grades the same ones."""
+
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 

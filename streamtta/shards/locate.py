@@ -8,10 +8,10 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -20,10 +20,69 @@ from natsort import natsorted
 
 from streamtta.errors import InputError, some
 from streamtta.files import system_path
-from streamtta.shards import manifest, remote, transport
-from streamtta.shards.gaps import COUNT_FILE, numbered, require_whole
+from streamtta.shards import manifest, transport
+from streamtta.shards.download import listing, read_if_present
 from streamtta.shards.manifest import Manifest, parse_manifest
 from streamtta.shards.urls import Location, is_url
+
+# MERGED gaps.py: This module refuses a set of files that is not all that its names or its count ...
+
+
+COUNT_FILE = "nshards.txt"
+"""clip-benchmark writes the number of shards here."""
+
+Series = tuple[str, int | None]
+"""What comes before the number in some files' names, and the total that the names state."""
+
+
+def require_whole(
+    place: object, names: Collection[str], count_file: bytes | None, advice: str
+) -> None:
+    """Stop if some parts of a data set are missing.
+
+    Args:
+        place: The folder, for the message.
+        names: The shards, or other parts, that were found there.
+        count_file: The content of its `COUNT_FILE`, if it has one.
+        advice: A sentence that says how to use only the files that are there.
+    """
+    if stated := re.search(rb"\d{1,9}", count_file or b""):
+        if int(stated[0]) != len(names):
+            raise InputError(
+                f"{COUNT_FILE} in {place} says {int(stated[0]):,} shards, but {len(names):,} "
+                f"were found. Copy the folder again. {advice}"
+            )
+    elif gaps := _gaps(names):
+        raise InputError(f"{place} lacks {some(gaps)}. Copy the folder again. {advice}")
+
+
+def numbered(name: str) -> tuple[Series, int] | None:
+    """Split a name such as `7.tar`, `serial_00007.tar` or `train-00007-of-00012.parquet`."""
+    if part := re.match(r"(.*?)(\d{1,9})-of-(\d{1,9})", name):
+        return (part[1], int(part[3])), int(part[2])
+    if part := re.fullmatch(r"(.*?)(\d{1,9})\.\D*", name):
+        return (part[1], None), int(part[2])
+    return None
+
+
+def _gaps(names: Iterable[str]) -> list[str]:
+    numbers_in = defaultdict[Series, set[int]](set)
+    for series, number in filter(None, map(numbered, names)):
+        numbers_in[series].add(number)
+    gaps = []
+    for (stem, total), numbers in numbers_in.items():
+        if total and len(numbers) < total:
+            gaps.append(f"{total - len(numbers)} of the {total} files {stem}*")
+        elif min(numbers) <= 1:  # other numbers, such as dates, need not be a count
+            steps = pairwise(sorted(numbers))
+            gaps += [_span(stem, one + 1, other - 1) for one, other in steps if other > one + 1]
+    return gaps
+
+
+def _span(stem: str, first: int, last: int) -> str:
+    numbers = f"number {first}" if first == last else f"numbers {first} to {last}"
+    return f"{numbers} of {stem}*" if stem else numbers
+
 
 MAX_SHARDS = 100_000
 TO_PLAY_A_PART = "To play only some shards, name them in `shards`, as in `{0..4}.tar` or a list"
@@ -57,7 +116,7 @@ def read_beside(folder: Location, name: str) -> bytes | None:
         return path.read_bytes() if path.is_file() else None
     # A query may be a token for the whole folder, or a signature for one shard alone.
     tries = dict.fromkeys(each / name for each in (folder, Location(folder.address)))
-    return next(filter(None, map(remote.read_if_present, tries)), None)
+    return next(filter(None, map(read_if_present, tries)), None)
 
 
 def check_against_declared(
@@ -212,5 +271,5 @@ def _in_folder(folder: Location) -> list[Location]:
 
 def _names_in(folder: Location) -> list[str]:
     if folder.is_url:
-        return [name for name in remote.listing(folder) if not name.startswith(".")]
+        return [name for name in listing(folder) if not name.startswith(".")]
     return glob.glob("*", root_dir=folder.with_secrets)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from streamtta.errors import InputError
 from streamtta.files import atomic_write, check_format
-from streamtta.migrate.manifests import upgrade_manifest
+from streamtta.migrate.small_formats import upgrade_manifest
 from streamtta.vision.decode import PixelRange
 
 FORMAT = 4

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from streamtta.cache import cache_limit
 from streamtta.errors import InputError, some
 from streamtta.files import read_lines
-from streamtta.shards import columns, remote, survey, transport
-from streamtta.shards.classes import agreed_classes
-from streamtta.shards.index import Row
+from streamtta.shards import columns, transport
+from streamtta.shards.class_names import agreed_classes
+from streamtta.shards.download import fetch_ahead
+from streamtta.shards.index import Members, Row, key_for
 from streamtta.shards.locate import expand, is_open_ended, locate, manifest_in, read_beside
 from streamtta.shards.manifest import Manifest
-from streamtta.shards.members import Members, key_for
-from streamtta.shards.shard import Shard
+from streamtta.shards.shard import Shard, content_marks, until_end
 from streamtta.shards.urls import Location, public
 from streamtta.vision.decode import PixelRange
 
@@ -73,7 +73,7 @@ class Samples:
         for pattern in map(Location, patterns):
             if is_open_ended(pattern):
                 candidates = list(map(shard_at, expand(pattern, Location(root))))
-                shards = survey.until_end(candidates)
+                shards = until_end(candidates)
                 self.range_ends.append(RangeEnd(str(pattern), shards[-1].name, len(shards)))
                 named += candidates if shards[0].is_remote else shards
             else:
@@ -138,7 +138,7 @@ class Samples:
     def content_marks(self, budget: float) -> dict[str, str]:
         """Return what `digest` cannot tell of remote shards. Fetch `budget` bytes at most."""
         shards = [shard for shard in self._shards if shard.is_remote]
-        return survey.content_marks(shards, budget) if shards else {}
+        return content_marks(shards, budget) if shards else {}
 
     def find(self, number: int) -> tuple[Shard, Row]:
         """Return a sample's shard and its row in the index. `reach` must have passed `number`."""
@@ -155,7 +155,7 @@ class Samples:
             place = self._shards.index(shard)
             for following in self._shards[place + 1 : place + 2]:
                 if following.is_remote:
-                    remote.fetch_ahead(following.open)
+                    fetch_ahead(following.open)
 
     def read(self, number: int) -> Sample:
         shard, row = self.find(number)

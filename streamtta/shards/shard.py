@@ -1,8 +1,10 @@
 """One shard, local or remote, with its index kept in the cache."""
 
+import hashlib
+import logging
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -10,15 +12,19 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
+from streamtta.ahead import map_ahead
 from streamtta.cache import cache_file
 from streamtta.errors import InputError
 from streamtta.files import atomic_write
-from streamtta.shards import columns, index, remote
-from streamtta.shards.index import Index, Row
+from streamtta.shards import columns, index
+from streamtta.shards.download import UNVERSIONED, open_shard, stamp
+from streamtta.shards.index import NO_LABEL, Index, Members, Row
+from streamtta.shards.locate import TO_PLAY_A_PART, check_against_declared
 from streamtta.shards.manifest import Manifest
-from streamtta.shards.members import NO_LABEL, Members
-from streamtta.shards.transport import MissingError, Stamp
+from streamtta.shards.transport import MissingError, RefusedError, Stamp
 from streamtta.shards.urls import Location
+
+log = logging.getLogger(__name__)
 
 
 class Shard:
@@ -54,7 +60,7 @@ class Shard:
 
     def stamp(self) -> Stamp:
         """Return the version of a remote shard. The server is asked only once."""
-        self._stamp = self._stamp or remote.stamp(self.location)
+        self._stamp = self._stamp or stamp(self.location)
         return self._stamp
 
     def absence(self) -> MissingError | None:
@@ -84,7 +90,7 @@ class Shard:
 
     def open(self) -> BinaryIO:
         if self.is_remote:
-            return remote.open_shard(self.location, self.stamp())
+            return open_shard(self.location, self.stamp())
         try:
             return open(self.location.with_secrets, "rb", buffering=0)
         except OSError as error:
@@ -131,3 +137,65 @@ class Shard:
             state = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         identity = index.VERSION, self.location.with_secrets, self._members, state
         return cache_file("indexes", identity, ".npy")
+
+
+# MERGED survey.py: This module asks of many shards at once which are there, and whether they ha ...
+
+
+LONGEST_GAP = 100
+"""A server is asked for this many shards after the last one, to tell the end from a gap."""
+_REQUESTS_AT_ONCE = 8
+_ASSUMED_BYTES = 100_000_000
+
+
+def until_end(candidates: Sequence[Shard]) -> list[Shard]:
+    """Return the shards of an open range, and stop unless it is clear that they are all."""
+    is_remote, folder = candidates[0].is_remote, candidates[0].location.folder
+    found, absences = list[Shard](), list[MissingError]()
+    with closing(map_ahead(Shard.absence, candidates, _REQUESTS_AT_ONCE * is_remote)) as answers:
+        for shard, absence in zip(candidates, answers, strict=True):
+            if absence:
+                absences.append(absence)
+            elif absences:
+                raise InputError(f"{absences[0]}, though {shard.name} is there. {TO_PLAY_A_PART}")
+            else:
+                found.append(shard)
+            if is_remote and len(absences) > LONGEST_GAP:
+                break
+    if not found:
+        raise absences[0]
+
+    names, wanted = [shard.name for shard in found], {shard.name for shard in candidates}
+    is_declared = check_against_declared(folder, names, wanted.__contains__)
+    refusal = next((each for each in absences if isinstance(each, RefusedError)), None)
+    if refusal and not is_declared:
+        raise InputError(
+            f"{refusal}. So the range may end at {names[-1]}, or go on with shards that you may "
+            "not read. Get access to those, or close the range at its last number"
+        )
+    log.info(f"the range in {folder} ends at {names[-1]}, after {len(names):,} shards")
+    return found
+
+
+def content_marks(shards: Sequence[Shard], budget: float) -> dict[str, str]:
+    """Return digests that change with remote shards' content. Fetch `budget` bytes at most."""
+    stamps = list(map_ahead(Shard.stamp, shards, _REQUESTS_AT_ONCE))
+    sizes, etags, dates = zip(*stamps, strict=True)
+    versioned = [not (etag or "").startswith(UNVERSIONED) for etag in etags]
+    marks = {}
+    for number, shard in enumerate(shards):
+        # Another query may select other bytes of the same size and date, so those are read.
+        stamp_suffices = versioned[number] and not shard.location.query
+        budget -= sizes[number] or _ASSUMED_BYTES
+        if budget < 0 or (number > 0 and stamp_suffices):
+            break
+        marks[f"samples of shard {number}"] = _digest(shard.index[["sum", "label"]].tolist())
+
+    told = {"sizes": sizes}
+    if len(marks) < len(shards):
+        told |= {"ETags": etags} if all(etags) and all(versioned) else {"dates": dates}
+    return marks | {kind: _digest(values) for kind, values in told.items() if all(values)}
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]

@@ -18,8 +18,8 @@ from natsort import natsorted
 
 from streamtta import errors
 from streamtta.errors import InputError, some
-from streamtta.shards.classes import agreed_classes, are_numbers, is_split
-from streamtta.shards.members import NO_LABEL
+from streamtta.shards.class_names import agreed_classes, are_numbers, is_split
+from streamtta.shards.index import NO_LABEL
 from streamtta.shards.samples import Samples
 
 UNKNOWN = -2

@@ -20,7 +20,7 @@ from streamtta.shards.shard import Shard
 from streamtta.stream.data import StreamData
 from streamtta.stream.labels import ClassMap
 from streamtta.stream.pixel_cache import PixelCache, Slot
-from streamtta.stream.segment import Pick, Segment
+from streamtta.stream.plan import Pick, Segment
 from streamtta.vision.corruptions import Corruption
 from streamtta.vision.decode import PixelRange, UnreadableImageError, size_of
 from streamtta.vision.preprocessing import Preprocessing

@@ -10,7 +10,7 @@ from ruamel.yaml.representer import SafeRepresenter
 
 from streamtta import bundled
 from streamtta.files import PathLike, atomic_write, check_output, read_text
-from streamtta.migrate.scenarios import format_1_writer
+from streamtta.migrate.small_formats import format_1_writer
 from streamtta.scenario.tree import secrets_in
 
 FORMAT = 2

@@ -20,7 +20,14 @@ Rendered = NDArray[np.uint8] | UnreadableImageError
 
 # Read on import, since a file that is edited later is not the code that runs.
 _HERE = Path(__file__).parent
-_FILES = ("render.py", "decode.py", "preprocessing.py", "corruptions/*.py", "../seeding.py")
+_FILES = (
+    "render.py",
+    "decode.py",
+    "preprocessing.py",
+    "corruptions.py",
+    "filters.py",
+    "../seeding.py",
+)
 _CODE = hashlib.sha256(
     b"".join(path.read_bytes() for files in _FILES for path in sorted(_HERE.glob(files)))
 ).hexdigest()

@@ -8,8 +8,8 @@ from torch import nn
 
 import streamtta
 from streamtta import Adapter, RunsFailedError, learners
+from streamtta.learners.contract import tiny_network
 from streamtta.learners.registry import methods
-from streamtta.learners.trial import tiny_network
 
 
 def sgd(model):

@@ -8,7 +8,7 @@ from helpers import encoded, random_images, write_domain, write_tar
 
 import streamtta
 from streamtta import Adapter, InputError
-from streamtta.learners.parts.replay import keep_sample
+from streamtta.learners.rmt import keep_sample
 
 IMAGES, LABELS = random_images(6), [0, 1, 2, 3, 2, 1]
 

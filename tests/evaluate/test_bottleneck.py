@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 import streamtta
-from streamtta.evaluate import bottleneck
+from streamtta.evaluate import loading as bottleneck
 from streamtta.stream.loader import Effort
 
 DECODING = Effort(seconds=1, files=0.1)

@@ -13,8 +13,7 @@ from PIL import Image
 
 import streamtta
 from streamtta import InputError, pack
-from streamtta.evaluate.classes import match_classes
-from streamtta.evaluate.experiment import ExperimentCache
+from streamtta.evaluate.experiment import ExperimentCache, match_classes
 from streamtta.models import imagenet
 from streamtta.models.source import open_model
 from streamtta.scenario.load import load_points

@@ -9,7 +9,7 @@ from helpers import CNG, SIDE, read, rows, save_tiny_model, tiny_network, write,
 import streamtta
 from streamtta import InputError, RunsFailedError, run
 from streamtta.results.plots.bands import bands_of
-from streamtta.results.store.runs import find_runs
+from streamtta.store.folder import find_runs
 
 OUTPUT = ("key", "prediction", "confidence")
 
@@ -161,7 +161,7 @@ def test_a_fixed_budget_adapts_on_one_batch_in_k(scenario, cost, pattern):
 
 def test_a_measured_budget_follows_the_clock(scenario, monkeypatch):
     readings = iter([0, 1] * 3 + [0, 2] * 99)  # a frozen pass takes 1, and then each step 2
-    monkeypatch.setattr("streamtta.adapt.budget._now", lambda _: next(readings))
+    monkeypatch.setattr("streamtta.adapt.safeguards._now", lambda _: next(readings))
     scenario["stream"]["sequence"] = ["a"]
     steps = run(scenario | {"learners": ["tent"], "budget": "measured"}).steps()
     assert rows(steps, "adapted", "cost") == [(True, 2), (False, None)] * 2 + [(True, 2)]

@@ -19,11 +19,11 @@ from torch.utils._pytree import tree_leaves
 from streamtta import Batch, InputError, Target
 from streamtta.learners import Sar, norm_parameters
 from streamtta.learners.base import studies_labels
+from streamtta.learners.contract import random_batch, tiny_network
 from streamtta.learners.registry import methods
-from streamtta.learners.trial import random_batch, tiny_network
 from streamtta.models.classifier import Classifier
-from streamtta.vision.draws import to_device
 from streamtta.vision.preprocessing import Preprocessing
+from streamtta.vision.views import to_device
 
 BUILT_IN = {name: kind for name, kind in methods().items() if "streamtta." in kind.__module__}
 SHORT = {"queue_size": 12, "warmup": 8, "update_every": 8, "rounds": 2, "key_neighbours": 2}

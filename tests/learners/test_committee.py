@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 from streamtta import Prediction
-from streamtta.learners.parts.committee import Committee
-from streamtta.learners.parts.drift import drift, drifting_layers, lean
+from streamtta.learners.steady import Committee, drift, drifting_layers, lean
 
 BALANCED, ONE_CLASS = torch.arange(64) % 4, torch.zeros(64, dtype=torch.long)
 

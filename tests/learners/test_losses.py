@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from streamtta.learners.parts import contrast, losses
+from streamtta.learners.parts import losses
+from streamtta.learners.parts import losses as contrast
 
 B, C, WIDTH, T = 6, 4, 5, 0.07
 LABELS = [0, 3, 1, 1, 2, 0]

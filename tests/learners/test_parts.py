@@ -4,12 +4,10 @@ from helpers import CLASSES, tiny_classifier
 from torch.nn import functional as F
 
 from streamtta import Prediction
+from streamtta.learners.cng_sfda import fit_mixture, high_posterior
 from streamtta.learners.parts.balanced_bank import BalancedBank
-from streamtta.learners.parts.feature_bank import FeatureBank
-from streamtta.learners.parts.key_queue import KeyQueue
-from streamtta.learners.parts.mixture import fit_mixture, high_posterior
-from streamtta.learners.parts.similarity import similarities
-from streamtta.learners.parts.uncertainty import top_classes
+from streamtta.learners.parts.queues import FeatureBank, KeyQueue, similarities
+from streamtta.learners.ucon_sfda import top_classes
 
 
 @pytest.mark.parametrize("neighbours", [1, 3, 10])

@@ -17,9 +17,9 @@ from torch import nn
 import streamtta
 from streamtta import Adapter, Batch, InputError
 from streamtta.learners import DpCore, Foa
-from streamtta.learners.parts.cma import CmaEs
+from streamtta.learners.contract import tiny_network
+from streamtta.learners.foa import CmaEs
 from streamtta.learners.parts.prompts import PromptedVit
-from streamtta.learners.trial import tiny_network
 from streamtta.models.classifier import Classifier
 from streamtta.vision.preprocessing import Preprocessing
 

@@ -16,8 +16,7 @@ from torch import nn
 
 from streamtta import InputError
 from streamtta.learners.parts.state import Stateful
-from streamtta.migrate.adapters import upgrade_state
-from streamtta.migrate.run_states import upgrade_run_state
+from streamtta.migrate.states import upgrade_run_state, upgrade_state
 
 
 class Pair(NamedTuple):

@@ -12,7 +12,7 @@ from torch import nn
 from streamtta import Batch, Target
 from streamtta.learners.registry import method_named, methods
 from streamtta.models.classifier import Classifier
-from streamtta.models.heads import BottleneckNet
+from streamtta.models.networks import BottleneckNet
 from streamtta.vision.preprocessing import Preprocessing
 
 BATCH, SIDE = 8, 4

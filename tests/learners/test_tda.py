@@ -11,7 +11,7 @@ from torch import nn
 import streamtta
 from streamtta import Batch, InputError
 from streamtta.learners import Tda
-from streamtta.learners.trial import random_batch, tiny_network
+from streamtta.learners.contract import random_batch, tiny_network
 from streamtta.models.classifier import Classifier
 from streamtta.vision.preprocessing import Preprocessing
 

@@ -10,7 +10,6 @@ import torchvision
 
 from streamtta.learners import Sar, norm_parameters
 from streamtta.learners.registry import method_named, methods
-from streamtta.migrate.learner_states import upgrade_learner_state
 from streamtta.migrate.methods import (
     METHOD_VERSIONS,
     built_in_method,
@@ -18,6 +17,7 @@ from streamtta.migrate.methods import (
     released_version,
     upgrade_options,
 )
+from streamtta.migrate.states import upgrade_learner_state
 from streamtta.models.classifier import Classifier
 from streamtta.vision.preprocessing import Preprocessing
 

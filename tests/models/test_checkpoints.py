@@ -14,11 +14,10 @@ from torch.nn import functional as F
 
 import streamtta
 from streamtta import InputError
-from streamtta.migrate.checkpoints import upgrade_checkpoint
+from streamtta.migrate.small_formats import upgrade_checkpoint
 from streamtta.models.checkpoints import write_checkpoint
-from streamtta.models.heads import BottleneckNet
-from streamtta.models.networks import small_cnn
-from streamtta.models.settings import Model
+from streamtta.models.config import Model
+from streamtta.models.networks import BottleneckNet, small_cnn
 from streamtta.models.source import load_source_model, open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")

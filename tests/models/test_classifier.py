@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torchvision.transforms.functional import to_tensor
 
 from streamtta import InputError
-from streamtta.models.settings import Model
+from streamtta.models.config import Model
 from streamtta.models.source import open_model
 
 IMAGES = random_images(5)

@@ -20,7 +20,7 @@ import streamtta
 from streamtta import InputError
 from streamtta.models import architectures
 from streamtta.models.checkpoints import write_checkpoint
-from streamtta.models.settings import Model
+from streamtta.models.config import Model
 from streamtta.models.source import open_model
 from streamtta.vision.preprocessing import Preprocessing
 

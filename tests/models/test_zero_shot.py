@@ -19,7 +19,7 @@ from streamtta import InputError
 from streamtta.learners.base import studies_labels
 from streamtta.learners.registry import methods
 from streamtta.models import zero_shot
-from streamtta.models.settings import Model
+from streamtta.models.config import Model
 from streamtta.models.source import open_model
 
 WORDS = [

@@ -11,7 +11,7 @@ import pytest
 from helpers import rows
 
 import streamtta
-from streamtta.results.store.runs import find_runs
+from streamtta.store.folder import find_runs
 
 FIXTURES = Path(__file__).with_name("8e4625a")
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())

@@ -20,8 +20,8 @@ from PIL import Image
 import streamtta
 from streamtta import InputError, ask, report
 from streamtta.cli import main
-from streamtta.results.asking.sampling import chances_of, in_random_order
-from streamtta.results.store.runs import find_runs
+from streamtta.results.asking.draws import chances_of, in_random_order
+from streamtta.store.folder import find_runs
 
 AT = np.arange(1000)
 TRUTH = AT % 3

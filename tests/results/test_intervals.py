@@ -5,8 +5,7 @@ import pytest
 from helpers import REPOSITORY
 
 from streamtta.results.metrics.comparison import not_beaten
-from streamtta.results.metrics.intervals import Design, Gain, Samples, Spread
-from streamtta.results.metrics.verdict import judge
+from streamtta.results.metrics.intervals import Design, Gain, Samples, Spread, judge
 
 simulation = runpy.run_path(str(REPOSITORY / "scripts/simulate_coverage.py"))
 Case = simulation["Case"]

@@ -10,9 +10,9 @@ from made_up import make_up, make_up_log
 from matplotlib.figure import Figure
 
 from streamtta import InputError, ask, plot, report
-from streamtta.results.metrics.tuning import describe_samples
+from streamtta.results.metrics.marks import describe_samples
 from streamtta.results.outputs import is_figure
-from streamtta.results.store.runs import read_run
+from streamtta.store.folder import read_run
 from streamtta.stream.definition import Stream
 
 AT = np.arange(200)

@@ -12,7 +12,7 @@ import streamtta
 from streamtta import InputError
 from streamtta.results.metrics.regions import windows_of
 from streamtta.results.metrics.tsne import tsne
-from streamtta.results.store.runs import find_runs
+from streamtta.store.folder import find_runs
 
 RECORD = ["features", "pseudo_labels", "clean", "clean_probability"]
 

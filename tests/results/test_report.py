@@ -13,8 +13,8 @@ from made_up import AWKWARD, make_up
 
 import streamtta
 from streamtta import InputError, report
-from streamtta.results.store.record import current_behaviour
-from streamtta.results.store.tables import PartWriter
+from streamtta.store.record import current_behaviour
+from streamtta.store.tables import PartWriter
 
 
 def figures(*folders):

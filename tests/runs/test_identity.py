@@ -16,7 +16,7 @@ import streamtta
 from streamtta import InputError, RunsFailedError, load_results, run
 from streamtta.evaluate import loop
 from streamtta.results.metrics.scores import ms_per_sample
-from streamtta.results.store.runs import find_runs
+from streamtta.store.folder import find_runs
 
 PLUGIN = """
 import streamtta

@@ -9,8 +9,8 @@ from helpers import rows
 import streamtta
 from streamtta import run
 from streamtta.migrate.records import VERSIONS
-from streamtta.results.store.runs import read_run
 from streamtta.runs.recorder import Recorder
+from streamtta.store.folder import read_run
 
 
 @pytest.fixture

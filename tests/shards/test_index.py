@@ -10,8 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from streamtta import InputError
-from streamtta.shards.index import Row, build_index
-from streamtta.shards.members import Members
+from streamtta.shards.index import Members, Row, build_index
 
 FORMATS = st.sampled_from([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 LETTERS = st.characters(codec="utf-8", exclude_characters="./\0")

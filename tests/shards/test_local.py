@@ -10,8 +10,8 @@ from helpers import encoded, write, write_domain, write_tar
 
 from streamtta import InputError
 from streamtta.shards import index
+from streamtta.shards.index import NO_LABEL, Members
 from streamtta.shards.manifest import Manifest
-from streamtta.shards.members import NO_LABEL, Members
 from streamtta.shards.samples import Samples
 
 

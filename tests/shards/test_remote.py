@@ -22,7 +22,9 @@ from helpers import encoded, rows, write, write_domain, write_tar
 
 import streamtta
 from streamtta.runs.recorder import Recorder
-from streamtta.shards import remote, survey, transport, waiting
+from streamtta.shards import download, transport
+from streamtta.shards import download as waiting
+from streamtta.shards import shard as survey
 from streamtta.shards.manifest import Manifest
 from streamtta.shards.samples import Samples
 from streamtta.stream import plan
@@ -122,8 +124,8 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(survey, "LONGEST_GAP", 5)
     write_domain("served", 96)
     yield
-    remote.cancel_downloads()
-    remote.allow_downloads()
+    download.cancel_downloads()
+    download.allow_downloads()
 
 
 @pytest.fixture
@@ -201,14 +203,14 @@ def test_cancelling_frees_readers_and_leaves_no_partial_file(server):
     with ThreadPoolExecutor(2) as pool:
         readers = [pool.submit(played, server.shards) for _ in range(2)]
         assert server.stalled.wait(20)
-        remote.cancel_downloads()
+        download.cancel_downloads()
         for reader in readers:
-            with pytest.raises(remote.DownloadCancelledError):
+            with pytest.raises(download.DownloadCancelledError):
                 reader.result(20)
-    remote._stop_fetching_ahead()
+    download.stop_fetching_ahead()
     assert not list(Path("cache").rglob("*.partial"))
     server.stalls = None
-    remote.allow_downloads()
+    download.allow_downloads()
     assert len(played(server.shards)) == 96
 
 
@@ -224,11 +226,11 @@ def test_closing_a_stream_does_not_wait_for_a_stalled_download(server):
 
 READER = """
 import signal, sys
-from streamtta.shards import remote, samples
-signal.signal(signal.SIGTERM, lambda *_: remote.cancel_downloads())
+from streamtta.shards import download, samples
+signal.signal(signal.SIGTERM, lambda *_: download.cancel_downloads())
 try:
     len(samples.Samples([sys.argv[1]], "."))
-except remote.DownloadCancelledError:
+except download.DownloadCancelledError:
     sys.exit(143)
 """
 

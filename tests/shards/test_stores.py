@@ -13,7 +13,9 @@ import pytest
 from helpers import write_domain
 
 from streamtta import InputError
-from streamtta.shards import remote, survey, transport
+from streamtta.shards import download as remote
+from streamtta.shards import shard as survey
+from streamtta.shards import transport
 from streamtta.shards.manifest import Manifest
 from streamtta.shards.samples import Samples
 

@@ -15,9 +15,9 @@ from torch import nn
 import streamtta
 from streamtta import InputError
 from streamtta.evaluate import calibration
-from streamtta.results.store.images import Images
-from streamtta.results.store.runs import find_runs
 from streamtta.scenario.load import load_points
+from streamtta.store.folder import find_runs
+from streamtta.store.images import Images
 from streamtta.stream import plan
 from streamtta.stream.arrangement import uniform_visits
 from streamtta.stream.ccc import Ccc, Walk

@@ -24,14 +24,12 @@ from streamtta import InputError, RunsFailedError, stress
 from streamtta.cli import main
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.packing.writer import DomainWriter
-from streamtta.results.metrics.intervals import Design, Samples
+from streamtta.results.metrics.intervals import Design, Samples, judge
 from streamtta.results.metrics.stress import ALPHA
-from streamtta.results.metrics.verdict import judge
-from streamtta.results.store.runs import find_runs
 from streamtta.scenario.load import load_points
+from streamtta.store.folder import find_runs
 from streamtta.stream import plan
-from streamtta.studies.stress.classes import in_runs, long_tailed
-from streamtta.studies.stress.conditions import STRESSES
+from streamtta.studies.stress.conditions import STRESSES, in_runs, long_tailed
 from streamtta.studies.stress.draft import Draft
 from streamtta.studies.stress.material import Material, NotApplicableError
 from streamtta.studies.stress.subjects import subjects_of

@@ -11,10 +11,9 @@ from scipy.stats import entropy
 
 import streamtta
 from streamtta import InputError, tune
-from streamtta.results.store.runs import find_runs
 from streamtta.scenario.load import load_points
-from streamtta.studies.criteria import CRITERIA, _Outputs
-from streamtta.studies.tuning import choice_tables
+from streamtta.store.folder import find_runs
+from streamtta.studies.tuning import CRITERIA, _Outputs, choice_tables
 
 
 @pytest.fixture

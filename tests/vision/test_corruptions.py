@@ -5,7 +5,9 @@ import pytest
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
-from streamtta.vision.corruptions import EVERY_KIND, KINDS, Corruption, blur, corrupt, filters
+from streamtta.vision import corruptions as blur
+from streamtta.vision import filters
+from streamtta.vision.corruptions import EVERY_KIND, KINDS, Corruption, corrupt
 
 
 def picture(side):

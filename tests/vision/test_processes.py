@@ -10,12 +10,12 @@ from helpers import REPOSITORY, encoded, write
 from PIL import Image
 
 from streamtta import InputError
-from streamtta.vision import processes
+from streamtta.vision import workers as processes
 from streamtta.vision.corruptions import EVERY_KIND, Corruption
 from streamtta.vision.decode import UnreadableImageError
 from streamtta.vision.preprocessing import Preprocessing
-from streamtta.vision.processes import render_in_process
 from streamtta.vision.render import Original, render
+from streamtta.vision.workers import render_in_process
 
 SIZING = Preprocessing(resize=40), (40, 40)
 ORIGINALS = [
@@ -89,7 +89,7 @@ def test_a_script_needs_no_guard_and_its_kill_leaves_no_process():
     script = """
 import os
 from streamtta.vision.preprocessing import Preprocessing
-from streamtta.vision.processes import Original, _idle, render_in_process
+from streamtta.vision.workers import Original, _idle, render_in_process
 list(render_in_process([Original(b"", None, [], 0)], Preprocessing(), (1, 1)))
 print(len(_idle), flush=True)
 os.kill(os.getpid(), 9)

@@ -4,7 +4,8 @@ from helpers import random_images
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as reference
 
-from streamtta.vision import colour, geometry
+from streamtta.vision import views as colour
+from streamtta.vision import views as geometry
 from streamtta.vision.views import Views
 
 

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from streamtta.learners.base import Target
-from streamtta.learners.parts.feature_bank import FeatureBank
 from streamtta.learners.parts.losses import attraction, dispersion
 from streamtta.learners.parts.optimizer import decay_lr
 from streamtta.learners.parts.options import FlipOptions, Length, ScheduleOptions
+from streamtta.learners.parts.queues import FeatureBank
 from streamtta.learners.parts.state import Stateful
 from streamtta.models.classifier import Classifier, Prediction
 

@@ -156,3 +156,17 @@ def _blocks(network: nn.Module) -> nn.ModuleList | nn.Sequential:
 
 def _norms(block: nn.Module) -> list[nn.LayerNorm]:
     return [part for part in block.children() if isinstance(part, nn.LayerNorm)]
+
+
+# MERGED spread.py: The statistics of a batch's features, which FOA and DPCore hold to those of  ...
+
+
+def mean_and_spread(features: Tensor) -> Tensor:
+    """(2, width): the mean over the samples, and the standard deviation."""
+    return torch.stack([features.mean(0), features.std(0)])
+
+
+def source_statistics(features: Tensor) -> Tensor:
+    if len(features) < 2:
+        raise InputError("`source_data` needs at least two images, or it has no spread")
+    return mean_and_spread(features)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from streamtta.errors import InputError
-from streamtta.learners.parts.packing import (
+from streamtta.learners.parts.serialization import (
     Packer,
     Unpacker,
     UnrestorableError,

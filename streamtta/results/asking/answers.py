@@ -10,15 +10,20 @@ import numpy as np
 import pyarrow.compute as pc
 
 from streamtta.errors import InputError, some
-from streamtta.results.asking.draws import Draw, draw_path, find_draws, images_of
-from streamtta.results.asking.sampling import Estimate, chances_of
+from streamtta.results.asking.draws import (
+    Draw,
+    Estimate,
+    chances_of,
+    draw_path,
+    find_draws,
+    images_of,
+)
 from streamtta.results.asking.sheet import SKIPPED, Row, check_rows, label_in, read_rows, row_id
 from streamtta.results.metrics.columns import CLASS, column_of, split
 from streamtta.results.metrics.evidence import Finding, Part, f1_scores
 from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.series import Array
-from streamtta.results.metrics.unlabelled import numbers_in, unknown_in
-from streamtta.results.store.runs import Run
+from streamtta.results.metrics.series import Array, numbers_in, unknown_in
+from streamtta.store.folder import Run
 
 
 @dataclass(frozen=True)

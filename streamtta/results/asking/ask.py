@@ -15,10 +15,9 @@ from streamtta.results.asking.draws import Draw, Sample, draw_path, find_draws, 
 from streamtta.results.asking.sheet import Row, append_rows, read_rows, row_id, takes_numbers
 from streamtta.results.metrics.groups import Group, by_task
 from streamtta.results.outputs import is_page_of_images
-from streamtta.results.store.folder import left_out
-from streamtta.results.store.images import Images
-from streamtta.results.store.runs import require_runs
 from streamtta.results.text import readable, render_page
+from streamtta.store.folder import left_out, require_runs
+from streamtta.store.images import Images
 
 log = logging.getLogger(__name__)
 

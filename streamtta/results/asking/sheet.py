@@ -12,8 +12,8 @@ from streamtta.errors import InputError
 from streamtta.files import atomic_write
 from streamtta.packing.sheets import MISSING, read_sheet
 from streamtta.results.asking.draws import Sample
-from streamtta.results.store.record import Record
 from streamtta.results.text import csv_cell, printable
+from streamtta.store.record import Record
 from streamtta.stream.labels import UNKNOWN, numbers_of
 
 COLUMNS = ("id", "key", "path", "label")

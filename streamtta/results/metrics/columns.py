@@ -9,8 +9,8 @@ from natsort import natsorted
 
 from streamtta.errors import InputError, unknown
 from streamtta.results.metrics.series import Array
-from streamtta.results.store.runs import Run
-from streamtta.results.store.tables import PREDICTIONS
+from streamtta.store.folder import Run
+from streamtta.store.tables import PREDICTIONS
 
 CLASS = "label"
 """The column whose groups are the classes."""

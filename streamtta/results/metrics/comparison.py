@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.intervals import Design, Gain, Samples
 from streamtta.results.metrics.series import Array
-from streamtta.results.store.folder import wrong_of
-from streamtta.results.store.runs import Run
+from streamtta.store.folder import Run, wrong_of
 
 ALPHA = 0.05
 

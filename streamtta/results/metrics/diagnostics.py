@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamtta.results.metrics.series import Array
-from streamtta.results.store.folder import graded
-from streamtta.results.store.runs import Run
+from streamtta.store.folder import Run, graded
 
 SHARES = {
     "accuracy": "accuracy",

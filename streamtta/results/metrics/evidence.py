@@ -12,7 +12,7 @@ from streamtta.results.metrics.comparison import Comparison, Mean, not_beaten
 from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.intervals import Design, Gain, class_runs
 from streamtta.results.metrics.series import Array
-from streamtta.results.store.folder import graded
+from streamtta.store.folder import graded
 
 
 class Part(NamedTuple):

@@ -7,10 +7,9 @@ from functools import cached_property
 from pathlib import Path
 
 from streamtta.results.metrics.marks import marks_of
-from streamtta.results.store.differences import can_pool
-from streamtta.results.store.record import Record
-from streamtta.results.store.runs import Run
 from streamtta.results.text import readable
+from streamtta.store.folder import Run
+from streamtta.store.record import Record, can_pool
 
 
 @dataclass(frozen=True, eq=False)

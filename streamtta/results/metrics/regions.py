@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from streamtta.results.store.runs import Run
+from streamtta.store.folder import Run
 
 _PLACE = ["position", "step", "segment", "domain", "key", "label", "epoch"]
 _OUTPUTS = ["pseudo_labels", "clean", "clean_probability"]

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamtta.results.metrics import series, unlabelled
+from streamtta.results.metrics import series
 from streamtta.results.metrics.diagnostics import labelled_in
 from streamtta.results.metrics.evidence import Finding, Part
 from streamtta.results.metrics.groups import Group
+from streamtta.results.metrics.intervals import Verdict
 from streamtta.results.metrics.marks import chosen_shares
-from streamtta.results.metrics.verdict import Verdict
-from streamtta.results.store.folder import count_errors, graded
-from streamtta.results.store.runs import Run
+from streamtta.results.metrics.series import auroc, count_ungraded, fpr95, numbers_in, unknown_in
+from streamtta.store.folder import Run, count_errors, graded
 
 Key = tuple[str, str]
 """A table, such as `domain` or `metric`, and a column of it."""
@@ -66,7 +66,7 @@ def error_scores(group: Group) -> Scores:
         scores.add("segment", {**_rates(counts, "segment")})
         scores.add("metric", {MEAN[1]: _mean(by_domain)})
         if pc.sum(counts["unlabelled"]).as_py():
-            without, unknown = unlabelled.count_ungraded(run)
+            without, unknown = count_ungraded(run)
             scores.add("metric", {"unlabelled": without or None, "unknown": unknown or None})
     return scores
 
@@ -118,23 +118,23 @@ def _add_errors(scores: Scores, run: Run) -> None:
 
 
 def _add_predicted(scores: Scores, run: Run) -> None:
-    predictions = unlabelled.numbers_in(run, "prediction")
+    predictions = numbers_in(run, "prediction")
     counts = np.bincount(predictions[predictions >= 0], minlength=len(run.record.class_names or ()))
     shares = counts / len(predictions)
     scores.add("predicted", {class_name(run, n): float(share) for n, share in enumerate(shares)})
-    confidence = float(unlabelled.numbers_in(run, "confidence").mean())
+    confidence = float(numbers_in(run, "confidence").mean())
     scores.add("metric", {"confidence": confidence, "commonest class": shares.max(initial=0)})
 
 
 def _add_unknown(scores: Scores, run: Run) -> None:
     rows = graded(run, ["confidence"])
     known = np.nan_to_num(rows["confidence"].to_numpy())
-    unknown = unlabelled.numbers_in(run, "confidence")[unlabelled.unknown_in(run)]
+    unknown = numbers_in(run, "confidence")[unknown_in(run)]
     if len(known) and len(unknown):
         figures = {
             "error on known classes": pc.mean(rows["wrong"]).as_py(),
-            "AUROC": unlabelled.auroc(known, unknown),
-            "FPR95": unlabelled.fpr95(known, unknown),
+            "AUROC": auroc(known, unknown),
+            "FPR95": fpr95(known, unknown),
         }
         scores.add("metric", figures)
 

@@ -6,10 +6,8 @@ import numpy as np
 
 from streamtta.results.metrics.comparison import Comparison
 from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.intervals import Design, Gain
-from streamtta.results.metrics.verdict import Verdict
-from streamtta.results.store.folder import graded
-from streamtta.results.store.runs import Run
+from streamtta.results.metrics.intervals import Design, Gain, Verdict
+from streamtta.store.folder import Run, graded
 
 ALPHA = 0.01
 """With some 20 conditions, 95% intervals would too often find harm in a harmless learner."""

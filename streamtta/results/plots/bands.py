@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from rich.cells import cell_len
 
-from streamtta.results.plots.fonts import legible, shortened
+from streamtta.results.plots.figures import legible, shortened
 from streamtta.results.plots.panels import Sheet
-from streamtta.results.store.runs import Run
+from streamtta.store.folder import Run
 
 _MAX_SHADED = 400
 

@@ -14,8 +14,7 @@ from rich.cells import cell_len
 
 from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.series import Array
-from streamtta.results.plots.figures import COLOURS, apply_style
-from streamtta.results.plots.fonts import wrapped
+from streamtta.results.plots.figures import COLOURS, apply_style, wrapped
 
 log = logging.getLogger(__name__)
 

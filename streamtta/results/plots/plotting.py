@@ -7,26 +7,55 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from streamtta.errors import InputError, unknown
 from streamtta.files import PathLike
-from streamtta.results.metrics.diagnostics import diagnostics_of
+from streamtta.results.metrics.diagnostics import SHARES, course, diagnostics_of
 from streamtta.results.metrics.groups import Group, by_task, task_title, under_title
 from streamtta.results.outputs import check_figure_path
-from streamtta.results.plots.curves import probe_panels, round_panels
-from streamtta.results.plots.diagnostics import diagnostic_panels
-from streamtta.results.plots.features import draw_features
 from streamtta.results.plots.figures import COLUMN_WIDTH, SCREEN_WIDTH, save_figure
-from streamtta.results.plots.gallery import draw_gallery
-from streamtta.results.plots.moving import moving_panels
-from streamtta.results.plots.panels import Panel, draw_panels
+from streamtta.results.plots.over_time import (
+    moving_panels,
+    names_of,
+    probe_panels,
+    round_panels,
+    whole_numbers,
+)
+from streamtta.results.plots.panels import Line, Panel, draw_panels
+from streamtta.results.plots.samples import draw_features, draw_gallery
 from streamtta.results.plots.tradeoffs import cost_panels, sweep_panel
-from streamtta.results.store.folder import left_out
-from streamtta.results.store.runs import Run, require_runs
 from streamtta.results.text import readable
+from streamtta.store.folder import Run, left_out, require_runs
 
 log = logging.getLogger(__name__)
+
+
+# MERGED diagnostics.py: Accuracy and what learners log, against the epoch or the step.
+
+
+def diagnostic_panels(groups: list[Group], names: list[str], window: int | None) -> list[Panel]:
+    """One for each name, or two where some learners are offline and some online."""
+    lines: dict[tuple[str, str], list[Line]] = {}
+    for name in names:
+        for group, shown in names_of(groups).items():
+            if seeds := list(filter(None, (course(run, name, window) for run in group.runs))):
+                at = seeds[0].at
+                values = np.array([np.interp(at, *seed) for seed in seeds])
+                unit = "epoch" if group.record.settings.epochs else "step"
+                lines.setdefault((name, unit), []).append(Line(group, shown, at, values))
+    return [
+        Panel(
+            some,
+            unit,
+            f"{SHARES[name]}, %" if name in SHARES else name,
+            "marked curves",
+            decorate=whole_numbers,
+        )
+        for (name, unit), some in lines.items()
+    ]
+
 
 Names = str | Sequence[str]
 Drawer = Callable[[list[Group]], list[Panel]]

@@ -6,8 +6,14 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from streamtta.results.metrics.stress import ALPHA, Outcome, in_order
-from streamtta.results.plots.figures import COLOURS, SCREEN_WIDTH, apply_style, style_texts
-from streamtta.results.plots.fonts import legible, wrapped
+from streamtta.results.plots.figures import (
+    COLOURS,
+    SCREEN_WIDTH,
+    apply_style,
+    legible,
+    style_texts,
+    wrapped,
+)
 
 _COLOURS = {"helps": COLOURS[0], "hurts": COLOURS[1], "unclear": "0.72"}
 _ACROSS = 5

@@ -5,10 +5,9 @@ from matplotlib.figure import Figure
 
 from streamtta.errors import InputError
 from streamtta.results.plots.bands import Band, draw_bands, label_bands
-from streamtta.results.plots.figures import COLOURS, SCREEN_WIDTH, apply_style
-from streamtta.results.plots.fonts import shortened
+from streamtta.results.plots.figures import COLOURS, SCREEN_WIDTH, apply_style, shortened
 from streamtta.results.plots.panels import Sheet
-from streamtta.shards.members import NO_LABEL
+from streamtta.shards.index import NO_LABEL
 from streamtta.stream import plan
 from streamtta.stream.data import StreamData
 from streamtta.stream.loader import Loader

@@ -11,8 +11,8 @@ from streamtta.errors import InputError, unknown
 from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.scores import MEAN, error_scores, ms_per_sample
 from streamtta.results.metrics.series import Array
-from streamtta.results.plots.curves import names_of
-from streamtta.results.plots.fonts import shortened
+from streamtta.results.plots.figures import shortened
+from streamtta.results.plots.over_time import names_of
 from streamtta.results.plots.panels import Line, Panel, Sheet
 
 

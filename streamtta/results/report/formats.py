@@ -15,10 +15,10 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from streamtta.results.metrics.across import Standing
 from streamtta.results.metrics.evidence import Question
+from streamtta.results.metrics.rankings import Standing
 from streamtta.results.metrics.scores import Scores
-from streamtta.results.report.table import Cell, Table
+from streamtta.results.report.tables import Cell, Table
 from streamtta.results.report.verdicts import part_name, part_verdict
 from streamtta.results.text import csv_cell, printable, render_page
 

@@ -11,25 +11,22 @@ from rich.console import Console
 from streamtta.errors import InputError, unknown
 from streamtta.files import PathLike, atomic_write, check_output
 from streamtta.results.asking.answers import DrawnLabels
-from streamtta.results.metrics.across import standings
 from streamtta.results.metrics.columns import find_column
-from streamtta.results.metrics.contest import all_scores, main_scores
 from streamtta.results.metrics.evidence import Question
 from streamtta.results.metrics.groups import Group, by_task, task_title
+from streamtta.results.metrics.intervals import baselines_among
+from streamtta.results.metrics.rankings import all_scores, main_scores, standings
 from streamtta.results.metrics.scores import error_scores
-from streamtta.results.metrics.unlabelled import count_ungraded
-from streamtta.results.metrics.verdict import baselines_among
+from streamtta.results.metrics.series import count_ungraded
 from streamtta.results.outputs import is_report, is_verdicts
 from streamtta.results.report import formats
 from streamtta.results.report.formats import Report, Section
-from streamtta.results.report.layout import error_table, figure_tables
-from streamtta.results.report.published import published_tables
-from streamtta.results.report.summaries import across_table, tuning_tables
+from streamtta.results.report.summaries import across_table, published_tables, tuning_tables
+from streamtta.results.report.tables import error_table, figure_tables
 from streamtta.results.report.verdicts import stored_verdicts, verdict_tables
-from streamtta.results.store.folder import left_out
-from streamtta.results.store.runs import Run, require_runs
-from streamtta.results.store.tables import write_table
 from streamtta.results.text import readable
+from streamtta.store.folder import Run, left_out, require_runs
+from streamtta.store.tables import write_table
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from streamtta.errors import some
 from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.stress import ALPHA, Outcome, Skip, in_order
 from streamtta.results.report.formats import print_table, print_text
-from streamtta.results.report.table import Cell, Table
-from streamtta.results.store.runs import read_run
+from streamtta.results.report.tables import Cell, Table
+from streamtta.store.folder import read_run
 
 FORMAT = 1
 

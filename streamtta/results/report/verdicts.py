@@ -8,10 +8,9 @@ from streamtta.errors import some
 from streamtta.results.metrics.columns import CLASS
 from streamtta.results.metrics.evidence import Finding, Part, Question
 from streamtta.results.metrics.groups import shared_and_own_marks
+from streamtta.results.metrics.intervals import Verdict, judge
 from streamtta.results.metrics.scores import MEAN, Scores, class_name
-from streamtta.results.metrics.verdict import Verdict, judge
-from streamtta.results.report.layout import cell
-from streamtta.results.report.table import Cell, Table
+from streamtta.results.report.tables import Cell, Table, cell
 
 _MAX_HURT = 10
 _SCHEMA = pa.schema(

@@ -16,7 +16,7 @@ from streamtta.packing.items import Item
 from streamtta.packing.writer import DomainWriter, readable
 from streamtta.seeding import rng_for
 from streamtta.shards import manifest
-from streamtta.shards.members import NO_LABEL
+from streamtta.shards.index import NO_LABEL
 from streamtta.shards.samples import Samples
 from streamtta.stream.arrangement import Numbers
 from streamtta.stream.definition import Stream

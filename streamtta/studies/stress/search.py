@@ -10,12 +10,10 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TypeVar
 
-from streamtta.results.metrics.intervals import Gain
+from streamtta.results.metrics.intervals import Gain, Verdict, judge
 from streamtta.results.metrics.stress import ALPHA
-from streamtta.results.metrics.verdict import Verdict, judge
 from streamtta.studies.stress.base import Stress
-from streamtta.studies.stress.forecast import Forecast
-from streamtta.studies.stress.trials import Runner, Trial, together
+from streamtta.studies.stress.trials import Forecast, Runner, Trial, together
 
 log = logging.getLogger(__name__)
 

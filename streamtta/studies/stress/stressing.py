@@ -20,23 +20,22 @@ from streamtta.launch.preflight import Planned, plan_jobs
 from streamtta.launch.run import default_out, error_for, has_columns
 from streamtta.launch.sanity import refuse_permuted_labels
 from streamtta.launch.slurm import Slurm
+from streamtta.results.metrics.intervals import judge
 from streamtta.results.metrics.stress import ALPHA, Outcome, Skip
-from streamtta.results.metrics.verdict import judge
 from streamtta.results.outputs import is_figure
 from streamtta.results.plots.figures import save_figure
 from streamtta.results.plots.stress import draw_stress
 from streamtta.results.report.stress import BreakRow, print_stress, stored_stress
-from streamtta.results.store.runs import find_runs
-from streamtta.results.store.tables import write_table
 from streamtta.scenario.document import ScenarioLike, files_of
 from streamtta.scenario.load import load_points
+from streamtta.store.folder import find_runs
+from streamtta.store.tables import write_table
 from streamtta.studies.stress.base import Stress
 from streamtta.studies.stress.conditions import STRESSES
-from streamtta.studies.stress.forecast import Forecast
 from streamtta.studies.stress.material import Material, NotApplicableError
 from streamtta.studies.stress.search import Break, find_breaks, trial_at
 from streamtta.studies.stress.subjects import subjects_of
-from streamtta.studies.stress.trials import Runner, together
+from streamtta.studies.stress.trials import Forecast, Runner, together
 from streamtta.studies.writing import check_scenario_output, write_scenario
 
 log = logging.getLogger(__name__)

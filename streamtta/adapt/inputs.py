@@ -1,0 +1,255 @@
+"""This module checks the arguments of `Adapter` as a scenario's keys are checked."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Number
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from PIL import Image
+from torch import Tensor, nn
+
+from streamtta.adapt.recipe import Recipe, options_of, with_needed_source_data
+from streamtta.errors import InputError, under
+from streamtta.files import PathLike
+from streamtta.learners.base import Batch, Labelled, Learner, studies_labels
+from streamtta.models.config import Model
+from streamtta.models.source import SourceModel
+from streamtta.scenario.document import read_arguments_tree
+from streamtta.scenario.schema import Arithmetic, LearnerEntry, Rules, Seed
+from streamtta.scenario.tree import located
+from streamtta.shards.index import NO_LABEL
+from streamtta.stream.labels import UNKNOWN
+from streamtta.vision.decode import PixelRange, UnreadableImageError, as_rgb, decode
+from streamtta.vision.preprocessing import Preprocessing
+
+# MERGED images.py: This module turns the images that a caller has into one uint8 batch.
+
+
+OneImage = Image.Image | PathLike | bytes
+Images = Tensor | Sequence[OneImage] | OneImage
+
+ONE_IMAGE = (Image.Image, str, os.PathLike, bytes, bytearray, memoryview)
+
+
+def to_batch(
+    images: Images, preprocessing: Preprocessing, pixel_range: PixelRange | None = None
+) -> Tensor:
+    """Return the images as (batch, 3, height, width), resized as the model asks."""
+    if isinstance(images, Tensor):
+        if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
+            raise InputError(
+                f"got a {images.dtype} tensor of shape {tuple(images.shape)}; give uint8 pixels "
+                "of shape (batch, 3, height, width), neither scaled nor normalised"
+            )
+        if images.numel() and preprocessing.size in (None, images.shape[2:]):
+            return images
+        images = [Image.fromarray(pixels) for pixels in images.permute(0, 2, 3, 1).cpu().numpy()]
+    listed = images if isinstance(images, list | tuple) else [images]
+    opened = (_open(number, image, pixel_range) for number, image in enumerate(listed))
+    arrays = [np.asarray(preprocessing.resized(image)) for image in opened]
+    if not arrays:
+        raise InputError("there are no images in this batch")
+    for array in arrays:
+        require_size(array.shape[:2], arrays[0].shape[:2])
+    return torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
+
+
+def require_size(found: Sequence[int], usual: Sequence[int]) -> None:
+    if tuple(found) != tuple(usual):
+        raise InputError(
+            f"an image is {found[1]} x {found[0]}, where others are {usual[1]} x {usual[0]}; "
+            "give the model a `resize`"
+        )
+
+
+def _open(number: int, image: object, pixel_range: PixelRange | None) -> Image.Image:
+    try:
+        if isinstance(image, Image.Image):
+            return as_rgb(image, pixel_range)
+        if isinstance(image, str | os.PathLike):
+            return decode(Path(image).read_bytes(), pixel_range)
+        if isinstance(image, bytes | bytearray | memoryview):
+            return decode(bytes(image), pixel_range)
+    except (OSError, ValueError, UnreadableImageError) as error:
+        name = f" ({os.fspath(image)})" if isinstance(image, str | os.PathLike) else ""
+        raise InputError(f"image {number} of the batch{name} is unreadable: {error}") from None
+    raise InputError(
+        f"image {number} of the batch is a {type(image).__name__}; give Pillow images, paths or "
+        "encoded bytes, or the whole batch as one uint8 tensor"
+    )
+
+
+# MERGED source_data.py: This module takes source data in the forms that a caller has, and shows it to a learner.
+
+
+Part = Images | tuple[Images, Tensor | ArrayLike]
+SourceData = Part | Iterable[Part]
+SourceBatch = tuple[Batch, Any]
+"""With its labels as they were given, or None. A negative label stands for none."""
+
+
+def read_source_data(
+    given: SourceData, batch_size: int, read: Callable[[Images], Tensor]
+) -> list[tuple[Tensor, Any]]:
+    """Return batches of resized images, each with its labels or None."""
+    parts = [(read(images), labels) for images, labels in _batches(given, batch_size)]
+    if not parts:
+        raise InputError("`source_data` holds no images")
+    for images, _ in parts:
+        require_size(images.shape[2:], parts[0][0].shape[2:])
+    return parts
+
+
+def study(learner: Learner, source_data: Iterable[SourceBatch]) -> None:
+    """Show the learner the source data, with the labels only if it asks for them."""
+    if studies_labels(type(learner)):
+        learner.study_labelled_source(_labelled(source_data, learner.model.classes))
+    else:
+        learner.study_source(batch for batch, _ in source_data)
+
+
+def _batches(given: Any, size: int) -> Iterator[tuple[Any, Any]]:
+    """One long tensor or list of images is cut into batches. Batches stay as they are."""
+    images, labels = _split(given)
+    if isinstance(images, Tensor) or labels is not None:
+        _require_one_each(images, labels)
+        for start in range(0, len(images), size):
+            span = slice(start, start + size)
+            yield images[span], None if labels is None else labels[span]
+        return
+    samples: list[tuple[Any, Any]] = []
+    for item in [images] if isinstance(images, ONE_IMAGE) else images:
+        if isinstance(item, ONE_IMAGE):
+            samples.append((item, NO_LABEL))
+        elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Number):
+            samples.append(item)  # as torchvision's data sets give them
+        else:
+            yield _split(item)
+    if samples:
+        yield from _batches(tuple(zip(*samples, strict=True)), size)
+
+
+def _split(part: Any) -> tuple[Any, Any]:
+    """The images and labels of a `StreamBatch` or a pair. Anything else has no labels."""
+    if hasattr(part, "images"):
+        return part.images, getattr(part, "labels", None)
+    if isinstance(part, list | tuple) and len(part) == 2 and not isinstance(part[0], ONE_IMAGE):
+        last = part[1]
+        listed = isinstance(last, list | tuple | range) and last and _is_label(last[0])
+        if listed or getattr(last, "ndim", None) == 1:
+            return part[0], last
+    return part, None
+
+
+def _is_label(value: object) -> bool:
+    """A class's name counts too, so that its user is told to give numbers."""
+    is_name = isinstance(value, str) and not (Path(value).suffix or Path(value).exists())
+    return is_name or isinstance(value, Number)
+
+
+def _labelled(source_data: Iterable[SourceBatch], classes: int) -> Iterator[Labelled]:
+    """Leaves out the samples that have no label, and joins the batches that this makes small."""
+    found = False
+    waiting: list[Labelled] = []
+
+    def joined() -> Labelled:
+        images, labels = map(torch.cat, zip(*waiting, strict=True))
+        waiting.clear()
+        return images, labels
+
+    for batch, given in source_data:
+        _require_one_each(batch.images, given)
+        if given is not None and (known := (labels := _class_numbers(given, classes)) >= 0).any():
+            found = True
+            waiting.append((batch.images[known], labels[known].to(batch.images.device)))
+            if sum(len(labels) for _, labels in waiting) >= len(known):
+                yield joined()
+    if waiting:
+        yield joined()
+    if not found:
+        raise InputError(
+            "this learner needs the labels of `source_data`, which has none. An `Adapter` takes "
+            "them as `source_data=(images, labels)`, with the classes by number"
+        )
+
+
+def _require_one_each(images: Sequence[Any] | Tensor, labels: Any) -> None:
+    if labels is not None and len(labels) != len(images):
+        raise InputError(f"`source_data` has {len(labels)} labels for {len(images)} images")
+
+
+def _class_numbers(labels: Any, classes: int) -> Tensor:
+    values = labels.tolist() if hasattr(labels, "tolist") else labels
+    for label in values:
+        if label not in range(classes) and label not in (NO_LABEL, UNKNOWN):
+            raise InputError(
+                f"`source_data` has the label {label!r}, but the model's classes are 0 to "
+                f"{classes - 1}"
+            )
+    return torch.tensor([int(label) for label in values])
+
+
+ModelLike = PathLike | Mapping[str, Any] | nn.Module
+
+
+class Arguments(Arithmetic):
+    model: Model
+    learner: LearnerEntry
+    seed: Seed
+    pixel_range: tuple[float, float] | None = None
+
+
+def read_arguments(
+    model: ModelLike,
+    learner: str | Mapping[str, Any],
+    seed: int,
+    settings: Mapping[str, Any],
+    has_source_data: bool,
+) -> Arguments:
+    if not isinstance(model, Mapping):
+        model = {} if isinstance(model, nn.Module) else {"checkpoint": model}
+    entry = dict(learner) if isinstance(learner, Mapping) else {"method": learner}
+    own = {*Arithmetic.model_fields, "pixel_range"}
+    values = {key: value for key, value in settings.items() if key in own}
+    values |= {
+        "model": {**model, **{key: settings[key] for key in settings if key not in values}},
+        "learner": {"source_data": True} | entry if has_source_data else entry,
+        "seed": seed,
+    }
+    tree = read_arguments_tree(values, "Adapter")
+    with located(tree):
+        given = Arguments.model_validate(tree.plain())
+        if given.pixel_range and given.pixel_range[0] >= given.pixel_range[1]:
+            raise InputError("give black first, and then a higher white", at=("pixel_range",))
+    with located(tree, "learner"):
+        options_of(given.learner)
+        _refuse_what_needs_the_simulator(given.learner.rules_over(Rules()))
+        if given.learner.source_data and not has_source_data:
+            raise InputError("give the images as `source_data=`", at=("source_data",))
+        if has_source_data and not given.learner.source_data:
+            raise InputError("this contradicts the `source_data=` given", at=("source_data",))
+        with_needed_source_data(given.learner, "give them as `source_data=`")
+    return given
+
+
+def read_recipe(given: Arguments, model: SourceModel, device: torch.device) -> Recipe:
+    rules = given.learner.rules_over(Rules())
+    return Recipe(model, given.learner, rules, given.arithmetic, given.seed, device)
+
+
+def _refuse_what_needs_the_simulator(rules: Rules) -> None:
+    if rules.contradiction:
+        raise InputError(rules.contradiction)
+    problems = {
+        "epochs": (rules.epochs, "an adapter sees each image once; use `run` for offline epochs"),
+        "score": (rules.score == "frozen", "for frozen answers, call `predict` after the steps"),
+        "reset": (rules.reset == "segment", "an adapter sees no segments; call `reset` at each"),
+    }
+    for key, (applies, problem) in problems.items():
+        if applies:
+            with under(key):
+                raise InputError(problem)

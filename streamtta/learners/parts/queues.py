@@ -1,0 +1,197 @@
+"""The queue of keys that instance contrast draws its negatives from."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.base import Target
+from streamtta.learners.parts.state import Stateful
+from streamtta.models.classifier import Classifier, Prediction
+
+# MERGED ring_buffer.py: The bookkeeping of a first-in first-out queue that lives in fixed buffers.
+
+
+class RingBuffer(Stateful):
+    """Slots 0 to `size` - 1 are filled, and `next_slot` holds the oldest entry once all are."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self.capacity = capacity
+        self.size = 0
+        self.next_slot = 0
+
+    def allocate(self, *columns: Tensor) -> tuple[Tensor, ...]:
+        """The slots for a batch of entries, followed by as much of each column as fits."""
+        columns = tuple(column[-self.capacity :] for column in columns)
+        count, start = len(columns[0]), self.next_slot
+        self.size = min(self.size + count, self.capacity)
+        self.next_slot = (start + count) % self.capacity
+        slots = torch.arange(start, start + count, device=columns[0].device) % self.capacity
+        return slots, *columns
+
+
+# MERGED similarity.py: The product that every search of a queue starts with.
+
+
+_BLOCK = 512
+
+
+def similarities(queries: Tensor, entries: Tensor) -> Tensor:
+    """`queries @ entries.T`. On a CPU, oneDNN's 1 x 1 convolution can take under half the time.
+
+    It builds and keeps a kernel for each shape, so it gets only whole blocks of a growing queue.
+    """
+    if not entries.is_cpu or len(entries) < _BLOCK:
+        return queries @ entries.T
+    whole = len(entries) - len(entries) % _BLOCK
+    as_image = entries[None, :whole, None].permute(0, 3, 1, 2)
+    # The dilation changes no value. Without it, torch passes oneDNN over when it has one thread.
+    blocks = F.conv2d(as_image, queries[:, :, None, None], dilation=2).squeeze((0, 3))
+    if whole == len(entries):
+        return blocks
+    return torch.cat([blocks.T, entries[whole:] @ queries.T]).T
+
+
+# MERGED feature_bank.py: Features and probabilities of earlier samples, for nearest-neighbour searches.
+
+
+class FeatureBank(RingBuffer):
+    """A queue that starts empty; after `fill`, a bank with one entry for each target sample."""
+
+    def __init__(self, model: Classifier, capacity: int) -> None:
+        super().__init__(capacity)
+        self.per_sample = False
+        self.all_directions = torch.zeros(capacity, model.width, device=model.device)
+        self.all_lengths = torch.zeros(capacity, 1, device=model.device)
+        self.all_probabilities = torch.zeros(capacity, model.classes, device=model.device)
+
+    @property
+    def directions(self) -> Tensor:
+        """The features at unit length, which is how searches need them."""
+        return self.all_directions[: self.size]
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.all_lengths[: self.size]
+
+    @property
+    def probabilities(self) -> Tensor:
+        return self.all_probabilities[: self.size]
+
+    @torch.no_grad()
+    def store(self, ids: Tensor, output: Prediction) -> Tensor:
+        """Remember a batch, and return the slots that it took."""
+        slots, features, logits = ids, output.features, output.logits
+        if not self.per_sample:
+            slots, features, logits = self.allocate(features, logits)
+        self.all_directions[slots] = F.normalize(features)
+        self.all_lengths[slots] = features.norm(dim=1, keepdim=True)
+        self.all_probabilities[slots] = logits.softmax(1)
+        return slots
+
+    @torch.no_grad()
+    def fill(self, target: Target, predict: Callable[[Tensor], Prediction]) -> None:
+        self.per_sample, self.size, self.capacity = True, target.size, target.size
+        self.all_directions, self.all_lengths, self.all_probabilities = (
+            column.new_zeros(target.size, column.shape[1])
+            for column in (self.all_directions, self.all_lengths, self.all_probabilities)
+        )
+        for batch in target:
+            self.store(batch.ids, predict(batch.images))
+
+    @torch.no_grad()
+    def nearest(self, features: Tensor, count: int, own_slots: Tensor | None = None) -> Tensor:
+        """The probabilities of each feature's neighbours by cosine, (batch, count, classes)."""
+        similarity = similarities(features, self.directions)  # a query's length keeps the order
+        if own_slots is not None:
+            similarity.scatter_(1, own_slots[:, None], -torch.inf)
+        available = self.size - (own_slots is not None)
+        return self.probabilities[similarity.topk(min(count, available), sorted=False).indices]
+
+    def vote(self, features: Tensor, neighbours: int) -> Tensor:
+        """Soft voting: the class with the highest mean probability among the neighbours."""
+        return self.nearest(features, neighbours).mean(1).argmax(1)
+
+    def prototypes(self) -> Tensor:
+        """For each class, the direction of the probability-weighted sum of features."""
+        return F.normalize((self.probabilities * self.lengths).T @ self.directions)
+
+
+_SPARE_NEIGHBOURS = 8
+
+
+class KeyQueue(RingBuffer):
+    """Unit keys, each marked with the pseudo-labels of its nearest keys, itself included.
+
+    Comparing all keys with each other at every step would cost more than the network. So each
+    key lists its neighbours, with a few to spare. Every key that is not on a list is at most as
+    similar as that list's `floor`; a list thus stays exact while keys come and go, and is
+    searched afresh only when evictions leave it too short.
+    """
+
+    def __init__(
+        self, capacity: int, width: int, classes: int, neighbours: int, device: torch.device
+    ) -> None:
+        super().__init__(capacity)
+        self._neighbours = neighbours
+        self._listed = neighbours + _SPARE_NEIGHBOURS
+        with device:
+            self.all_keys = torch.zeros(capacity, width)
+            self.labels = torch.zeros(capacity, dtype=torch.long)
+            self.marks = torch.zeros(classes, capacity, dtype=torch.bool)
+            self.near_slots = torch.zeros(capacity, self._listed, dtype=torch.int32)
+            self.near_similarity = torch.full((capacity, self._listed), -torch.inf)
+            self.floor = torch.full((capacity,), -torch.inf)
+
+    @property
+    def keys(self) -> Tensor:
+        return self.all_keys[: self.size]
+
+    def excluded(self, labels: Tensor) -> Tensor:
+        """Which keys are no negatives for samples with these pseudo-labels, (batch, size)."""
+        return self.marks[labels, : self.size]
+
+    @torch.no_grad()
+    def push(self, keys: Tensor, labels: Tensor) -> None:
+        slots, keys, labels = self.allocate(keys, labels)
+        self.all_keys[slots], self.labels[slots] = keys, labels
+        if self._neighbours == 1:  # a key's only neighbour is itself
+            self._mark(slots, slots[:, None])
+            return
+
+        similarity = similarities(keys, self.keys)
+        replaced = torch.zeros_like(self.marks[0]).index_fill_(0, slots, True)
+        listed = self.near_slots[: self.size]
+        evicted = replaced.index_select(0, listed.flatten()).view(listed.shape)
+        self.near_similarity[: self.size].masked_fill_(evicted, -torch.inf)
+
+        gains = similarity.amax(0) > self.floor[: self.size]
+        changed = ((gains | evicted.any(1)) & ~replaced[: self.size]).nonzero()[:, 0]
+        self._merge(changed, slots, similarity[:, changed].T)
+        self._rebuild_lists(slots, similarity)
+        last_needed = min(self._neighbours, self.size) - 1
+        if len(short := changed[self.near_similarity[changed, last_needed].isinf()]):
+            self._rebuild_lists(short, self.keys[short] @ self.keys.T)
+        rows = torch.cat([changed, slots])
+        self._mark(rows, self.near_slots[rows, : last_needed + 1])
+
+    def _merge(self, rows: Tensor, slots: Tensor, similarity: Tensor) -> None:
+        """Offer the keys in `slots` to the lists of `rows`."""
+        floor = self.floor[rows]
+        offered = similarity.masked_fill(similarity <= floor[:, None], -torch.inf)
+        best, picks = torch.cat([self.near_similarity[rows], offered], 1).topk(self._listed)
+        candidates = torch.cat([self.near_slots[rows], slots.int().expand(len(rows), -1)], 1)
+        self.near_similarity[rows], self.near_slots[rows] = best, candidates.gather(1, picks)
+        self.floor[rows] = floor.maximum(best[:, -1])
+
+    def _rebuild_lists(self, rows: Tensor, similarity: Tensor) -> None:
+        best, slots = similarity.topk(min(self._listed, self.size))
+        self.near_similarity[rows, : best.shape[1]] = best
+        self.near_slots[rows, : best.shape[1]] = slots.int()
+        self.floor[rows] = self.near_similarity[rows, -1]
+
+    def _mark(self, rows: Tensor, nearest: Tensor) -> None:
+        marks = self.marks.new_zeros(len(self.marks), len(rows))
+        self.marks[:, rows] = marks.scatter_(0, self.labels[nearest].T, True)

@@ -1,1 +1,0 @@
-"""Run folders on disk: their records and Parquet tables."""

@@ -1,0 +1,1 @@
+"""This package reads and writes run folders: their records and their Parquet tables."""

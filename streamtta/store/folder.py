@@ -1,0 +1,264 @@
+"""An output folder as Arrow tables."""
+
+import json
+import logging
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from streamtta.errors import InputError
+from streamtta.files import PathLike, check_format
+from streamtta.migrate.records import upgrade_record
+from streamtta.store.record import FORMAT, Record
+from streamtta.store.tables import SCHEMAS, is_wrong, open_table, parts_of
+
+log = logging.getLogger(__name__)
+
+
+# MERGED runs.py: A run's folder holds its record and its tables. This module finds and reads them.
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    record: Record
+
+    @property
+    def finished(self) -> bool:
+        """Whether its tables are whole and current."""
+        return self.record.status == "finished" and not (self.record.outdated or self.damage)
+
+    @cached_property
+    def damage(self) -> str | None:
+        """What a run that finished has lost since."""
+        if self.record.status != "finished":
+            return None
+        try:
+            return self.missing_rows(self.record.rows)
+        except InputError:
+            return "one of its Parquet files is unreadable"
+
+    def missing_rows(self, expected: dict[str, int]) -> str | None:
+        found = {table: self.count_rows(table) for table in SCHEMAS}
+        for table, wanted in expected.items():
+            if found[table] != wanted:
+                return f"its {table}/ holds {found[table]:,} rows, where {wanted:,} were written"
+        return None
+
+    def count_rows(self, table: str) -> int:
+        return sum(_open_part(path).metadata.num_rows for path in parts_of(self.folder / table))
+
+    def parts(self, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
+        """One part at a time. Of `columns`, those that the table lacks are left out."""
+        for path in parts_of(self.folder / table):
+            yield _open_part(path).read(columns)
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        if parts := list(self.parts(name, columns)):
+            return pa.concat_tables(parts, promote_options="default")
+        empty = SCHEMAS[name].empty_table()
+        return empty.select([name for name in empty.column_names if name in (columns or [name])])
+
+
+def _open_part(path: Path) -> pq.ParquetFile:
+    try:
+        return open_table(path)
+    except (pa.ArrowInvalid, OSError):
+        raise InputError(f"{path} is damaged; copy it again, or `run` with --redo") from None
+
+
+def read_run(folder: Path) -> Run | None:
+    path = folder / "run.json"
+    try:
+        content = upgrade_record(json.loads(path.read_bytes()), folder)
+        check_format(path, content["format"], FORMAT)
+        return Run(folder, Record.model_validate(content))
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged; copy it again, or `run` with --redo") from None
+
+
+def find_runs(out: Path) -> list[Run]:
+    runs = filter(None, (read_run(path.parent) for path in out.glob("*/seed-*/run.json")))
+    return sorted(runs, key=lambda run: (run.record.place, run.record.learner, run.record.seed))
+
+
+def require_runs(out: Path) -> list[Run]:
+    if not (runs := find_runs(out)):
+        raise InputError(f"{out} holds no runs; give the folder that `streamtta run` wrote to")
+    return runs
+
+
+_COUNTS = pa.schema(
+    {
+        "segment": pa.int32(),
+        "domain": pa.string(),
+        "samples": pa.int64(),
+        "errors": pa.int64(),
+        "error_rate": pa.float64(),
+        "unlabelled": pa.int64(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Results:
+    """The finished runs in a folder, as Arrow tables. `run` and `load_results` return it.
+
+    Each table has the columns `learner` and `seed`, and one for each swept setting.
+
+    Args:
+        folder: The folder that `run` wrote to.
+
+    >>> short = {"stream.sequence": [{"domain": "noise", "samples": 64}], "learners": "source"}
+    >>> results = streamtta.run("quickstart", "out", overrides=short)
+    >>> results.domains().select(["learner", "domain", "samples"]).to_pylist()
+    [{'learner': 'source', 'domain': 'noise', 'samples': 64}]
+    """
+
+    folder: Path
+
+    def domains(self) -> pa.Table:
+        """Errors by segment and domain, as in `domains.parquet`."""
+        counts = self._joined(count_errors, _COUNTS)
+        return counts if pc.sum(counts["unlabelled"]).as_py() else counts.drop_columns("unlabelled")
+
+    def predictions(self) -> pa.Table:
+        """A row for each sample of the stream."""
+        return self._joined(lambda run: run.table("predictions"), SCHEMAS["predictions"])
+
+    def steps(self) -> pa.Table:
+        """A row for each batch, with the learner's diagnostics."""
+        return self._joined(lambda run: run.table("steps"), SCHEMAS["steps"])
+
+    def probes(self) -> pa.Table:
+        """A row for each sample of each probe and offline epoch."""
+        return self._joined(lambda run: run.table("probes"), SCHEMAS["probes"])
+
+    def learned(self) -> pa.Table:
+        """A row for each sample that was learnt from and not graded, with what `record` kept."""
+        return self._joined(lambda run: run.table("learned"), SCHEMAS["learned"])
+
+    def _joined(self, read: Callable[[Run], pa.Table], schema: pa.Schema) -> pa.Table:
+        runs = [run for run in find_runs(self.folder) if run.finished]
+        per_run = {
+            "learner": pa.array(_names_that_keep_versions_apart(runs), pa.string()),
+            "seed": pa.array([run.record.seed for run in runs], pa.int64()),
+        }
+        for key in dict.fromkeys(key for run in runs for key in run.record.sweep):
+            per_run[key] = _typed(
+                pa.array([run.record.sweep.get(key) for run in runs], pa.string())
+            )
+        if any(marks := [run.record.version_mark for run in runs]):
+            per_run["version_mark"] = pa.array(marks, pa.string())
+        tables = []
+        for number, run in enumerate(runs):
+            table = read(run)
+            for place, (name, values) in enumerate(per_run.items()):
+                if name not in table.column_names:
+                    column = pa.repeat(values[number], len(table))
+                    table = table.add_column(
+                        place if place < 2 else table.num_columns, name, column
+                    )
+            tables.append(table)
+        empty = pa.schema([("learner", pa.string()), ("seed", pa.int64()), *schema]).empty_table()
+        return pa.concat_tables([empty, *tables], promote_options="default")
+
+
+def _names_that_keep_versions_apart(runs: list[Run]) -> list[str]:
+    """Return each run's learner, with its version mark if that learner's seeds differ in it."""
+    marks: dict[str, set[str | None]] = defaultdict(set)
+    for run in runs:
+        marks[run.record.learner].add(run.record.version_mark)
+    return [
+        f"{record.learner} [{record.version_mark}]"
+        if record.version_mark and len(marks[record.learner]) > 1
+        else record.learner
+        for record in (run.record for run in runs)
+    ]
+
+
+def load_results(folder: PathLike) -> Results:
+    """Open the finished runs in a folder, and warn of the others.
+
+    Args:
+        folder: The folder that `run` wrote to.
+
+    >>> short = {"stream.sequence": [{"domain": "noise", "samples": 64}], "learners": "source"}
+    >>> _ = streamtta.run("quickstart", "out", overrides=short)
+    >>> len(streamtta.load_results("out").predictions())
+    64
+    """
+    for warning in left_out(require_runs(Path(folder))):
+        log.warning(warning)
+    return Results(Path(folder))
+
+
+def left_out(runs: list[Run]) -> list[str]:
+    """A sentence for each run that has no results to give."""
+    states = {"running": "is still running, or was killed", "stopped": "was stopped"}
+    sentences = []
+    for run in runs:
+        learner, seed, status = run.record.learner, run.record.seed, run.record.status
+        if fault := run.damage or run.record.outdated:
+            sentences.append(
+                f"{'Damaged' if run.damage else 'Outdated'} and left out: {learner}, seed {seed}: "
+                f"{fault}. "
+                f"Run the scenario again with --redo {shlex.quote(learner)}."
+            )
+        elif not run.finished:
+            state = states.get(status, "failed")
+            sentences.append(f"Unfinished and left out: {learner}, seed {seed}, {state}.")
+    return sentences
+
+
+def graded(run: Run, columns: list[str], table: str = "predictions") -> pa.Table:
+    """Some columns of the rows that have a label, and `wrong`."""
+    rows = run.table(table, list(dict.fromkeys([*columns, "label", "prediction"])))
+    rows = rows.select(columns).append_column("wrong", is_wrong(rows))
+    return rows.filter(pc.is_valid(rows["wrong"])) if rows["wrong"].null_count else rows
+
+
+def wrong_of(run: Run) -> NDArray[np.bool_]:
+    """For each sample that has a label, in stream order."""
+    parts = run.parts("predictions", ["label", "prediction"])
+    return np.concatenate([is_wrong(part).drop_null().to_numpy() for part in parts]).astype(bool)
+
+
+def count_errors(run: Run) -> pa.Table:
+    """A part at a time, so that memory does not grow with the stream."""
+    keys = ["segment", "domain"]
+    counts = [
+        part.append_column("wrong", is_wrong(part))
+        .group_by(keys, use_threads=False)
+        .aggregate([("wrong", "count"), ("wrong", "sum"), ([], "count_all")])
+        for part in run.parts("predictions", [*keys, "label", "prediction"])
+    ]
+    total = (
+        pa.concat_tables(counts)
+        .group_by(keys, use_threads=False)
+        .aggregate([("wrong_count", "sum"), ("wrong_sum", "sum"), ("count_all", "sum")])
+    )
+    samples, errors = total["wrong_count_sum"], total["wrong_sum_sum"].cast(pa.int64())
+    rate = pc.divide(errors.cast(pa.float64()), samples)  # null where no sample has a label
+    figures = [samples, errors.fill_null(0), rate, pc.subtract(total["count_all_sum"], samples)]
+    return pa.table([total["segment"], total["domain"], *figures], schema=_COUNTS)
+
+
+def _typed(values: pa.Array) -> pa.Array:
+    for kind in pa.int64(), pa.float64(), pa.bool_():
+        try:
+            return values.cast(kind)
+        except pa.ArrowInvalid:
+            continue
+    return values
