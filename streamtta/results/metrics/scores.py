@@ -85,6 +85,11 @@ def own_scores(group: Group) -> Scores:
     return scores
 
 
+def mean_error(run: Run) -> float | None:
+    """Return a run's error as the mean over its domains, or None if no sample has a label."""
+    return _mean(_rates(count_errors(run), "domain"))
+
+
 def class_name(run: Run, label: int) -> str:
     names = run.record.class_names
     return names[label] if names and label < len(names) else str(label)
