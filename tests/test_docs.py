@@ -15,6 +15,7 @@ import ast
 import doctest
 import inspect
 import re
+import runpy
 import shlex
 import shutil
 import tarfile
@@ -189,6 +190,12 @@ def test_the_example_in_a_public_docstring_runs(name):
     example = doctest.DocTestParser().get_doctest(text, {"streamtta": streamtta}, name, None, 0)
     failed, tried = doctest.DocTestRunner().run(example)
     assert failed == 0 < tried
+
+
+def test_the_generated_pages_are_up_to_date():
+    pages = runpy.run_path(REPOSITORY / "scripts/write_reference.py")["pages"]()
+    stale = [path.name for path, text in pages.items() if path.read_text() != text]
+    assert not stale, "run `python scripts/write_reference.py`"
 
 
 def anchors(page):
