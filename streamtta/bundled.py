@@ -1,4 +1,4 @@
-"""The scenarios, streams and data that come with the package."""
+"""This module finds the scenarios, streams and data that come with the package."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _GROUPS = {
     "on corruption benchmarks": ("cifar", "imagenet-c", "ccc"),
     "on other data": ("",),
 }
-"""By how their names start. The first group that fits takes a scenario."""
+"""Each scenario belongs to the first group that has a prefix of its name."""
 
 
 def scenarios() -> dict[str, Path]:
@@ -26,7 +26,7 @@ def scenarios() -> dict[str, Path]:
 
 
 def groups() -> dict[str, list[str]]:
-    """The names of the scenarios, by what completes the heading "Scenarios ..."."""
+    """Return the scenarios' names by group. A group's name completes the heading "Scenarios"."""
     grouped: dict[str, list[str]] = {heading: [] for heading in _GROUPS}
     for name in scenarios():
         heading = next(heading for heading, starts in _GROUPS.items() if name.startswith(starts))
@@ -35,5 +35,5 @@ def groups() -> dict[str, list[str]]:
 
 
 def description(path: Path) -> str:
-    """A bundled file's first line is a comment that says what it is."""
+    """Return the comment on a bundled file's first line, which says what the file is."""
     return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")

@@ -1,4 +1,4 @@
-"""Where downloads and slow results are kept. Everything there can be deleted and made again."""
+"""The cache keeps downloads and slow results. Everything in it can be deleted and made again."""
 
 import hashlib
 import os
@@ -19,15 +19,15 @@ _LIMITED = {SHARDS: "*.tar", PIXELS: "*.pixels"}
 
 
 def cache_file(kind: str, identity: object, suffix: str) -> Path:
-    """Name a file in the cache. A new folder is private, since users' images may be."""
-    with suppress(OSError):  # whoever needs to write there says what is wrong
+    """Return a cached file's path. New folders are private, since they may hold users' images."""
+    with suppress(OSError):  # The code that writes there reports the error.
         _folder(kind).parent.mkdir(0o700, parents=True, exist_ok=True)
         _folder(kind).mkdir(0o700, exist_ok=True)
     return _folder(kind) / (hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + suffix)
 
 
 def cached_array(kind: str, identity: object, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    """What `make` returns. A cache that is damaged or cannot be written costs only time."""
+    """Return the cached array, or make and cache it. A faulty cache costs only time."""
     path = cache_file(kind, identity, ".npy")
     with suppress(OSError, ValueError, EOFError):
         return np.load(path)
@@ -38,7 +38,7 @@ def cached_array(kind: str, identity: object, make: Callable[[], NDArray[Any]]) 
 
 
 def cache_limit() -> float:
-    """In bytes, for downloaded shards and finished pixels together."""
+    """Return how many bytes the downloaded shards and cached pixels may take together."""
     gigabytes = os.environ.get("STREAMTTA_CACHE_GB", "20")
     try:
         return float(gigabytes) * 1e9
@@ -47,10 +47,10 @@ def cache_limit() -> float:
 
 
 def make_room(kinds: Sequence[str], spared: str, at_least: float = 0) -> bool:
-    """Drop files until the rest keep to the limit and `at_least` bytes are freed, if that can be.
+    """Delete files until the cache is within its limit and `at_least` bytes are freed.
 
-    One of `kinds` goes after the other, the least recently used first. Files whose names start
-    with `spared` stay.
+    The kinds are emptied in their order, least recently used files first. Files whose names start
+    with `spared` stay. Return whether enough was freed.
     """
     files = {kind: _oldest_first(kind) for kind in _LIMITED}
     held = sum(size for sizes in files.values() for size in sizes.values())
@@ -64,10 +64,10 @@ def make_room(kinds: Sequence[str], spared: str, at_least: float = 0) -> bool:
 
 
 def _oldest_first(kind: str) -> dict[Path, int]:
-    """The files' sizes."""
+    """Return the size of each file of a kind, least recently used first."""
     found = []
     for path in _folder(kind).glob(_LIMITED[kind]):
-        with suppress(FileNotFoundError):  # another process is making room too
+        with suppress(FileNotFoundError):  # Another process may be making room too.
             stat = path.stat()
             found.append((stat.st_mtime_ns, path, stat.st_size))
     return {path: size for _, path, size in sorted(found)}

@@ -1,4 +1,4 @@
-"""Choosing a device, and using torch without disturbing the program around us."""
+"""These functions choose a device, and set torch's global state without disturbing the caller's."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from streamtta.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_GENERATOR_LOCK = threading.RLock()  # torch has one default generator for the whole process
+_GENERATOR_LOCK = threading.RLock()  # Torch has one generator for the whole process.
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -59,9 +59,13 @@ def _gpu_count() -> int:
 
 
 def _has_code_for(gpu: int) -> bool:
-    """Machine code (`sm`) runs on later GPUs of its generation, and PTX on any later GPU."""
+    """Return whether this build of torch runs on a GPU.
+
+    Machine code (`sm`) runs on later GPUs of the same generation, and PTX (`compute`) on any later
+    GPU.
+    """
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    if not built:  # ROCm names its GPUs otherwise
+    if not built:  # ROCm has other names for its GPUs.
         return True
     major, minor = torch.cuda.get_device_capability(gpu)
     return any(
@@ -92,7 +96,7 @@ def usable_cores() -> int:
 
 
 def default_workers(device: torch.device) -> int:
-    """On the CPU, the workers take turns with the network on its cores."""
+    """Return how many processes load images. On the CPU, they use the cores that torch has."""
     return min(torch.get_num_threads() if device.type == "cpu" else usable_cores(), 8)
 
 
@@ -102,10 +106,11 @@ def synchronize(device: torch.device) -> None:
 
 
 def reuse_freed_memory() -> None:
-    """Keep glibc from handing a small model's activations back to the system after every pass.
+    """Keep glibc from returning a small model's activations to the system after every pass.
 
-    It holds on to twice the largest block that has been freed, up to 64 MB. This block is never
-    written to, so it costs nothing; faulting the pages in again took a third of such a step.
+    Faulting those pages in again takes a third of a small model's step. glibc keeps twice the
+    largest block that has been freed, up to 64 MB, so this function frees one large block. The
+    block is never written to, and therefore costs nothing.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
@@ -139,7 +144,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
-            torch.cuda.manual_seed(seed)  # `torch.manual_seed` would seed the other GPUs too
+            torch.cuda.manual_seed(seed)  # `torch.manual_seed` would seed the other GPUs too.
         elif device.type == "mps":
             torch.mps.manual_seed(seed)
         yield
@@ -151,7 +156,7 @@ def compiling() -> AbstractContextManager[None]:
     Each mode, batch size and set of trained weights needs a graph, and torch would stop at eight.
     It would also reuse a graph after a layer has gained a hook, such as that of a prompt.
     """
-    from torch._dynamo import config  # slow to import
+    from torch._dynamo import config  # It is slow to import.
 
     limit = max(config.recompile_limit, config.accumulated_recompile_limit)
     return config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False)
@@ -159,12 +164,12 @@ def compiling() -> AbstractContextManager[None]:
 
 @contextmanager
 def arithmetic(device: torch.device, precision: str, deterministic: bool) -> Iterator[None]:
-    """Decide what torch leaves to global flags: rounding to TF32, and the choice of algorithms."""
+    """Set torch's global flags for TF32 and deterministic algorithms, and later restore them."""
     backends: Any = torch.backends
     cudnn, tf32 = backends.cudnn, device.type == "cuda" and precision != "fp32"
     with ExitStack() as undo:
-        # torch has older and newer flags for TF32, and raises where it finds them at odds. The
-        # older ones set the newer too, so those are set, and both kinds are restored.
+        # Torch has two generations of flags for TF32, and raises if they disagree. Setting the old
+        # flags sets the new ones too, so this code sets the old ones and restores both.
         for owner in backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn:
             undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
         with suppress(RuntimeError):
@@ -176,7 +181,7 @@ def arithmetic(device: torch.device, precision: str, deterministic: bool) -> Ite
             with suppress(RuntimeError):
                 undo.callback(setattr, cudnn, name, getattr(cudnn, name))
             setattr(cudnn, name, value)
-        if flags and not tf32:  # or they would follow a wider setting of the caller's
+        if flags and not tf32:  # These would otherwise inherit a setting of the caller's.
             cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         with _deterministic_algorithms() if deterministic else nullcontext():
             yield

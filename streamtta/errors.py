@@ -1,4 +1,4 @@
-"""The errors that a user can cause, and the wording that they share."""
+"""This module defines the errors that a user can cause, and helps to word their messages."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ KeyPath = tuple[str | int, ...]
 
 
 class InputError(Exception):
-    """A mistake in a scenario, its data or an argument. The message says what to change.
+    """This error means a mistake in a scenario, its data or an argument. It says what to change.
 
     Args:
         message: What is wrong.
@@ -23,7 +23,7 @@ class InputError(Exception):
 
     def __init__(self, message: str, at: KeyPath = ()) -> None:
         super().__init__(message)
-        self.at = at  # the scenario key to blame, until it is turned into a file and line
+        self.at = at
 
 
 class RunsFailedError(Exception):
@@ -44,7 +44,7 @@ class RunsFailedError(Exception):
 
 @contextmanager
 def under(*keys: str | int) -> Iterator[None]:
-    """Place the input errors raised inside under these scenario keys."""
+    """Prefix these scenario keys to the `at` of each `InputError` raised inside."""
     try:
         yield
     except InputError as error:
@@ -53,7 +53,7 @@ def under(*keys: str | int) -> Iterator[None]:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
-    """Say that `name` does not exist, and what was probably meant."""
+    """Return a message that says that `name` does not exist, and what was probably meant."""
     names = list(known)
     if nearest := difflib.get_close_matches(name.lower(), names, n=1):
         return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"

@@ -1,4 +1,4 @@
-"""The one writer of every output, names that are safe as folders, and users' text files.
+"""All outputs are written through this module. It also reads users' text files.
 
 A command calls `check_output` before it does its work, and then `atomic_write` or `atomic_folder`.
 """
@@ -42,7 +42,7 @@ def check_output(
         return
     if any(os.path.exists(each) and path.samefile(each) for each in inputs):
         raise InputError(f"{path} is an input of this command; write to another file")
-    with suppress(Exception):  # a foreign file can trip a reader in any way
+    with suppress(Exception):  # A foreign file can make a reader fail in any way.
         if path.stat().st_size == 0 or is_ours(path):
             return
     raise InputError(
@@ -52,7 +52,7 @@ def check_output(
 
 
 def holds(pattern: bytes) -> Callable[[Path], bool]:
-    """Make a test for `check_output` that searches a file's bytes for a regular expression."""
+    """Return a test for `check_output` that searches a file's bytes for a regular expression."""
     return lambda path: re.search(pattern, path.read_bytes()) is not None
 
 
@@ -68,7 +68,7 @@ def atomic_write(path: Path, private: bool = False) -> Iterator[BinaryIO]:
         private: Whether only its owner may read a new file. Set it for images and secrets.
     """
     with _as_os_error(path):
-        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+        if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
             with path.open("wb") as stream:
                 yield stream
             return
@@ -98,7 +98,7 @@ def atomic_folder(path: Path, private: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def withdrawn(paths: Iterable[Path]) -> Iterator[None]:
-    """Delete outdated outputs. Those that are written again inside keep their links and modes."""
+    """Delete outdated outputs. Any that the block writes again keep their links and modes."""
     targets = [path.resolve() for path in paths if path.is_file()]
     modes = {target: stat.S_IMODE(target.stat().st_mode) for target in targets}
     for target in targets:
@@ -127,9 +127,9 @@ def _partial_file(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
             with open(descriptor, "wb") as file:
-                with suppress(OSError):  # without locks, no writer deletes another's file either
+                with suppress(OSError):  # Where locks fail, no writer deletes another's file.
                     fcntl.flock(file, fcntl.LOCK_EX)
-                if partial.exists():  # another writer may have cleared it before it was locked
+                if partial.exists():  # Another writer may have cleared it before it was locked.
                     yield partial, file
                     return
         finally:
@@ -158,10 +158,10 @@ def _replace(target: Path, new: Path) -> None:
     """Put `new` in the place of `target`, with the mode and owner of what was there."""
     with suppress(FileNotFoundError):
         old = target.stat()
-        with suppress(OSError):  # only root may change the owner, and only a member the group
+        with suppress(OSError):  # Only root may change the owner, and only a member the group.
             os.chown(new, -1, old.st_gid)
             os.chown(new, old.st_uid, -1)
-        with suppress(PermissionError):  # some file systems have no modes
+        with suppress(PermissionError):  # Some file systems have no modes.
             new.chmod(stat.S_IMODE(old.st_mode))
     new.replace(target)
 
@@ -182,14 +182,14 @@ def _as_os_error(path: Path) -> Iterator[None]:
 
 
 def folder_name(name: str) -> str:
-    """A user's name as one folder that is not hidden, nor taken for one of our files."""
+    """Escape a user's name as a single folder that is neither hidden nor named like our files."""
     return re.sub(
         r"^\.|\.(?=(parquet|png|yaml)$)", "%2E", quote(name, " (),+@", errors="surrogateescape")
     )
 
 
 def short_folder_name(name: str) -> str:
-    """As `folder_name`, with room to spare below the 255 bytes at which file systems stop."""
+    """Escape a name as `folder_name` does, and keep it well under the limit of 255 bytes."""
     if len(name := folder_name(name)) <= 200:
         return name
     return f"{name[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
@@ -206,13 +206,13 @@ def path_text(path: str) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a path lies in what systems and editors leave behind, such as `._*` files."""
+    """Return whether a path is one that systems and editors leave behind, such as a `._*` file."""
     return any(part.startswith((".", "__MACOSX")) for part in name.split("/") if part != ".")
 
 
 def read_text(path: Path) -> str:
     try:
-        return Path(system_path(str(path))).read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:
@@ -220,7 +220,7 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, stripped, with their numbers."""
+    """Return the number and the stripped text of each line that is not blank."""
     lines = (line.strip() for line in read_text(path).split("\n"))
     return [(number, line) for number, line in enumerate(lines, 1) if line]
 

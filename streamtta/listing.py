@@ -1,4 +1,4 @@
-"""`list`: what a scenario can name."""
+"""These functions list what a scenario can name, for the commands `list` and `schema`."""
 
 import inspect
 import json
@@ -14,7 +14,7 @@ from streamtta.vision.corruptions import EVERY_KIND
 
 
 def catalog(plugins: Iterable[PathLike] = ()) -> dict[str, Any]:
-    """The `learners` with their options' defaults, the `corruptions` and the `scenarios`.
+    """Return the `learners` with their options' defaults, the `corruptions` and the `scenarios`.
 
     Args:
         plugins: Python files whose learners are listed too.
@@ -35,7 +35,7 @@ def catalog(plugins: Iterable[PathLike] = ()) -> dict[str, Any]:
 
 
 def json_schema(plugins: Iterable[PathLike] = ()) -> str:
-    """For editors. It describes the settings, with the short forms that YAML may use for them."""
+    """Return a JSON Schema of scenarios for editors, with the short forms that YAML allows."""
     load_plugins(plugins)
     schema = Scenario.model_json_schema()
     parts, entry = schema["$defs"], LearnerEntry.model_json_schema()
@@ -53,7 +53,7 @@ def json_schema(plugins: Iterable[PathLike] = ()) -> str:
     name_or_file = {"anyOf": [{"enum": list(methods())}, {"type": "string"}]}
     parts["LearnerEntry"]["properties"]["method"] = name_or_file
     parts["LearnerEntry"] = {"anyOf": [name_or_file, parts["LearnerEntry"] | {"allOf": per_method}]}
-    template = {"type": "object", "required": ["each"]}  # any value in it may be a variable
+    template = {"type": "object", "required": ["each"]}  # Any value in it may be a variable.
     for key in "mix", "ramp", "markov", "cdc":
         names = {"type": ["array", "string"], "items": {"anyOf": [{"type": "string"}, template]}}
         parts["Entry"]["properties"][key] = names
@@ -64,7 +64,10 @@ def json_schema(plugins: Iterable[PathLike] = ()) -> str:
     schema["properties"]["sweep"] = {"type": "object", "description": "Settings and their values."}
     schema["properties"]["cases"] = {
         "type": ["object", "string"],
-        "description": "By name, settings of the stream and the model that go together.",
+        "description": "Each case names settings of the stream and the model that go together.",
     }
-    schema["properties"]["case"] = {"type": ["array", "string"], "description": "Those to run."}
+    schema["properties"]["case"] = {
+        "type": ["array", "string"],
+        "description": "Only these cases run.",
+    }
     return json.dumps(schema, indent=1, ensure_ascii=False)

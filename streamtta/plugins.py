@@ -1,4 +1,7 @@
-"""The only two ways in for code: files that the user names, and installed entry points."""
+"""This module loads plugins: files that the user names, and installed entry points.
+
+No other code of the user's is ever imported.
+"""
 
 import hashlib
 import importlib.util
@@ -13,18 +16,18 @@ from streamtta.errors import InputError
 from streamtta.files import PathLike
 
 _siblings: set[str] = set()
-"""The modules that plugin files imported from beside them."""
+"""These are the modules that plugin files imported from their own folders."""
 _folders: list[str] = []
-"""What was added to `sys.path` for them."""
+"""These folders were added to `sys.path` for the plugins."""
 
 
 def load_plugins(files: Iterable[PathLike] = ()) -> None:
-    """Import them all as they are on disk now, so that their `register_*` decorators run."""
+    """Import the plugins as they are on disk now, so that their `register_*` decorators run."""
     _load_installed()
     paths = [Path(file).resolve() for file in files]
-    while paths and _siblings:  # they may have been edited too
+    while paths and _siblings:  # They may have been edited since they were imported.
         sys.modules.pop(_siblings.pop(), None)
-    if paths:  # an earlier plugin may have a sibling of the same name
+    if paths:  # An earlier plugin's folder may hold another module of the same name.
         sys.path[:] = [folder for folder in sys.path if folder not in _folders]
         _folders.clear()
     for path in paths:
@@ -32,7 +35,7 @@ def load_plugins(files: Iterable[PathLike] = ()) -> None:
 
 
 def is_installed(path: Path) -> bool:
-    """Whether a module belongs to Python or to an installed package, and not to the user."""
+    """Return whether a module belongs to Python or to an installed package, and not to the user."""
     packaged = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return packaged or path.is_relative_to(sysconfig.get_path("stdlib"))
 
@@ -43,7 +46,7 @@ def _load_file(path: Path) -> None:
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"there is no Python file {path}")
     folder, known = str(path.parent), set(sys.modules)
-    # As for a script, its folder is searched, but last, so that it shadows no library.
+    # A plugin can import from its own folder. That is searched last, so it shadows no library.
     if folder not in sys.path:
         sys.path.append(folder)
         _folders.append(folder)
@@ -57,7 +60,7 @@ def _load_file(path: Path) -> None:
         sys.dont_write_bytecode = usual
     for new in set(sys.modules) - known - {name}:
         file = Path(getattr(sys.modules[new], "__file__", None) or "/")
-        ours = new.partition(".")[0] == "streamtta"  # a clone may lie in the plugin's folder
+        ours = new.partition(".")[0] == "streamtta"  # The folder may hold a clone of streamtta.
         if file.is_relative_to(folder) and not (ours or is_installed(file)):
             _siblings.add(new)
 

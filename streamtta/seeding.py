@@ -1,4 +1,4 @@
-"""Randomness as a function of where it is used, so that nothing needs a generator's state."""
+"""Every seed is derived from what it is used for, so no checkpoint needs a generator's state."""
 
 import hashlib
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def derive_seed(*purpose: int | str) -> int:
-    """A 63-bit seed that is the same for the same purpose on every machine."""
+    """Return a 63-bit seed, which is the same for the same purpose on every machine."""
     digest = hashlib.blake2b(repr(purpose).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 

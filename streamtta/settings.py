@@ -1,4 +1,4 @@
-"""The base of every group of settings: frozen, typed, and closed to unknown keys."""
+"""All settings derive from `Settings`. They are frozen and typed, and refuse unknown keys."""
 
 from typing import Annotated, Any, TypeVar
 
@@ -10,7 +10,8 @@ from streamtta.errors import unknown
 T = TypeVar("T")
 
 OPTION_NAMES: dict[str, set[str]] = {}
-"""Of each registered learner, for scenarios, which cannot import the learners."""
+"""This holds each registered learner's option names, since `scenario` may not import the learners.
+"""
 
 
 class Settings(BaseModel):
@@ -29,7 +30,7 @@ class Settings(BaseModel):
 
 
 def mistake(message: str, *keys: str | int) -> PydanticCustomError:
-    """An error for a validator to raise, blaming `keys` below the value that it validates."""
+    """Return an error for a validator to raise. `keys` lead from its value to the fault."""
     return PydanticCustomError("mistake", "{message}", {"message": message, "keys": keys})
 
 
@@ -40,6 +41,7 @@ def _printable(name: str) -> str:
 
 
 def listed(value: object) -> object:
+    """Wrap a single value in a list."""
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -53,4 +55,4 @@ class _OrOneItem:
 Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, AfterValidator(_printable)]
 OneOrMore = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(listed), _OrOneItem]
-"""A list, whose brackets may be left out around a single item."""
+"""This is a list whose brackets may be left out around a single item."""

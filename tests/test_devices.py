@@ -7,7 +7,7 @@ from torch import nn
 
 import streamtta
 from streamtta import InputError, devices
-from streamtta.launch.processes import _placed
+from streamtta.launch.processes import _with_device_and_threads
 from streamtta.learners.contract import random_batch, tiny_network
 from streamtta.runs.job import Job
 
@@ -92,7 +92,11 @@ def test_a_gpu_that_this_torch_has_no_code_for_is_skipped(gpus):
     with pytest.raises(InputError, match=r"no code for the GPU 'cuda:2' \(Stand-in\)"):
         devices.choose_device("cuda:2")
     job = Job(None, None, 0, "bn", 0, {}, None)
-    assert [_placed(job, slot, 3).device for slot in range(3)] == ["cuda:1", "cuda:3", "cuda:1"]
+    assert [_with_device_and_threads(job, slot, 3).device for slot in range(3)] == [
+        "cuda:1",
+        "cuda:3",
+        "cuda:1",
+    ]
     gpus[:] = [(6, 1)]
     assert str(devices.choose_device(None)) == "cpu"
     gpus[:] = [(7, 5)]

@@ -1,11 +1,9 @@
-"""The command line: each command is a thin layer over a public function."""
+"""This package is the command line. Each command is a thin layer over a public function."""
 
 import click
 
 from streamtta.cli import data, results, scenarios
 from streamtta.cli.common import Commands
-from streamtta.cli.data import train
-from streamtta.cli.scenarios import stress, tune
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -17,10 +15,10 @@ def main() -> None:
 for command in (
     scenarios.run,
     scenarios.check,
-    stress,
-    tune,
+    scenarios.stress,
+    scenarios.tune,
     data.pack,
-    train,
+    data.train,
     results.plot,
     results.report,
     results.ask,

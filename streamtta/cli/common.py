@@ -1,4 +1,4 @@
-"""What the commands share: options, messages and exit statuses."""
+"""The commands share these options, messages and exit statuses."""
 
 import logging
 import signal
@@ -13,12 +13,14 @@ POSITIVE = click.IntRange(min=1)
 
 
 class Commands(click.Group):
+    """This group lists its commands in their own order, and turns errors into messages."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
         log = logging.getLogger("streamtta")
-        log.handlers, log.propagate = [_Messages()], False
+        log.handlers, log.propagate = [_MessageHandler()], False
         log.setLevel(logging.INFO)
         arguments = list(ctx.args)
         usual = signal.signal(signal.SIGTERM, lambda *_: _stop("Stopped.", 143))
@@ -32,7 +34,7 @@ class Commands(click.Group):
         except RunsFailedError as error:
             _stop(f"error: {error}", 2 if error.bad_input else 1)
         except BrokenPipeError:
-            raise  # click ends quietly, as `| head` expects
+            raise  # Click then ends quietly, as `| head` expects.
         except OSError as error:
             _stop(f"error: {error}", 2 if error.filename else 1)
         except KeyboardInterrupt:
@@ -41,13 +43,11 @@ class Commands(click.Group):
             signal.signal(signal.SIGTERM, usual)
 
 
-class _Messages(logging.Handler):
+class _MessageHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Through sys.stderr as it is now, which a progress bar redirects to above itself.
-        print(
-            "warning: " * (record.levelno > logging.INFO) + _safe(record.getMessage()),
-            file=sys.stderr,
-        )
+        # A progress bar replaces sys.stderr while it shows, so it is looked up for each message.
+        prefix = "warning: " if record.levelno > logging.INFO else ""
+        print(prefix + _safe(record.getMessage()), file=sys.stderr)
 
 
 def _stop(message: str, status: int) -> NoReturn:
@@ -57,7 +57,7 @@ def _stop(message: str, status: int) -> NoReturn:
 
 def _safe(message: str) -> str:
     """Remove the secrets of URLs, and escape the characters that would steer a terminal."""
-    # These come late, since `--help` should import nothing heavy.
+    # These are imported here, since `--help` should import nothing heavy.
     from streamtta.results.text import printable
     from streamtta.shards.urls import redact
 
@@ -73,7 +73,9 @@ def _without_secrets(message: str, arguments: list[str]) -> str:
     return _safe(message)
 
 
-def _pairs(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+def _parse_overrides(
+    ctx: click.Context, param: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str]:
     pairs = [setting.partition("=") for setting in given]
     for key, equals, _ in pairs:
         if not (key and equals):
@@ -86,7 +88,7 @@ overrides_option = click.option(
     "overrides",
     metavar="KEY=VALUE",
     multiple=True,
-    callback=_pairs,
+    callback=_parse_overrides,
     help="Replace a setting, as in learners.tent.lr=1e-3 or seeds=[0,1].",
 )
 plugins_option = click.option(
@@ -94,8 +96,10 @@ plugins_option = click.option(
     "plugins",
     metavar="FILE.py",
     multiple=True,
-    help="A file that registers learners or architectures.",
+    help="Import this file, which registers learners or architectures.",
 )
 device_option = click.option(
-    "--device", metavar="cpu|cuda|mps", help="By default cuda, if there is a GPU."
+    "--device",
+    metavar="cpu|cuda|mps",
+    help="Run on this device. The default is cuda if there is a GPU.",
 )

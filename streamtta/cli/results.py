@@ -1,4 +1,4 @@
-"""The commands that read results."""
+"""These commands read the results of runs."""
 
 import shlex
 from pathlib import Path
@@ -14,8 +14,10 @@ from streamtta.results.text import readable
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--out", metavar="FILE", help="PNG, PDF or SVG. By default a PNG in DIR.")
-@click.option("--learners", metavar="A,B", help="Draw only these.")
+@click.option(
+    "--out", metavar="FILE", help="Write this PNG, PDF or SVG file. The default is a PNG in DIR."
+)
+@click.option("--learners", metavar="A,B", help="Draw only these learners.")
 @click.option(
     "--by",
     metavar="SWEPT.KEY|round|cost|time",
@@ -29,8 +31,15 @@ from streamtta.results.text import readable
 @click.option("--probes", is_flag=True, help="Draw the frozen error on the probed domains.")
 @click.option("--features", is_flag=True, help="Draw the features, marked as clean or noisy.")
 @click.option("--gallery", is_flag=True, help="Show images that were called clean and noisy.")
-@click.option("--window", type=POSITIVE, metavar="N", help="The samples that each point averages.")
-@click.option("--width", type=float, metavar="INCHES", help="By default 3.3 for PDF, or else 9.5.")
+@click.option(
+    "--window", type=POSITIVE, metavar="N", help="Average each point over this many samples."
+)
+@click.option(
+    "--width",
+    type=float,
+    metavar="INCHES",
+    help="Make the figure this wide. The default is 3.3 for a PDF, and else 9.5.",
+)
 def plot(folder: str, out: str | None, **options: Any) -> None:
     """Draw error over time, or another figure."""
     by = options["by"] and f"by-{options['by']}"
@@ -43,11 +52,23 @@ def plot(folder: str, out: str | None, **options: Any) -> None:
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--out", metavar="ASK.csv", required=True, help="A later round is added to it.")
-@click.option("--samples", type=POSITIVE, default=200, metavar="N", help="By default 200.")
-@click.option("--seed", type=int, metavar="N", help="Fixes a new draw, which is otherwise random.")
+@click.option(
+    "--out",
+    metavar="ASK.csv",
+    required=True,
+    help="Write the rows to this file, or add them to an earlier round's.",
+)
+@click.option(
+    "--samples",
+    type=POSITIVE,
+    default=200,
+    metavar="N",
+    show_default=True,
+    help="Draw this many images.",
+)
+@click.option("--seed", type=int, metavar="N", help="Seed a new draw, which is otherwise random.")
 def ask(folder: str, out: str, samples: int, seed: int | None) -> None:
-    """Draw the samples that are worth labelling."""
+    """Choose the images whose labels would best tell the learners apart."""
     rows = streamtta.ask(folder, out, samples, seed=seed)
     click.echo(
         f"Wrote {len(rows):,} rows to {out}, and their images to {Path(out).with_suffix('.html')}"
@@ -59,18 +80,31 @@ def ask(folder: str, out: str, samples: int, seed: int | None) -> None:
 
 @click.command()
 @click.argument("folders", metavar="DIR...", nargs=-1, required=True)
-@click.option("--out", metavar="FILE", help=".md, .csv, .tex or .html. By default the terminal.")
-@click.option("--baseline", metavar="LEARNER", help="The one to beat. By default the frozen model.")
+@click.option(
+    "--out", metavar="FILE", help="Write a .md, .csv, .tex or .html file, and print nothing."
+)
+@click.option(
+    "--baseline",
+    metavar="LEARNER",
+    help="Compare with this learner. The default is the source model.",
+)
 @click.option(
     "--metric",
     type=click.Choice(["error", "balanced"]),
     default="error",
-    help="Judge by the mean over samples, or over classes.",
+    help="Judge by the mean error over samples (error), or over classes (balanced).",
 )
-@click.option("--by", metavar="COLUMN", help="Break the gain down, as by camera or by day.")
-@click.option("--labels", metavar="ASK.csv", multiple=True, help="Judge by the answers to `ask`.")
+@click.option(
+    "--by", metavar="COLUMN", help="Break the gain down by this column, such as camera or day."
+)
+@click.option(
+    "--labels",
+    metavar="ASK.csv",
+    multiple=True,
+    help="Judge by the labels in this file from `ask`.",
+)
 def report(folders: tuple[str, ...], out: str | None, **options: Any) -> None:
-    """Make tables, and a verdict on each learner."""
+    """Show the errors, and say whether each learner helps."""
     streamtta.report(folders, out, **options)
     if out:
         click.echo(f"Wrote {out}")

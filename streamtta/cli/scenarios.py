@@ -1,4 +1,4 @@
-"""The commands that take or make a scenario."""
+"""These commands run, check or make a scenario."""
 
 import json
 import textwrap
@@ -16,50 +16,125 @@ _SLURM_OPTIONS = ("partition", "gpus", "cpus", "minutes", "memory_gb", "account"
 
 @click.command()
 @click.argument("scenario")
-@click.option("--out", metavar="DIR", help="By default runs/<the scenario's name>.")
+@click.option("--out", metavar="DIR", help="Write the results here. The default is runs/NAME.")
 @overrides_option
 @device_option
 @plugins_option
-@click.option("--overwrite", is_flag=True, help="Redo the runs in DIR that were made otherwise.")
 @click.option(
-    "--redo", metavar="LEARNER", multiple=True, help="Run this learner again in any case."
+    "--overwrite", is_flag=True, help="Redo the runs in DIR that differ from the scenario."
 )
-@click.option("--jobs", type=POSITIVE, metavar="N", help="Runs at once.")
-@click.option("--cluster", type=click.Choice(["slurm"]), help="Submit a job array, and wait.")
-@click.option("--partition", metavar="NAME", help="Slurm: the partition.")
 @click.option(
-    "--gpus", type=click.IntRange(0, 1), metavar="0|1", help="Slurm: GPUs per run (1 for cuda)."
+    "--redo",
+    metavar="LEARNER",
+    multiple=True,
+    help="Run this learner again, even if nothing has changed.",
 )
-@click.option("--cpus", type=POSITIVE, metavar="N", help="Slurm: cores per run (1).")
-@click.option("--time", "minutes", type=POSITIVE, metavar="MINUTES", help="Slurm: limit (240).")
-@click.option("--memory", "memory_gb", type=POSITIVE, metavar="GB", help="Slurm: memory per run.")
-@click.option("--account", metavar="NAME", help="Slurm: the account to charge.")
+@click.option("--jobs", type=POSITIVE, metavar="N", help="Do this many runs at once.")
+@click.option(
+    "--cluster",
+    type=click.Choice(["slurm"]),
+    help="Submit the runs as a job array, and wait for them.",
+)
+@click.option("--partition", metavar="NAME", help="Use this Slurm partition.")
+@click.option(
+    "--gpus",
+    type=click.IntRange(0, 1),
+    metavar="0|1",
+    help="Ask Slurm for this many GPUs for each run. The default is 1 with --device cuda.",
+)
+@click.option(
+    "--cpus",
+    type=POSITIVE,
+    metavar="N",
+    help="Ask Slurm for this many cores for each run. The default is 1.",
+)
+@click.option(
+    "--time",
+    "minutes",
+    type=POSITIVE,
+    metavar="MINUTES",
+    help="Ask Slurm for this time limit. The default is 240.",
+)
+@click.option(
+    "--memory",
+    "memory_gb",
+    type=POSITIVE,
+    metavar="GB",
+    help="Ask Slurm for this much memory for each run.",
+)
+@click.option("--account", metavar="NAME", help="Charge this Slurm account.")
 def run(scenario: str, out: str | None, **options: Any) -> None:
-    """Run a scenario, or carry on with one.
+    """Run a scenario, or resume it.
 
     SCENARIO is a YAML file, or the name of a bundled scenario.
     """
-    cluster = take_cluster(options)
+    cluster = _take_slurm_options(options)
     _print_errors(streamtta.run(scenario, out, cluster=cluster, **options).folder)
 
 
-def take_cluster(options: dict[str, Any]) -> "streamtta.Slurm | None":
-    """Remove the options for Slurm, and return what they ask for."""
-    asked = {name: value for name in _SLURM_OPTIONS if (value := options.pop(name)) is not None}
-    if options.pop("cluster"):
-        return streamtta.Slurm(**asked)
-    if asked:
-        raise click.UsageError("the options for Slurm need --cluster slurm")
-    return None
+_OPTIONS_OF_RUN = [option for option in run.params if option.name not in ("scenario", "out")]
 
 
-def _print_errors(folder: Path) -> None:
+@click.command(params=[*_OPTIONS_OF_RUN])
+@click.argument("scenario")
+@click.option(
+    "--out", metavar="DIR", help="Write the results here. The default is runs/NAME-stress."
+)
+@click.option(
+    "--search",
+    is_flag=True,
+    help="Find where each learner starts to lose, and save that scenario in DIR/breaks.",
+)
+@click.option(
+    "--samples",
+    type=POSITIVE,
+    metavar="N",
+    help="Play this many samples in each condition. The default is about 2560.",
+)
+@click.option(
+    "--only",
+    metavar="STRESS,...",
+    help="Run only these stresses, such as class-runs,small-batches.",
+)
+def stress(scenario: str, out: str | None, only: str | None, **options: Any) -> None:
+    """Find the conditions under which adapting hurts.
+
+    They are derived from the stream of SCENARIO: classes in runs, a long tail, mixed and short
+    domains, small batches, a long horizon, no shift, and junk frames.
+    """
+    cluster = _take_slurm_options(options)
+    streamtta.stress(scenario, out, only=only or (), cluster=cluster, **options)
+
+
+@click.command(params=[*_OPTIONS_OF_RUN])
+@click.argument("scenario")
+@click.option(
+    "--out", metavar="TUNED.yaml", required=True, help="Write the tuned scenario to this file."
+)
+@click.option(
+    "--by",
+    default="labels",
+    metavar="CRITERION",
+    help="Choose by labels (the default), or without them by entropy, infomax or nuclear-norm.",
+)
+@click.option(
+    "--runs", metavar="DIR", help="Keep the sweep's runs here. The default is runs/NAME-tuning."
+)
+def tune(scenario: str, out: str, by: str, **options: Any) -> None:
+    """Choose each learner's settings from a sweep.
+
+    SCENARIO has a `sweep`, and its stream is the one to tune on.
+    """
     from rich.console import Console
 
-    from streamtta.results.report.reporting import next_step, print_errors
+    from streamtta.results.report.formats import print_table
+    from streamtta.studies.tuning import choice_tables
 
-    print_errors(Console(), folder)
-    click.echo(f"\nTables and error.png are in {folder}. {next_step(folder)}")
+    cluster = _take_slurm_options(options)
+    points = streamtta.tune(scenario, out, by=by, cluster=cluster, **options)
+    for table in choice_tables(points, by):
+        print_table(Console(), table)
+    click.echo(f"\nWrote {out}. Run it on the stream that you report, with --set stream=FILE.")
 
 
 @click.command()
@@ -67,7 +142,7 @@ def _print_errors(folder: Path) -> None:
 @overrides_option
 @plugins_option
 @device_option
-@click.option("--draw", metavar="FILE", help="Draw the stream, as PNG, PDF or SVG.")
+@click.option("--draw", metavar="FILE", help="Draw the stream in this PNG, PDF or SVG file.")
 def check(scenario: str, **options: Any) -> None:
     """Validate a scenario, and try its source model."""
     streamtta.check(scenario, **options)
@@ -75,7 +150,12 @@ def check(scenario: str, **options: Any) -> None:
 
 @click.command()
 @click.argument("name", default="quickstart")
-@click.option("--out", metavar="DIR", default=".", help="By default the current folder.")
+@click.option(
+    "--out",
+    metavar="DIR",
+    default=".",
+    help="Write the files here. The default is the current folder.",
+)
 def init(name: str, out: str) -> None:
     """Copy a bundled scenario, with its stream, to edit."""
     for path in streamtta.init(name, out):
@@ -129,52 +209,20 @@ def schema(plugins: tuple[str, ...]) -> None:
     click.echo(json_schema(plugins))
 
 
-# MERGED studies.py: The commands that run a scenario many times to answer one question.
+def _take_slurm_options(options: dict[str, Any]) -> "streamtta.Slurm | None":
+    """Remove the options for Slurm, and return the resources that they ask for."""
+    asked = {name: value for name in _SLURM_OPTIONS if (value := options.pop(name)) is not None}
+    if options.pop("cluster"):
+        return streamtta.Slurm(**asked)
+    if asked:
+        raise click.UsageError("the options for Slurm need --cluster slurm")
+    return None
 
 
-_AS_FOR_RUN = [option for option in run.params if option.name not in ("scenario", "out")]
-
-
-@click.command(params=[*_AS_FOR_RUN])
-@click.argument("scenario")
-@click.option("--out", metavar="DIR", help="By default runs/<the scenario's name>-stress.")
-@click.option("--search", is_flag=True, help="Find each breaking point, and save it in DIR/breaks.")
-@click.option(
-    "--samples", type=POSITIVE, metavar="N", help="Of a condition. By default about 2560."
-)
-@click.option("--only", metavar="STRESS,...", help="Such as class-runs,small-batches.")
-def stress(scenario: str, out: str | None, only: str | None, **options: Any) -> None:
-    """Find the conditions under which adapting hurts.
-
-    They are derived from the stream of SCENARIO: classes in runs, a long tail, mixed and short
-    domains, small batches, a long horizon, no shift, and junk frames.
-    """
-    cluster = take_cluster(options)
-    streamtta.stress(scenario, out, only=only or (), cluster=cluster, **options)
-
-
-@click.command(params=[*_AS_FOR_RUN])
-@click.argument("scenario")
-@click.option("--out", metavar="TUNED.yaml", required=True, help="The scenario to write.")
-@click.option(
-    "--by",
-    default="labels",
-    metavar="CRITERION",
-    help="labels (the default), or without them entropy, infomax or nuclear-norm.",
-)
-@click.option("--runs", metavar="DIR", help="By default runs/<the scenario's name>-tuning.")
-def tune(scenario: str, out: str, by: str, **options: Any) -> None:
-    """Choose each learner's settings from a sweep.
-
-    SCENARIO has a `sweep`, and its stream is the one to tune on.
-    """
+def _print_errors(folder: Path) -> None:
     from rich.console import Console
 
-    from streamtta.results.report.formats import print_table
-    from streamtta.studies.tuning import choice_tables
+    from streamtta.results.report.reporting import next_step, print_errors
 
-    cluster = take_cluster(options)
-    points = streamtta.tune(scenario, out, by=by, cluster=cluster, **options)
-    for table in choice_tables(points, by):
-        print_table(Console(), table)
-    click.echo(f"\nWrote {out}. Run it on the stream that you report, with --set stream=FILE.")
+    print_errors(Console(), folder)
+    click.echo(f"\nTables and error.png are in {folder}. {next_step(folder)}")

@@ -1,1 +1,1 @@
-"""Many runs: here, in processes or on Slurm."""
+"""This package checks a scenario, and starts its runs: in this process, in several, or on Slurm."""

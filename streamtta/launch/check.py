@@ -1,4 +1,4 @@
-"""`check`: validate a scenario, show its stream and try its source model, adapting nothing."""
+"""`check` validates a scenario, shows its stream and tries its source model. No learner adapts."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,8 @@ from streamtta.devices import choose_device
 from streamtta.errors import some
 from streamtta.evaluate.experiment import Experiment, ExperimentCache
 from streamtta.files import PathLike
-from streamtta.launch.preflight import estimate_memory, machine_memory, plan_jobs
+from streamtta.launch.memory import estimate_memory, machine_memory
+from streamtta.launch.preflight import plan_jobs
 from streamtta.launch.run import default_out
 from streamtta.launch.sanity import SEGMENTS, try_source
 from streamtta.results.outputs import check_figure_path
@@ -32,59 +33,7 @@ from streamtta.stream.data import StreamData
 
 log = logging.getLogger(__name__)
 
-
-# MERGED statistics.py: Streams on which a learner's batch statistics are known to fail.
-
-
 _SMALL_BATCH = 8
-
-
-def warn_of_batch_statistics(jobs: list[Job], cache: ExperimentCache) -> None:
-    small, in_runs = list[str](), list[str]()
-    for job in jobs:
-        experiment, size = cache.open(job.scenario), job.rules.gather or job.rules.batch_size
-        is_small = size < _SMALL_BATCH
-        is_exposed = is_small or _classes_come_in_runs(experiment.data, job.seed, size)
-        if is_exposed and _uses_batch_statistics(job, experiment):
-            (small if is_small else in_runs).append(job.label)
-    if in_runs:
-        log.warning(
-            f"classes come in runs on this stream, and {some(in_runs)} will normalise each batch "
-            "by its own statistics. Expect a high error, often far above the source's"
-        )
-    if small:
-        log.warning(
-            f"{some(small)} will normalise batches of under {_SMALL_BATCH} by their own "
-            "statistics. Expect a high error, unless you set `gather: 64`"
-        )
-
-
-def _classes_come_in_runs(data: StreamData, seed: int, batch_size: int) -> bool:
-    """Whether some segment's batches hold far fewer classes than they would if shuffled."""
-    if any(samples.is_remote for samples in data.packed.values()):
-        return False
-    rng = np.random.default_rng(0)
-    for segment in islice(plan.segments(data, seed), SEGMENTS):
-        if count := min(segment.size // batch_size, 50):
-            starts = np.linspace(0, segment.size - batch_size, count).astype(int)
-            picks = segment.picks((starts[:, None] + np.arange(batch_size)).ravel())
-            labels = np.array([data.samples[pick.domain].labels[pick.number] for pick in picks])
-            labels = np.where(labels < 0, -1 - np.arange(len(labels)), labels)  # none is no class
-            found, shuffled = (
-                sum(len(set(batch)) for batch in order.reshape(count, -1).tolist())
-                for order in (labels, rng.permutation(labels))
-            )
-            if found < 0.7 * shuffled:
-                return True
-    return False
-
-
-def _uses_batch_statistics(job: Job, experiment: Experiment) -> bool:
-    recipe, size = job.recipe(experiment, torch.device("cpu")), experiment.loader.size
-    with recipe.seeded("check"):
-        learner = recipe.build_learner(recipe.classifier(size))
-        images = torch.randint(256, (2, 3, *size), dtype=torch.uint8)
-        return bool(measure_statistics(learner, [images]))
 
 
 def check(
@@ -122,7 +71,7 @@ def check(
         each.job for each in plan_jobs(scenario, overrides, plugins, default_out(scenario), cache)
     ]
     first, experiment, console = jobs[0], cache.open(jobs[0].scenario), Console()
-    print_table(console, _timeline(experiment, first.seed))
+    print_table(console, _timeline_table(experiment, first.seed))
     learners = list({job.label: job for job in jobs}.values())
     (height, width), size = experiment.loader.size, experiment.data.size
     lines = [
@@ -130,15 +79,15 @@ def check(
         f"Model: {experiment.model.arch or 'live'}, {experiment.loader.classes} classes",
         f"Source: {try_source(first.recipe(experiment, where), experiment)}",
         f"Runs: {len(jobs)}, of {some([job.label for job in learners], 20)}",
-        f"Memory: {_memory(learners, cache)}",
+        f"Memory: {_describe_memory(learners, cache)}",
     ]
-    warn_of_batch_statistics(learners, cache)
+    _warn_of_batch_statistics(learners, cache)
     console.print(Text("\n".join(["", *lines, "The scenario can run."])))
     if draw is not None:
         save_figure(draw_timeline(experiment.data, experiment.loader, first.seed), Path(draw))
 
 
-def _timeline(experiment: Experiment, seed: int) -> Table:
+def _timeline_table(experiment: Experiment, seed: int) -> Table:
     data, rows = experiment.data, []
     for segment in islice(plan.segments(data, seed), SEGMENTS):
         entry, size = segment.entry, data.size_of(segment.entry)
@@ -148,14 +97,14 @@ def _timeline(experiment: Experiment, seed: int) -> Table:
             classes += f", imbalance {imbalance.ratio:g}"
         figures = [f"{segment.start:,}", f"{size:,}" if size else "all"]
         rows.append(list(map(Cell, [str(segment.number), entry.name, classes, *figures])))
-        if size is None:  # only downloading it all would tell where the next one starts
+        if size is None:  # Only a full download would tell where the next segment starts.
             break
     more = sum(times for _, _, times in data.stream.segments()) - len(rows)
     header = ["segment", "domains", "order", "starts at", "samples"]
-    return Table(f"Timeline, seed {seed}", header, rows, 3, f"and {more:,} more" * bool(more))
+    return Table(f"Timeline, seed {seed}", header, rows, 3, f"and {more:,} more" if more else "")
 
 
-def _memory(jobs: list[Job], cache: ExperimentCache) -> str:
+def _describe_memory(jobs: list[Job], cache: ExperimentCache) -> str:
     estimates = {}
     for job in jobs:
         experiment, rules = cache.open(job.scenario), job.rules
@@ -167,3 +116,53 @@ def _memory(jobs: list[Job], cache: ExperimentCache) -> str:
     if estimates[most] > machine_memory():
         log.warning(f"{most} needs more memory than this machine has; lower its `batch_size`")
     return f"about {estimates[most] / 1e9:,.2f} GB beside torch's own; {most} needs the most"
+
+
+def _warn_of_batch_statistics(jobs: list[Job], cache: ExperimentCache) -> None:
+    """Warn of learners that would use the statistics of batches with few images or classes."""
+    small, in_runs = list[str](), list[str]()
+    for job in jobs:
+        experiment, size = cache.open(job.scenario), job.rules.gather or job.rules.batch_size
+        is_small = size < _SMALL_BATCH
+        is_at_risk = is_small or _classes_come_in_runs(experiment.data, job.seed, size)
+        if is_at_risk and _uses_batch_statistics(job, experiment):
+            (small if is_small else in_runs).append(job.label)
+    if in_runs:
+        log.warning(
+            f"classes come in runs on this stream, and {some(in_runs)} will normalise each batch "
+            "by its own statistics. Expect a high error, often far above the source's"
+        )
+    if small:
+        log.warning(
+            f"{some(small)} will normalise batches of under {_SMALL_BATCH} by their own "
+            "statistics. Expect a high error, unless you set `gather: 64`"
+        )
+
+
+def _classes_come_in_runs(data: StreamData, seed: int, batch_size: int) -> bool:
+    """Return whether some segment's batches hold far fewer classes than shuffled ones would."""
+    if any(samples.is_remote for samples in data.packed.values()):
+        return False
+    rng = np.random.default_rng(0)
+    for segment in islice(plan.segments(data, seed), SEGMENTS):
+        if count := min(segment.size // batch_size, 50):
+            starts = np.linspace(0, segment.size - batch_size, count).astype(int)
+            picks = segment.picks((starts[:, None] + np.arange(batch_size)).ravel())
+            labels = np.array([data.samples[pick.domain].labels[pick.number] for pick in picks])
+            # Each sample without a label counts as a class of its own.
+            labels = np.where(labels < 0, -1 - np.arange(len(labels)), labels)
+            found, shuffled = (
+                sum(len(set(batch)) for batch in order.reshape(count, -1).tolist())
+                for order in (labels, rng.permutation(labels))
+            )
+            if found < 0.7 * shuffled:
+                return True
+    return False
+
+
+def _uses_batch_statistics(job: Job, experiment: Experiment) -> bool:
+    recipe, size = job.recipe(experiment, torch.device("cpu")), experiment.loader.size
+    with recipe.seeded("check"):
+        learner = recipe.build_learner(recipe.classifier(size))
+        images = torch.randint(256, (2, 3, *size), dtype=torch.uint8)
+        return bool(measure_statistics(learner, [images]))

@@ -1,4 +1,7 @@
-"""What becomes of the runs that an output folder holds already. Nothing is deleted here."""
+"""This module decides what becomes of the runs that an output folder already holds.
+
+It only marks them. A run's tables are deleted when its own job starts.
+"""
 
 import logging
 from collections.abc import Collection
@@ -17,41 +20,41 @@ log = logging.getLogger(__name__)
 def settle_conflicts(
     planned: list[Planned], out: Path, overwrite: bool, redo: Collection[str]
 ) -> None:
-    """Refuse the runs that were made otherwise, or with `overwrite` mark them as outdated."""
+    """Refuse stored runs that differ from the plan, or with `overwrite` mark them outdated."""
     plans = {plan.job.folder: plan for plan in planned}
-    redone = {plan.job.folder for plan in _named(planned, redo)}
-    marks: dict[Path, tuple[Run | None, dict[str, Any]]] = {}
+    redone = {plan.job.folder for plan in _runs_of_learners(planned, redo)}
+    updates: dict[Path, tuple[Run | None, dict[str, Any]]] = {}
     conflicts: dict[str, None] = {}
     for folder in sorted(path.parent for path in out.absolute().glob("*/seed-*/run.json")):
-        run, plan = _read(folder, damage_is_fine=folder in redone), plans.get(folder)
+        run, plan = _read(folder, may_be_damaged=folder in redone), plans.get(folder)
         if run is None or folder in redone:
-            marks[folder] = run, {"outdated": REDO}
+            updates[folder] = run, {"outdated": REDO}
         elif run.record.outdated == REDO:
             continue
-        elif changes := [run.damage] if plan and run.damage else _changes(run, planned):
+        elif changes := _differences_from_plan(run, planned):
             if plan or not run.record.outdated:
                 conflicts[f"\n  {run.record.learner}: {some(changes)}"] = None
-                marks[folder] = run, {"outdated": some(changes, 2)}
+                updates[folder] = run, {"outdated": some(changes, 2)}
         elif plan:
-            marks[folder] = run, _refreshed(plan.record)
+            updates[folder] = run, _fields_to_refresh(plan.record)
     if conflicts and not overwrite:
         raise InputError(
-            f"{out} holds runs that were made otherwise, or are damaged:{''.join(conflicts)}\n"
+            f"{out} holds runs that differ from the scenario, or are damaged:{''.join(conflicts)}\n"
             "Choose another --out, or redo them with --overwrite"
         )
-    for folder, (run, update) in marks.items():
-        _mark(folder, run, update)
+    for folder, (run, update) in updates.items():
+        _update_record(folder, run, update)
     _warn_of_other_versions(
-        [run.record.model_copy(update=to) for run, to in marks.values() if run and run.finished]
+        [run.record.model_copy(update=to) for run, to in updates.values() if run and run.finished]
     )
 
 
 def mark_for_redoing(run: Run) -> None:
-    _mark(run.folder, run, {"outdated": REDO})
+    _update_record(run.folder, run, {"outdated": REDO})
 
 
-def _named(planned: list[Planned], names: Collection[str]) -> list[Planned]:
-    """A learner's own name stands for all its points in a sweep."""
+def _runs_of_learners(planned: list[Planned], names: Collection[str]) -> list[Planned]:
+    """Return the runs of the named learners. A learner's name covers all its points in a sweep."""
     known = [name for plan in planned for name in (plan.job.label, plan.job.learner.label)]
     for name in names:
         if name not in known:
@@ -59,31 +62,36 @@ def _named(planned: list[Planned], names: Collection[str]) -> list[Planned]:
     return [plan for plan in planned if {plan.job.label, plan.job.learner.label} & set(names)]
 
 
-def _read(folder: Path, damage_is_fine: bool) -> Run | None:
+def _read(folder: Path, may_be_damaged: bool) -> Run | None:
     try:
         return read_run(folder)
     except InputError:
-        if damage_is_fine:
+        if may_be_damaged:
             return None
         raise
 
 
-def _changes(run: Run, planned: list[Planned]) -> list[str]:
+def _differences_from_plan(run: Run, planned: list[Planned]) -> list[str]:
+    """Compare a stored run with its learner's planned run, or else with the most similar one."""
+    if run.damage and any(plan.job.folder == run.folder for plan in planned):
+        return [run.damage]
     for plan in planned:
         if plan.record.learner == run.record.learner:
             return differences(run.record, plan.record)
-    # A point that the sweep no longer has says what sets it apart, so that part may differ.
+    # The scenario no longer has this run. It may stay if it has the same stream and model, apart
+    # from what its own sweep varied.
     swept = {key.partition(".")[0] for key in run.record.sweep}
     same = {"stream", "model"} - swept if "case" not in swept else set()
     return min((differences(run.record, plan.record, same) for plan in planned), key=len)
 
 
-def _refreshed(new: Record) -> dict[str, Any]:
+def _fields_to_refresh(new: Record) -> dict[str, Any]:
     """Return the fields to update in the record of a stored run that is kept."""
     return {"outdated": None, "tuning": new.tuning, "published": new.published}
 
 
-def _mark(folder: Path, run: Run | None, update: dict[str, Any]) -> None:
+def _update_record(folder: Path, run: Run | None, update: dict[str, Any]) -> None:
+    """Update a stored record, or delete it if it is unreadable."""
     if run and run.record.model_copy(update=update) == run.record:
         return
     with locked(folder):

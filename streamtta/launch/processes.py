@@ -1,4 +1,4 @@
-"""`--jobs`: several runs at once on one machine, each in a process of its own."""
+"""This module implements `--jobs`: it runs several jobs at once, each in its own process."""
 
 import logging
 import multiprocessing
@@ -29,6 +29,7 @@ class _Running(NamedTuple):
 def run_in_processes(
     jobs: list[Job], slots: int, listener: Listener
 ) -> Iterator[tuple[Job, Failure | None]]:
+    """Run up to `slots` jobs at a time. Yield each when it ends, with its failure if it failed."""
     # A fork server imports torch once for all runs, and has touched no GPU.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
@@ -41,9 +42,9 @@ def run_in_processes(
                 job, slot = waiting.pop(), free.pop()
                 receiver, sender = context.Pipe(duplex=False)
                 # multiprocessing's own pickler would spend a file descriptor on each tensor.
-                pickled = pickle.dumps(_placed(job, slot, slots))
+                pickled = pickle.dumps(_with_device_and_threads(job, slot, slots))
                 process: BaseProcess = context.Process(
-                    target=_work, args=(pickled, job.plugins, sender)
+                    target=_run_in_child, args=(pickled, job.plugins, sender)
                 )
                 process.start()
                 sender.close()
@@ -59,12 +60,12 @@ def run_in_processes(
     finally:
         for receiver, (_, _, process) in running.items():
             receiver.close()
-            process.terminate()  # it saves before it stops
+            process.terminate()  # The run saves before it stops.
         for _, _, process in running.values():
             process.join()
 
 
-def _placed(job: Job, slot: int, slots: int) -> Job:
+def _with_device_and_threads(job: Job, slot: int, slots: int) -> Job:
     """Give a slot its share of the cores, and a GPU of its own unless the user has named one."""
     device = choose_device(job.device)
     if device.type == "cuda" and str(job.device or "cuda") == "cuda":
@@ -73,25 +74,26 @@ def _placed(job: Job, slot: int, slots: int) -> Job:
     return replace(job, device=str(device), threads=max(usable_cores() // slots, 1))
 
 
-def _work(pickled: bytes, plugins: tuple[Path, ...], sender: Connection) -> None:
+def _run_in_child(pickled: bytes, plugins: tuple[Path, ...], sender: Connection) -> None:
     def send(message: Update | Failure | None) -> None:
-        with suppress(BrokenPipeError):  # the run is worth saving even if nobody listens
+        with suppress(BrokenPipeError):  # The run is worth saving even if nobody listens.
             sender.send(message)
 
     with suppress(KeyboardInterrupt):
-        load_plugins(plugins)  # a live model's class may come from one
+        load_plugins(plugins)  # A plugin may define the class of a live model.
         job = pickle.loads(pickled)
         if (device := torch.device(job.device)).type == "cuda":
-            torch.cuda.set_device(device)  # or every process would also take memory on GPU 0
+            torch.cuda.set_device(device)  # This keeps the process from taking memory on GPU 0.
         cache = ExperimentCache(job.network)
-        logging.disable(logging.WARNING)  # the parent has opened the same data, and has warned
-        with suppress(Exception):  # `execute` meets it again, and reports it
+        logging.disable(logging.WARNING)  # The parent has given these warnings already.
+        with suppress(Exception):  # `execute` meets the error again, and reports it.
             cache.open(job.scenario)
         logging.disable(logging.NOTSET)
         send(execute(job, send, cache))
 
 
 def _receive(receiver: Any, process: BaseProcess) -> Update | Failure | None:
+    """Return a child's next message: its progress, its failure, or None once it has succeeded."""
     try:
         message: Update | Failure | None = receiver.recv()
     except EOFError:

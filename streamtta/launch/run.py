@@ -1,4 +1,4 @@
-"""`run`: all of a scenario's runs, and the tables and the plot that they share."""
+"""`run` plays all of a scenario's runs, and writes the table and the plot that sum them up."""
 
 import logging
 import os
@@ -33,11 +33,153 @@ from streamtta.store.tables import write_table
 log = logging.getLogger(__name__)
 
 
-# MERGED progress.py: A progress bar for each run that is going.
+def run(
+    scenario: ScenarioLike,
+    out: PathLike | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    model: nn.Module | None = None,
+    device: str | None = None,
+    plugins: Iterable[PathLike] = (),
+    jobs: int | None = None,
+    cluster: Slurm | None = None,
+    overwrite: bool = False,
+    redo: str | Iterable[str] = (),
+    progress: bool = True,
+) -> Results:
+    """Run every learner and seed of a scenario that has not finished in `out` already.
+
+    If some runs fail, the others still finish, and then `RunsFailedError` is raised.
+
+    Args:
+        scenario: A path, the name of a bundled scenario, or a mapping of what such a file holds.
+        out: The folder for the results. By default `runs/<the scenario's name>`.
+        overrides: Dotted keys and their values, as for `--set`.
+        model: A live network, in place of the scenario's `checkpoint` and `arch`. It is copied.
+        device: `cpu`, `cuda`, `cuda:N` or `mps`. By default a GPU, if there is one.
+        plugins: Files that register learners or architectures.
+        jobs: How many runs go at once. With it, call `run` under `if __name__ == "__main__":`,
+            and give your own learners as `plugins`.
+        cluster: The resources that each run needs, if the runs are to go to Slurm.
+        overwrite: Whether to redo the runs in `out` that differ from the scenario, or are damaged.
+        redo: Learners to run again, even if nothing has changed.
+        progress: Whether to show progress bars in a terminal.
+
+    >>> short = {"stream.sequence": [{"domain": "noise", "samples": 64}], "learners": ["bn"]}
+    >>> streamtta.run("quickstart", "out", overrides=short).domains()["samples"].to_pylist()
+    [64]
+    """
+    folder = Path(default_out(scenario) if out is None else out)
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; results need a folder")
+    summaries = {
+        folder / "domains.parquet": has_columns("learner", "seed", "segment", "domain", "errors"),
+        folder / "verdicts.parquet": is_verdicts,
+        folder / "error.png": is_figure,
+    }
+    for path, is_ours in summaries.items():
+        check_output(path, is_ours)
+    if cluster is None:  # A login node has none of the cluster's GPUs.
+        log.info(f"Running on {device_name(choose_device(device))}")
+    cache = ExperimentCache(model, None if cluster else device)
+    planned = plan_jobs(scenario, overrides, plugins, folder.absolute(), cache)
+    refuse_permuted_labels([plan.job for plan in planned], cache, None if cluster else device)
+    settle_conflicts(planned, folder, overwrite, [redo] if isinstance(redo, str) else list(redo))
+    todo = [replace(job, device=device, network=model) for job in unfinished(planned)]
+    if len(todo) < len(planned):
+        log.info(f"{len(planned) - len(todo)} of {len(planned)} runs have finished already")
+
+    with withdrawn(summaries if todo else []):  # New runs make the old summaries untrue.
+        failures = run_jobs(todo, cache, jobs, cluster, progress)
+        results = _write_summaries(folder)
+    if failures:
+        raise error_for(failures, len(planned))
+    return results
 
 
-class Bars:
-    """Where output is no terminal, as in a batch job's log, they leave no trace."""
+def default_out(scenario: ScenarioLike) -> Path:
+    return Path(
+        "runs", "scenario" if isinstance(scenario, Mapping) else Path(os.fspath(scenario)).stem
+    )
+
+
+def has_columns(*names: str) -> Callable[[Path], bool]:
+    """Return a test for `check_output` that recognises a Parquet table by its columns."""
+
+    def test(path: Path) -> bool:
+        with path.open("rb") as file:
+            return set(names) <= set(pq.read_schema(file).names)
+
+    return test
+
+
+def unfinished(planned: list[Planned]) -> list[Job]:
+    return [
+        plan.job for plan in planned if not ((run := read_run(plan.job.folder)) and run.finished)
+    ]
+
+
+def run_jobs(
+    todo: list[Job], cache: ExperimentCache, jobs: int | None, cluster: Slurm | None, progress: bool
+) -> dict[str, Failure]:
+    """Run the jobs, and return the failures by the name of the run."""
+    # Runs of one seed go together, because they share their pixels through the cache.
+    todo, failures = sorted(todo, key=lambda job: job.seed), {}
+    with _ProgressBars(shown=progress) as bars:
+        for number, (job, failure) in enumerate(_dispatch(todo, cache, bars, jobs, cluster), 1):
+            bars.close(str(job))
+            log.info(f"[{number}/{len(todo)}] {job} {'failed' if failure else 'finished'}")
+            if failure:
+                failures[str(job)] = failure
+    return failures
+
+
+def error_for(failures: dict[str, Failure], planned: int) -> RunsFailedError:
+    """Return one error for all failures. Runs that failed alike share a line."""
+    by_message: dict[str, list[str]] = {}
+    for name, failure in failures.items():
+        by_message.setdefault(failure.message, []).append(name)
+    lines = [f"{'; '.join(names)}: {message}" for message, names in by_message.items()]
+    message = "\n".join([f"{len(failures)} of {planned} runs failed", *lines])
+    return RunsFailedError(message, all(failure.bad_input for failure in failures.values()))
+
+
+def _dispatch(
+    todo: list[Job],
+    cache: ExperimentCache,
+    bars: "_ProgressBars",
+    jobs: int | None,
+    cluster: Slurm | None,
+) -> Iterator[tuple[Job, Failure | None]]:
+    if todo and cluster:
+        return run_on_slurm(todo, cluster, jobs)
+    if len(todo) > 1 and jobs and jobs > 1:
+        return run_in_processes(todo, jobs, bars.show)
+    return ((job, _execute_here(job, cache, bars)) for job in todo)
+
+
+def _execute_here(job: Job, cache: ExperimentCache, bars: "_ProgressBars") -> Failure | None:
+    with current_device(choose_device(job.device)):
+        return execute(job, bars.show, cache)
+
+
+def _write_summaries(folder: Path) -> Results:
+    results = Results(folder)
+    if len(domains := results.domains()):
+        write_table(folder / "domains.parquet", domains)
+        _draw(folder)
+    return results
+
+
+def _draw(folder: Path) -> None:
+    # Matplotlib takes 50 MB, which would count towards the runs' memory if it were imported first.
+    from streamtta.results.plots.plotting import plot
+
+    plot(folder, folder / "error.png")
+
+
+class _ProgressBars:
+    """This shows a bar for each run in progress, but only in a terminal."""
 
     def __init__(self, shown: bool) -> None:
         console = Console(stderr=True)
@@ -73,141 +215,3 @@ class Bars:
     def close(self, run: str) -> None:
         if run in self._tasks:
             self._bars.remove_task(self._tasks.pop(run))
-
-
-def run(
-    scenario: ScenarioLike,
-    out: PathLike | None = None,
-    *,
-    overrides: Mapping[str, Any] | None = None,
-    model: nn.Module | None = None,
-    device: str | None = None,
-    plugins: Iterable[PathLike] = (),
-    jobs: int | None = None,
-    cluster: Slurm | None = None,
-    overwrite: bool = False,
-    redo: str | Iterable[str] = (),
-    progress: bool = True,
-) -> Results:
-    """Run every learner and seed of a scenario that has not finished in `out` already.
-
-    If some runs fail, the others still finish, and then `RunsFailedError` is raised.
-
-    Args:
-        scenario: A path, the name of a bundled scenario, or a mapping of what such a file holds.
-        out: The folder for the results. By default `runs/<the scenario's name>`.
-        overrides: Dotted keys and their values, as for `--set`.
-        model: A live network, in place of the scenario's `checkpoint` and `arch`. It is copied.
-        device: `cpu`, `cuda`, `cuda:N` or `mps`. By default a GPU, if there is one.
-        plugins: Files that register learners or architectures.
-        jobs: How many runs go at once. With it, call `run` under `if __name__ == "__main__":`,
-            and give your own learners as `plugins`.
-        cluster: What to ask of Slurm, to run there.
-        overwrite: Whether to redo the runs in `out` that were made otherwise, or are damaged.
-        redo: Learners to run again in any case.
-        progress: Whether to show progress bars in a terminal.
-
-    >>> short = {"stream.sequence": [{"domain": "noise", "samples": 64}], "learners": ["bn"]}
-    >>> streamtta.run("quickstart", "out", overrides=short).domains()["samples"].to_pylist()
-    [64]
-    """
-    folder = Path(default_out(scenario) if out is None else out)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file; results need a folder")
-    summaries = {
-        folder / "domains.parquet": has_columns("learner", "seed", "segment", "domain", "errors"),
-        folder / "verdicts.parquet": is_verdicts,
-        folder / "error.png": is_figure,
-    }
-    for path, is_ours in summaries.items():
-        check_output(path, is_ours)
-    if cluster is None:  # a login node has none of the cluster's GPUs
-        log.info(f"Running on {device_name(choose_device(device))}")
-    cache = ExperimentCache(model, None if cluster else device)
-    planned = plan_jobs(scenario, overrides, plugins, folder.absolute(), cache)
-    refuse_permuted_labels([plan.job for plan in planned], cache, None if cluster else device)
-    settle_conflicts(planned, folder, overwrite, [redo] if isinstance(redo, str) else list(redo))
-    todo = [replace(job, device=device, network=model) for job in unfinished(planned)]
-    if len(todo) < len(planned):
-        log.info(f"{len(planned) - len(todo)} of {len(planned)} runs have finished already")
-
-    with withdrawn(summaries if todo else []):  # new runs outdate them
-        failures = run_jobs(todo, cache, jobs, cluster, progress)
-        results = _gather(folder)
-    if failures:
-        raise error_for(failures, len(planned))
-    return results
-
-
-def has_columns(*names: str) -> Callable[[Path], bool]:
-    """Make a test for `check_output` that knows one of our Parquet tables by its columns."""
-
-    def test(path: Path) -> bool:
-        with path.open("rb") as file:
-            return set(names) <= set(pq.read_schema(file).names)
-
-    return test
-
-
-def default_out(scenario: ScenarioLike) -> Path:
-    return Path(
-        "runs", "scenario" if isinstance(scenario, Mapping) else Path(os.fspath(scenario)).stem
-    )
-
-
-def unfinished(planned: list[Planned]) -> list[Job]:
-    return [
-        plan.job for plan in planned if not ((run := read_run(plan.job.folder)) and run.finished)
-    ]
-
-
-def run_jobs(
-    todo: list[Job], cache: ExperimentCache, jobs: int | None, cluster: Slurm | None, progress: bool
-) -> dict[str, Failure]:
-    # Runs of one seed share their pixels, and the cache may not hold those of every seed.
-    todo, failures = sorted(todo, key=lambda job: job.seed), {}
-    with Bars(shown=progress) as bars:
-        for number, (job, failure) in enumerate(_dispatch(todo, cache, bars, jobs, cluster), 1):
-            bars.close(str(job))
-            log.info(f"[{number}/{len(todo)}] {job} {'failed' if failure else 'finished'}")
-            if failure:
-                failures[str(job)] = failure
-    return failures
-
-
-def _dispatch(
-    todo: list[Job], cache: ExperimentCache, bars: Bars, jobs: int | None, cluster: Slurm | None
-) -> Iterator[tuple[Job, Failure | None]]:
-    if todo and cluster:
-        return run_on_slurm(todo, cluster, jobs)
-    if len(todo) > 1 and jobs and jobs > 1:
-        return run_in_processes(todo, jobs, bars.show)
-    return ((job, _execute_here(job, cache, bars)) for job in todo)
-
-
-def _execute_here(job: Job, cache: ExperimentCache, bars: Bars) -> Failure | None:
-    with current_device(choose_device(job.device)):
-        return execute(job, bars.show, cache)
-
-
-def _draw(folder: Path) -> None:
-    from streamtta.results.plots.plotting import plot  # late, or the runs would hold its 50 MB
-
-    plot(folder, folder / "error.png")
-
-
-def _gather(folder: Path) -> Results:
-    results = Results(folder)
-    if len(domains := results.domains()):
-        write_table(folder / "domains.parquet", domains)
-        _draw(folder)
-    return results
-
-
-def error_for(failures: dict[str, Failure], planned: int) -> RunsFailedError:
-    by_message: dict[str, list[str]] = {}
-    for name, failure in failures.items():
-        by_message.setdefault(failure.message, []).append(name)
-    lines = [f"{'; '.join(names)}: {message}" for message, names in by_message.items()]
-    message = "\n".join([f"{len(failures)} of {planned} runs failed", *lines])
-    return RunsFailedError(message, all(failure.bad_input for failure in failures.values()))

@@ -1,4 +1,7 @@
-"""Try the source model on a few hundred samples, to find the usual causes of a wrong error."""
+"""This module tries the source model on a few hundred images, to find mistakes in the set-up.
+
+The usual ones are permuted labels, a wrong normalisation and a wrong range of pixel values.
+"""
 
 import logging
 from collections import Counter
@@ -29,12 +32,12 @@ log = logging.getLogger(__name__)
 
 SAMPLES = 320
 SEGMENTS = 30
-_CLASSES = 32
-"""A sample holds at most so many classes, since a pattern needs several images of each."""
-_RETRIED = 96
-_MIN_SAMPLES = 4
-"""A class needs so many samples in the half that tests a renumbering."""
-_LEVEL = 1e-3
+_MAX_CLASSES = 32
+"""A sample has at most this many classes, since a permutation needs several images of each."""
+_IMAGES_PER_NORMALIZATION = 96
+_MIN_HELD_OUT = 4
+"""A class needs this many images in the half of the sample that tests a renumbering."""
+_SIGNIFICANCE = 1e-3
 _OTHER_NORMALIZATIONS = {
     "imagenet": NORMALIZATIONS["imagenet"],
     "none": NORMALIZATIONS["none"],
@@ -43,7 +46,7 @@ _OTHER_NORMALIZATIONS = {
 }
 
 
-class Sample(NamedTuple):
+class _Sample(NamedTuple):
     images: Array
     labels: Array
     domains: list[str]
@@ -52,24 +55,24 @@ class Sample(NamedTuple):
 def try_source(recipe: Recipe, experiment: Experiment) -> str:
     """Warn of what looks wrong, and return a line that gives the source's error."""
     segments = list(islice(plan.segments(experiment.data, recipe.seed), 1))
-    streamed = _streamed(experiment, recipe.seed)
-    stored = _stored(experiment, segments[0]) or streamed
+    streamed = _sample_from_stream(experiment, recipe.seed)
+    stored = _sample_from_shards(experiment, segments[0]) or streamed
     if (streamed.labels < 0).any() and not any(experiment.data.corruptions.values()):
-        streamed = stored  # it is drawn from those that have a label, however few they are
+        streamed = stored  # This sample has labels, however rare they are in the stream.
     _warn_of_constant_images(stored)
     if not (streamed.labels >= 0).any():
         return f"not graded, since none of the {len(streamed.labels)} samples tried has a label"
-    guesses, graded = _classify(recipe, streamed.images), (streamed.labels >= 0).sum()
-    summary = f"{_error(streamed.labels, guesses):.1%} error on {graded} of its samples"
+    predictions, graded = _classify(recipe, streamed.images), (streamed.labels >= 0).sum()
+    summary = f"{_error(streamed.labels, predictions):.1%} error on {graded} of its samples"
     if stored is not streamed:
-        guesses = _classify(recipe, stored.images)
+        predictions = _classify(recipe, stored.images)
         if any(experiment.data.corruptions.values()):
-            summary += f", and {_error(stored.labels, guesses):.1%} without the corruptions"
+            summary += f", and {_error(stored.labels, predictions):.1%} without the corruptions"
     if not (
-        _look_permuted(stored.labels, guesses, experiment)
-        or _warn_of_normalization(recipe, stored, guesses)
+        _check_for_permuted_labels(stored.labels, predictions, experiment)
+        or _warn_of_normalization(recipe, stored, predictions)
     ):
-        _warn_of_chance(stored.labels, guesses)
+        _warn_of_chance(stored.labels, predictions)
     return summary
 
 
@@ -81,38 +84,40 @@ def refuse_permuted_labels(jobs: Iterable[Job], cache: ExperimentCache, device: 
         is_remote = any(samples.is_remote for samples in experiment.data.packed.values())
         if experiment.class_map.is_assumed and not is_remote and id(experiment) not in tried:
             tried.add(id(experiment))
-            labels, guesses = _trial(job.recipe(experiment, choose_device(device)), experiment)
-            _look_permuted(labels, guesses, experiment)
+            labels, predictions = _cached_labels_and_predictions(
+                job.recipe(experiment, choose_device(device)), experiment
+            )
+            _check_for_permuted_labels(labels, predictions, experiment)
 
 
-def _trial(recipe: Recipe, experiment: Experiment) -> Array:
-    """Return a row of labels and a row of the source's guesses. They are cached on disk."""
+def _cached_labels_and_predictions(recipe: Recipe, experiment: Experiment) -> Array:
+    """Return two rows: a sample's labels, and the source's predictions. They are cached on disk."""
 
     def measure() -> Array:
         segment = next(plan.segments(experiment.data, 0))
-        sample = _stored(experiment, segment) or _streamed(experiment, 0)
+        sample = _sample_from_shards(experiment, segment) or _sample_from_stream(experiment, 0)
         if not (sample.labels >= 0).any():
             return np.zeros((2, 0), int)
         return np.stack([sample.labels, _classify(recipe, sample.images)])
 
     model = experiment.model.digest, experiment.model.identity
-    with suppress(InputError):  # the run reports a bad sample, with more about where it is
+    with suppress(InputError):  # The run reports a bad image, and says where it is.
         return cached_array(
             "trials", (model, experiment.data.digest, experiment.class_map.digest), measure
         )
     return np.zeros((2, 0), int)
 
 
-def _look_permuted(labels: Array, guesses: Array, experiment: Experiment) -> bool:
-    """Return whether the labels look permuted, and stop if their order was only assumed."""
-    if not (moved := renumbering(labels, guesses)):
+def _check_for_permuted_labels(labels: Array, predictions: Array, experiment: Experiment) -> bool:
+    """Return whether the labels look permuted. Raise instead if their order was only assumed."""
+    if not (mistaken_for := renumbering(labels, predictions)):
         return False
     names = experiment.class_names
 
     def named(output: int) -> str:
         return f"{output} ({names[output]})" if names else str(output)
 
-    pairs = some([f"class {named(label)} for {named(to)}" for label, to in moved.items()], 4)
+    pairs = some([f"class {named(label)} for {named(to)}" for label, to in mistaken_for.items()], 4)
     if experiment.class_map.is_assumed:
         raise InputError(
             f"the labels look permuted: the source model takes {pairs}. Nothing says that the data "
@@ -137,7 +142,7 @@ def renumbering(labels: Array, predictions: Array) -> dict[int, int]:
     order = labels[usable].argsort(kind="stable")
     given, rows = np.unique(labels[usable][order], return_inverse=True)
     called, columns = np.unique(predictions[usable][order], return_inverse=True)
-    if len(given) * len(called) > 25_000_000:  # so many classes have too few samples each
+    if len(given) * len(called) > 25_000_000:  # So many classes have too few images each.
         return {}
     halves = np.zeros((2, len(given), len(called)), np.int32)
     np.add.at(halves, (np.arange(len(rows)) % 2, rows, columns), 1)
@@ -145,29 +150,35 @@ def renumbering(labels: Array, predictions: Array) -> dict[int, int]:
     fit, test = halves / sizes.clip(min=1)
     same = given[:, None] == called
     matched = zip(*linear_sum_assignment(fit + 0.1 * same, maximize=True), strict=True)
-    moved = {
+    mistaken_for = {
         int(given[row]): int(called[column])
         for row, column in matched
-        if sizes[1, row, 0] >= _MIN_SAMPLES
+        if sizes[1, row, 0] >= _MIN_HELD_OUT
         and test[row, column] >= 0.5
         and test[row, same[row]].sum() <= test[row, column] / 4
     }
-    # One class that is taken for another is an ordinary confusion, and so are a few of many.
-    chained = any(target in moved for target in moved.values())
-    swapped = any(moved.get(target) == label for label, target in moved.items())
-    shifted = len(moved) >= max(0.4 * len(given), 3 - chained)
+    # A model may confuse a few classes. Only a swap, or a shift of many, suggests a permutation.
+    chained = any(target in mistaken_for for target in mistaken_for.values())
+    swapped = any(mistaken_for.get(target) == label for label, target in mistaken_for.items())
+    shifted = len(mistaken_for) >= max(0.4 * len(given), 2 if chained else 3)
     if not (swapped or shifted):
         return {}
     held_out = labels[usable][order][1::2], predictions[usable][order][1::2]
     pairs = [
-        pair for pair in zip(*map(np.ndarray.tolist, held_out), strict=True) if pair[0] in moved
+        pair
+        for pair in zip(*map(np.ndarray.tolist, held_out), strict=True)
+        if pair[0] in mistaken_for
     ]
-    wins = sum(moved[label] == guess for label, guess in pairs)
-    losses = sum(label == guess for label, guess in pairs)
-    return moved if binomtest(wins, wins + losses, alternative="greater").pvalue < _LEVEL else {}
+    wins = sum(mistaken_for[label] == predicted for label, predicted in pairs)
+    losses = sum(label == predicted for label, predicted in pairs)
+    return (
+        mistaken_for
+        if binomtest(wins, wins + losses, alternative="greater").pvalue < _SIGNIFICANCE
+        else {}
+    )
 
 
-def _streamed(experiment: Experiment, seed: int) -> Sample:
+def _sample_from_stream(experiment: Experiment, seed: int) -> _Sample:
     """Load samples spread evenly over the first segments, or the first ones of remote shards."""
     data = experiment.data
     if any(samples.is_remote for samples in data.packed.values()):
@@ -181,13 +192,13 @@ def _streamed(experiment: Experiment, seed: int) -> Sample:
     return _load(experiment, [(each, each.picks(rows)) for each, rows in wanted if len(rows)])
 
 
-def _stored(experiment: Experiment, segment: Segment) -> Sample | None:
-    """Load images as the shards hold them, since a corruption is meant to raise the error.
+def _sample_from_shards(experiment: Experiment, segment: Segment) -> _Sample | None:
+    """Load labelled images without their corruptions, which are meant to raise the error.
 
-    Return None where the streamed sample will do.
+    Return None if a sample from the stream would serve as well.
     """
     data, rng = experiment.data, rng_for("check")
-    few_classes = (experiment.loader.classes or 0) <= _CLASSES
+    few_classes = (experiment.loader.classes or 0) <= _MAX_CLASSES
     remote = any(samples.is_remote for samples in data.packed.values())
     if remote:
         return None
@@ -198,7 +209,7 @@ def _stored(experiment: Experiment, segment: Segment) -> Sample | None:
     domains = list({id(data.samples[name]): name for name in labelled}.values())
     domains = domains[:: -(-len(domains) // SEGMENTS)]
     labels = np.unique(data.samples[domains[0]].labels)
-    kept, picks = rng.permutation(labels[labels >= 0])[:_CLASSES], []
+    kept, picks = rng.permutation(labels[labels >= 0])[:_MAX_CLASSES], []
     for name in domains:
         numbers = np.isin(data.samples[name].labels, kept).nonzero()[0]
         chosen = rng.permutation(numbers)[: SAMPLES // len(domains)].tolist()
@@ -207,10 +218,10 @@ def _stored(experiment: Experiment, segment: Segment) -> Sample | None:
     return sample if sample and (sample.labels >= 0).any() else None
 
 
-def _load(experiment: Experiment, orders: list[tuple[Segment, list[Pick]]]) -> Sample:
-    loader = replace(experiment.loader, skip_unreadable=True)  # the run reports those
-    parts = [loader.load(segment, picks) for segment, picks in orders]
-    return Sample(
+def _load(experiment: Experiment, requests: list[tuple[Segment, list[Pick]]]) -> _Sample:
+    loader = replace(experiment.loader, skip_unreadable=True)  # The run reports those.
+    parts = [loader.load(segment, picks) for segment, picks in requests]
+    return _Sample(
         np.concatenate([part.images for part in parts]),
         np.array([label for part in parts for label in part.labels], int),
         [pick.domain for part in parts for pick in part.picks],
@@ -221,16 +232,16 @@ def _classify(recipe: Recipe, images: Array) -> Array:
     with recipe.seeded("check"), torch.no_grad():
         model = recipe.classifier(images.shape[1:3])
         batches = torch.from_numpy(images).permute(0, 3, 1, 2).split(32)
-        guesses = [model(batch.to(recipe.device)).logits.argmax(1) for batch in batches]
-    return torch.cat(guesses).cpu().numpy()
+        predictions = [model(batch.to(recipe.device)).logits.argmax(1) for batch in batches]
+    return torch.cat(predictions).cpu().numpy()
 
 
-def _error(labels: Array, guesses: Array) -> float:
-    rows = pa.table({"label": pa.array(labels, mask=labels < 0), "prediction": guesses})
+def _error(labels: Array, predictions: Array) -> float:
+    rows = pa.table({"label": pa.array(labels, mask=labels < 0), "prediction": predictions})
     return float(np.mean(is_wrong(rows).drop_null().to_pylist() or [0]))
 
 
-def _warn_of_constant_images(sample: Sample) -> None:
+def _warn_of_constant_images(sample: _Sample) -> None:
     pixels = sample.images.reshape(len(sample.images), -1, 3)
     ranges = (pixels.max(1) - pixels.min(1)).max(1, initial=0)
     flat = Counter(name for name, span in zip(sample.domains, ranges, strict=True) if span < 20)
@@ -241,10 +252,11 @@ def _warn_of_constant_images(sample: Sample) -> None:
         )
 
 
-def _warn_of_normalization(recipe: Recipe, sample: Sample, guesses: Array) -> bool:
+def _warn_of_normalization(recipe: Recipe, sample: _Sample, predictions: Array) -> bool:
+    """Warn if another usual normalisation gives a much lower error, and return whether one did."""
     chosen = (sample.labels >= 0).nonzero()[0]
-    chosen = chosen[:: -(-len(chosen) // _RETRIED)]
-    usual, declared = _error(sample.labels[chosen], guesses[chosen]), recipe.model.preprocessing
+    chosen = chosen[:: -(-len(chosen) // _IMAGES_PER_NORMALIZATION)]
+    usual, declared = _error(sample.labels[chosen], predictions[chosen]), recipe.model.preprocessing
     errors = {}
     for name, (mean, std) in _OTHER_NORMALIZATIONS.items() if usual > 0.15 else ():
         if not np.allclose([mean, std], [declared.mean, declared.std]):
@@ -261,10 +273,10 @@ def _warn_of_normalization(recipe: Recipe, sample: Sample, guesses: Array) -> bo
     return True
 
 
-def _warn_of_chance(labels: Array, guesses: Array) -> None:
-    """Chance is what these same guesses would score if they were shuffled."""
-    labels, guesses = labels[labels >= 0], guesses[labels >= 0]
-    chance, error = float((labels[:, None] != guesses).mean()), _error(labels, guesses)
+def _warn_of_chance(labels: Array, predictions: Array) -> None:
+    """Warn if the error is near what the same predictions would score in a random order."""
+    labels, predictions = labels[labels >= 0], predictions[labels >= 0]
+    chance, error = float((labels[:, None] != predictions).mean()), _error(labels, predictions)
     if len(labels) >= 20 and len(np.unique(labels)) > 1 and error > 0.93 * chance:
         log.warning(
             f"the source's error of {error:.0%} is near chance ({chance:.0%}). Unless the shift "

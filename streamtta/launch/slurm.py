@@ -1,4 +1,4 @@
-"""`--cluster slurm`: submit the runs as job arrays, through submitit."""
+"""This module implements `--cluster slurm`: it submits the runs as job arrays, through submitit."""
 
 import logging
 import os
@@ -26,16 +26,16 @@ _USUAL_ARRAY_SIZE = 1001
 
 @dataclass(frozen=True)
 class Slurm:
-    """What each run asks of a cluster, for `run(cluster=...)`.
+    """These are the resources that each run asks of a cluster, for `run(cluster=...)`.
 
     A run that is pre-empted or reaches its time limit saves, and is queued again.
 
     Args:
-        partition: By default the cluster's own.
-        gpus: 0 or 1. By default it is 1 if the device is `cuda`, and else 0.
-        cpus: Cores.
+        partition: The partition. By default Slurm chooses.
+        gpus: The number of GPUs, 0 or 1. By default it is 1 if the device is `cuda`.
+        cpus: The number of cores.
         minutes: The time limit.
-        memory_gb: By default the cluster's own.
+        memory_gb: The memory in gigabytes. By default Slurm chooses.
         account: The account to charge.
 
     >>> streamtta.Slurm(partition="gpu", gpus=1, cpus=8).minutes
@@ -51,27 +51,30 @@ class Slurm:
 
 
 class _Requeueable:
+    """submitit calls this on a node to do one run."""
+
     def __call__(self, job: Job) -> Failure | None:
         try:
             return execute(replace(job, threads=usable_cores()))
         except SystemExit as stop:
             if stop.code == 128 + signal.SIGTERM:
-                _requeue_if_only_warned()
+                _requeue_if_preempted()
             raise
 
     def checkpoint(self, job: Job) -> Any:
-        """submitit asks what to queue next. The same, since a run resumes by itself."""
+        """Tell submitit to queue the same job again, since a run resumes by itself."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self, job)
 
 
-def _requeue_if_only_warned() -> None:
-    """Slurm does not queue a job again that left by itself, in the grace time of a pre-emption.
+def _requeue_if_preempted() -> None:
+    """Queue the job again if its SIGTERM was the warning of a pre-emption.
 
-    `scancel` sends SIGTERM too, but by then the job no longer counts as running.
+    Slurm does not requeue a job that exits by itself during the grace time. `scancel` also sends
+    SIGTERM, but by then the job no longer counts as running.
     """
-    # The last task's own id is also that of the whole array.
+    # The id names the task too, since the last task's plain id stands for the whole array.
     parts = [os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
     job_id = "_".join(parts) if all(parts) else os.environ["SLURM_JOB_ID"]
     command = ["squeue", "--noheader", "--jobs", job_id, "--format", "%T"]
@@ -124,7 +127,7 @@ def _run_array(
         while _is_queued(array):
             time.sleep(pause := min(pause * 1.1, _POLL_SECONDS))
     except (KeyboardInterrupt, SystemExit):
-        subprocess.run(["scancel", array], check=False)  # each run saves before it stops
+        subprocess.run(["scancel", array], check=False)  # Each run saves before it stops.
         raise
     # The run folders tell what happened: sacct is often off, and a requeue muddles exit codes.
     for job, handle in zip(jobs, submitted, strict=True):
@@ -172,6 +175,6 @@ def _is_queued(array: str) -> bool:
     asked = subprocess.run(
         ["squeue", "--noheader", "--jobs", array], capture_output=True, text=True, check=False
     )
-    if asked.returncode:  # a busy controller is no reason to stop waiting
+    if asked.returncode:  # A busy controller is no reason to stop waiting.
         return "Invalid job id" not in asked.stderr
     return bool(asked.stdout.strip())

@@ -1,4 +1,6 @@
-"""This module recognises figures that were saved before streamtta put its name in them."""
+"""This module upgrades manifests, checkpoints, draws and written scenarios, and recognises old
+figures.
+"""
 
 import hashlib
 import json
@@ -11,21 +13,7 @@ import numpy as np
 
 from streamtta.migrate.methods import upgrade_options
 
-# MERGED manifests.py: This module upgrades the content of `streamtta.json`, the manifest beside packed shards.
-
-
-def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Return the manifest in today's format. Each format added keys to the one before it."""
-    if manifest["format"] not in (1, 2, 3):
-        return manifest
-    absent: dict[str, Any] = {"unlabelled": {}, "pixel_range": None, "log": False, "settled": None}
-    return absent | manifest | {"format": 4}
-
-
-# MERGED checkpoints.py: This module upgrades the content of a model's checkpoint.
-
-
-_LATER_KEYS: dict[str, Any] = {
+_OPTIONAL_CHECKPOINT_KEYS: dict[str, Any] = {
     "arguments": {},
     "config": None,
     "features": None,
@@ -35,30 +23,53 @@ _LATER_KEYS: dict[str, Any] = {
 }
 _INCEPTIONS = ("googlenet", "torchvision/googlenet", "torchvision/inception_v3")
 
+StoredRuns = Callable[[], list[tuple[Path, np.ndarray, str]]]
+"""This function returns the folder, the predictions and today's signature of each finished run."""
+
+_STRESS_CONDITION = (
+    "(the stream as given|no shift|N domains mixed|domains of (N samples|one sample)|batches of N"
+    "|a horizon of N samples|a burst of N (black|noise) frames|(unshifted )?classes in runs of N"
+    "|a long tail of N to 1)"
+).replace("N", r"[\d,]+")
+_FIRST_LINES = {
+    "stress": rf"# (With|.+ loses to the source with) {_STRESS_CONDITION}\.( Give `run` .+)?",
+    "tune": r"# Tuned by \S+\. To grade it on another stream, add --set stream=FILE to `run`\.",
+}
+
+# Such figures have our default sizes. A PNG has 160 dpi, or 6,299 dots a metre, and
+# is 1,520 px wide, or 1,064 px for a stress test. A PDF is 3.3 inches wide, and an SVG 9.5 inches.
+_UNMARKED_FIGURE = re.compile(
+    rb"\x89PNG.{8}IHDR\0\0(\x05\xf0|\x04\x28).{,40}Software\0Matplotlib.{,80}pHYs\0\0\x18\x9b"
+    rb"|%PDF.*?/MediaBox \[ 0 0 237\.6 .*/Creator \(Matplotlib"
+    rb'|<\?xml.{,300}<svg [^>]*width="684pt".{,800}Matplotlib',
+    re.DOTALL,
+)
+
+
+def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Return a `streamtta.json` in today's format. Each format added keys to the one before it."""
+    if manifest["format"] not in (1, 2, 3):
+        return manifest
+    absent: dict[str, Any] = {"unlabelled": {}, "pixel_range": None, "log": False, "settled": None}
+    return absent | manifest | {"format": 4}
+
 
 def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's content in today's format."""
     if content["streamtta_format"] in (1, 2):
-        content = _from_format_2(content)
+        content = _checkpoint_from_format_2(content)
     return content
 
 
-def _from_format_2(content: dict[str, Any]) -> dict[str, Any]:
+def _checkpoint_from_format_2(content: dict[str, Any]) -> dict[str, Any]:
     """Format 2 left out the keys that were empty, and format 1 is format 2 with none of them."""
-    content = _LATER_KEYS | content | {"streamtta_format": 3}
+    content = _OPTIONAL_CHECKPOINT_KEYS | content | {"streamtta_format": 3}
     # Unless it was set, `transform_input` was off. The exception is the first release's `train`,
     # which always added a bottleneck, and whose choice is not known.
     is_inception = str(content["arch"]).partition(".")[0] in _INCEPTIONS
     if is_inception and "fc.weight_v" not in content["state_dict"]:
         content["arguments"] = {"transform_input": False} | content["arguments"]
     return content
-
-
-# MERGED draws.py: This module upgrades the record of a draw, `draw-<name>.parquet`.
-
-
-StoredRuns = Callable[[], list[tuple[Path, np.ndarray, str]]]
-"""It gives the folder, the predictions and today's signature of each finished run."""
 
 
 def upgrade_draw(about: dict[str, Any], runs: StoredRuns) -> dict[str, Any]:
@@ -84,25 +95,12 @@ def _format_1_signatures(folder: Path, predictions: np.ndarray) -> Iterator[str]
         yield f"{record['learner']}, seed {record['seed']}, {digest.hexdigest()[:16]}"
 
 
-# MERGED scenarios.py: This module upgrades the scenarios that `stress` and `tune` wrote in format 1.
-#
-# Format 1 has no mark of its own, so it is known by the exact comment on its first line. Later
-# formats start with another line. A scenario that a person wrote is never changed.
-
-
-_CONDITION = (
-    "(the stream as given|no shift|N domains mixed|domains of (N samples|one sample)|batches of N"
-    "|a horizon of N samples|a burst of N (black|noise) frames|(unshifted )?classes in runs of N"
-    "|a long tail of N to 1)"
-).replace("N", r"[\d,]+")
-_FIRST_LINES = {
-    "stress": rf"# (With|.+ loses to the source with) {_CONDITION}\.( Give `run` .+)?",
-    "tune": r"# Tuned by \S+\. To grade it on another stream, add --set stream=FILE to `run`\.",
-}
-
-
 def format_1_writer(text: str) -> str | None:
-    """Return the command that wrote this text in format 1, if one did."""
+    """Return `stress` or `tune` if that command wrote this scenario in format 1, and else None.
+
+    Format 1 has no mark of its own, so it is recognised by the exact comment on its first line. A
+    scenario that a person wrote is never changed.
+    """
     line = text.partition("\n")[0]
     return next((name for name, first in _FIRST_LINES.items() if re.fullmatch(first, line)), None)
 
@@ -129,15 +127,6 @@ def _upgrade_learner(entry: Any) -> Any:
     return entry
 
 
-# Matplotlib wrote them at streamtta's default sizes. A PNG has 160 dpi, or 6,299 dots a metre, and
-# is 1,520 px wide, or 1,064 px for a stress test. A PDF is 3.3 inches wide, and an SVG 9.5 inches.
-_UNMARKED = re.compile(
-    rb"\x89PNG.{8}IHDR\0\0(\x05\xf0|\x04\x28).{,40}Software\0Matplotlib.{,80}pHYs\0\0\x18\x9b"
-    rb"|%PDF.*?/MediaBox \[ 0 0 237\.6 .*/Creator \(Matplotlib"
-    rb'|<\?xml.{,300}<svg [^>]*width="684pt".{,800}Matplotlib',
-    re.DOTALL,
-)
-
-
 def is_unmarked_figure(content: bytes) -> bool:
-    return _UNMARKED.match(content) is not None
+    """Return whether this is a figure from a release that did not yet put its name in them."""
+    return _UNMARKED_FIGURE.match(content) is not None

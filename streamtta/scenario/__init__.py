@@ -1,1 +1,1 @@
-"""From YAML to validated, frozen settings. Dicts stop here."""
+"""This package turns a scenario's YAML into validated, frozen settings."""

@@ -1,4 +1,4 @@
-"""`init`: a bundled scenario as files of one's own."""
+"""`init` copies a bundled scenario, so that the user can edit it."""
 
 import re
 import textwrap
@@ -25,7 +25,7 @@ def init(name: str = "quickstart", out: PathLike = ".") -> list[Path]:
     scenario, stream = Path(out, f"{name}.yaml"), Path(out, f"{name}-stream.yaml")
     texts = {scenario: ""}
 
-    def localised(line: re.Match[str]) -> str:
+    def replace_include(line: re.Match[str]) -> str:
         included = (source.parent / line[2]).read_text(encoding="utf-8")
         if line[1] != "stream":
             return f"{line[1]}:\n" + textwrap.indent(included.rstrip(), "  ")
@@ -34,7 +34,7 @@ def init(name: str = "quickstart", out: PathLike = ".") -> list[Path]:
 
     original = source.read_text(encoding="utf-8")
     includes = rf"^({'|'.join(INCLUDABLE)}): (\S+\.yaml)$"
-    texts[scenario] = re.sub(includes, localised, original, flags=re.M)
+    texts[scenario] = re.sub(includes, replace_include, original, flags=re.M)
     for path, text in texts.items():
         check_output(path, holds(rb"\A%b\Z" % re.escape(text.encode())))
     for path, text in texts.items():

@@ -16,12 +16,12 @@ from streamtta.errors import InputError, some, unknown
 from streamtta.scenario.document import (
     Document,
     ScenarioLike,
-    expand_templates,
     learner_name,
     read_document,
     split_key,
 )
 from streamtta.scenario.schema import LearnerEntry, Rules, Scenario
+from streamtta.scenario.templates import expand_templates
 from streamtta.scenario.tree import Node, located
 from streamtta.settings import Name, OneOrMore
 from streamtta.shards.urls import public
@@ -29,34 +29,36 @@ from streamtta.shards.urls import public
 MAX_POINTS = 10_000
 
 _CASE_KEYS = ("cases", "case")
-_SETTABLE = ("stream", "model")
+_SET_BY_CASES = ("stream", "model")
 
 Case = dict[str, Node]
-"""Values by their dotted keys."""
+"""A case gives values by their dotted keys."""
 
 
 @dataclass(frozen=True)
 class Point:
+    """A point is the scenario with one case and one value for each swept setting."""
+
     scenario: Scenario
     swept: dict[str, str]
-    """The sweep's settings here, as they were written, but without the secrets of URLs."""
+    """These are the swept values as they were written, but without the secrets of URLs."""
     tree: Node
-    """For telling later errors with their file and line."""
+    """Later errors find their file and line in this tree."""
     case: str | None = None
 
     def swept_for(self, learner: LearnerEntry) -> dict[str, str]:
-        """With the case, and without the settings that cannot reach this learner."""
+        """Return the case, and those swept settings that affect this learner."""
         labels = [entry.label for entry in self.scenario.learners]
         own = (learner.label, str(labels.index(learner.label)))
         overridden = learner.model_fields_set & set(Rules.model_fields)
 
-        def reaches(key: str) -> bool:
+        def affects_learner(key: str) -> bool:
             head, _, rest = key.partition(".")
             return (
                 split_key(rest, labels)[0] in own if head == "learners" else head not in overridden
             )
 
-        swept = {key: value for key, value in self.swept.items() if reaches(key)}
+        swept = {key: value for key, value in self.swept.items() if affects_learner(key)}
         return {"case": self.case, **swept} if self.case else swept
 
     def label_for(self, learner: LearnerEntry) -> str:
@@ -72,8 +74,8 @@ def load_points(scenario: ScenarioLike, overrides: Mapping[str, Any] | None = No
     cases = _read_cases(scenario, overrides)
     points = []
     for case, document in cases.items():
-        axes = _axes(document.tree.child("sweep"))
-        for key in overrides:  # asking for one value means just that one
+        axes = _swept_values(document.tree.child("sweep"))
+        for key in overrides:  # An override replaces the sweep of its setting.
             axes.pop(key, None)
         texts = {key: _distinct_texts(values) for key, values in axes.items()}
         for chosen in _combinations(axes, document.tree, MAX_POINTS // len(cases)):
@@ -84,7 +86,7 @@ def load_points(scenario: ScenarioLike, overrides: Mapping[str, Any] | None = No
 
 
 def _refuse_ignored_rules(scenario: Scenario, overrides: Mapping[str, Any]) -> None:
-    """`tune` gives each learner its own value of a swept rule, which would hide the override."""
+    """Refuse to override a rule that `tune` set for a learner, since that would have no effect."""
     for learner, rule in product(scenario.learners, Rules.model_fields):
         chose_it = learner.tuned and rule in learner.tuned.chose
         if chose_it and rule in overrides and getattr(learner, rule) != getattr(scenario, rule):
@@ -105,8 +107,8 @@ def _point(
     return Point(settings, swept, resolved, case)
 
 
-def _axes(sweep: Node | None, prefix: str = "") -> dict[str, list[Node]]:
-    """Keys may be dotted, nested or both."""
+def _swept_values(sweep: Node | None, prefix: str = "") -> dict[str, list[Node]]:
+    """Return each swept setting's values by its dotted key. Keys may be dotted, nested or both."""
     if sweep is None or sweep.value is None:
         return {}
     if isinstance(sweep.value, list) and sweep.value and prefix:
@@ -118,12 +120,16 @@ def _axes(sweep: Node | None, prefix: str = "") -> dict[str, list[Node]]:
     return {
         key: values
         for name, child in sweep.value.items()
-        for key, values in _axes(child, f"{prefix}{name}.").items()
+        for key, values in _swept_values(child, f"{prefix}{name}.").items()
     }
 
 
 def _combinations(axes: dict[str, list[Node]], tree: Node, limit: int) -> Iterator[dict[str, Node]]:
-    """No learner sees another's settings, so their grids go side by side instead of crossing."""
+    """Yield the sweep's combinations of values.
+
+    One learner's options do not affect another, so different learners' grids advance together. Only
+    the shared settings are crossed with them.
+    """
     listed = tree.child("learners")
     names = (
         list(map(learner_name, listed.value)) if listed and isinstance(listed.value, list) else []
@@ -131,17 +137,17 @@ def _combinations(axes: dict[str, list[Node]], tree: Node, limit: int) -> Iterat
     grids: dict[str, dict[str, list[Node]]] = {"": {}}
     for key, values in axes.items():
         owner = split_key(key.partition(".")[2], names)[0] if key.startswith("learners.") else ""
-        grids.setdefault(str(names.index(owner)) if owner and owner in names else owner, {})[
-            key
-        ] = values
+        if owner and owner in names:  # A learner may be named or numbered.
+            owner = str(names.index(owner))
+        grids.setdefault(owner, {})[key] = values
     shared, *sizes = (math.prod(map(len, grid.values())) for grid in grids.values())
     if shared * max(sizes, default=1) > limit:
         raise (tree.child("sweep") or tree).error(f"a sweep has at most {MAX_POINTS:,} points")
-    everyones, *own = (
+    shared_points, *own = (
         [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
         for grid in grids.values()
     )
-    for number, common in product(range(max(sizes, default=1)), everyones):
+    for number, common in product(range(max(sizes, default=1)), shared_points):
         chosen = ChainMap(common, *(grid[number % len(grid)] for grid in own))
         yield {key: chosen[key] for key in axes}
 
@@ -195,13 +201,13 @@ def _defined_cases(scenario: Node) -> dict[str, Case]:
 
 
 def _flattened(case: Node) -> Case:
-    """`model: {checkpoint: x}` is `model.checkpoint: x`, and keeps the model's other settings."""
+    """Turn `model: {checkpoint: x}` into `model.checkpoint: x`, which keeps the other keys."""
     assert isinstance(case.value, dict)
     values: Case = {}
     for key, node in case.value.items():
-        if key.partition(".")[0] not in _SETTABLE:
+        if key.partition(".")[0] not in _SET_BY_CASES:
             raise node.error(f"a case sets only keys of `stream` and `model`, and not {key!r}")
-        if key in _SETTABLE and isinstance(node.value, dict):
+        if key in _SET_BY_CASES and isinstance(node.value, dict):
             values |= {f"{key}.{inner}": value for inner, value in node.value.items()}
         else:
             values[key] = node
@@ -220,7 +226,7 @@ def _chosen_cases(cases: dict[str, Case], scenario: Node) -> dict[str, Case]:
 
 
 def _refuse_one_value_for_all(cases: dict[str, Case], overrides: Mapping[str, Any]) -> None:
-    """One checkpoint in every case would give figures under the names of the others."""
+    """Refuse to override what the cases set, since every case would then play the same thing."""
     for key in overrides:
         if any(f"{own}.".startswith(f"{key}.") for case in cases.values() for own in case):
             raise InputError(

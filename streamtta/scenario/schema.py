@@ -1,4 +1,4 @@
-"""A scenario's settings. docs/scenarios.md describes them."""
+"""These classes define a scenario's settings. Their docstrings make up docs/options.md."""
 
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
@@ -18,55 +18,11 @@ from streamtta.models.config import Model
 from streamtta.settings import OPTION_NAMES, Name, OneOrMore, Settings, listed, mistake
 from streamtta.stream.definition import Stream
 
-# MERGED published.py: A scenario's `published` key: a paper's table, which `report` prints besi ...
-
-
 Percent = Annotated[float, Field(ge=0, le=100)]
-
-
-class Published(Settings):
-    """It changes no result, so it is no part of a run's identity."""
-
-    title: str
-    """Where the figures stand."""
-    metric: Literal["accuracy", "error", "class accuracy"] = "accuracy"
-    columns: OneOrMore[str]
-    """Each is a domain, a case, or `CASE/DOMAIN`. For `class accuracy`, classes replace domains."""
-    rows: dict[Name, OneOrMore[Percent]]
-    """By the learner's name: a figure for each column and then their mean, or the mean alone."""
-
-    @model_validator(mode="after")
-    def _rows_fit(self) -> Self:
-        for learner, figures in self.rows.items():
-            if len(figures) not in (1, len(self.columns) + 1):
-                problem = f"give {len(self.columns)} figures and their mean, or the mean alone"
-                raise mistake(problem, "rows", learner)
-        return self
-
-
-# MERGED tuned.py: A learner's `tuned` key: how its settings were chosen. `tune` writes it, and  ...
-
-
-class Tuned(Settings):
-    """It changes no result, so it is no part of a run's identity."""
-
-    by: Name
-    """The criterion: `labels`, or one that needs none."""
-    chose: dict[str, str] = Field(default_factory=dict)
-    """The swept settings, with the values that won."""
-    points: PositiveInt | None = None
-    """How many points of the sweep were tried."""
-    stream: str | None = None
-    """The hash of the tuning stream's definition and data."""
-    shards: tuple[str, ...] = ()
-    """Where the tuning stream's images lay."""
-    keys: str = ""
-    """Checksums of some of their keys, by which a report tells whether it grades the same ones."""
-
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
-_FIRST_KEYS = {
+_RESERVED_KEYS = {
     "method",
     "name",
     "source_data",
@@ -78,34 +34,52 @@ _FIRST_KEYS = {
     "budget",
     "guard",
 }
-_OWN = "own "
+"""These keys of a learner's entry always belong to the engine, even if a plugin has such an option.
+"""
+_OPTION_PREFIX = "own "
+"""This prefix hides a plugin's option from the engine's key of the same name."""
 
 
 class Guard(Settings):
+    """The guard resets a learner whose predictions collapse onto a few classes."""
+
     diversity: Annotated[float, Field(gt=0, lt=1)] = 0.75
-    """An alarm sounds below this share of the unadapted learner's effective number of classes."""
+    """An alarm sounds when the effective number of predicted classes falls below this share of the
+    unadapted learner's.
+    """
     window: PositiveInt = 1000
-    """About how many recent samples that is judged on."""
+    """The guard judges by about this many recent samples."""
 
 
 class Rules(Settings):
-    """How the engine treats a learner. Set for the scenario, and overridden for a learner."""
+    """Rules say how the engine treats a learner. A learner's entry may override the scenario's."""
 
     batch_size: PositiveInt = 64
+    """The learner gets this many images in each step."""
     score: Literal["before", "after", "frozen"] = "before"
-    """`frozen` grades a second pass over each segment, after learning from all of it."""
+    """A batch is graded `before` or `after` the learner adapts to it. With `frozen`, the learner
+    adapts to a whole segment, and is then graded on a second pass.
+    """
     epochs: NonNegativeInt = 0
-    """Offline passes over each segment, each with a frozen score. 0 is online."""
+    """The learner makes this many offline passes over each segment, and is graded frozen after
+    each. With 0 it learns online.
+    """
     reset: Literal["never", "segment"] = "never"
+    """With `segment`, the learner is reset at the start of each segment."""
     reset_every: PositiveInt | None = None
-    """In steps."""
+    """The learner is reset after this many steps."""
     budget: Annotated[float, Field(ge=1)] | Literal["measured"] | None = None
-    """k: a step costs this many frozen passes, so the learner adapts on one batch in k."""
+    """A budget of k says that a step costs k frozen passes, so the learner adapts to one batch in
+    k. With `measured`, each step is timed.
+    """
     guard: Guard | bool = False
+    """The guard resets the learner when its predictions collapse."""
     gather: Annotated[int, Field(gt=0, le=65536)] | None = None
-    """Answer each batch at once, however small, and learn whenever so many samples have come."""
+    """The learner answers each batch at once, however small, and adapts whenever this many samples
+    have arrived.
+    """
     full_batches: bool = False
-    """Let batches run across the ends of segments, so that no short batch betrays one."""
+    """Batches run across the ends of segments, so that no short batch gives a boundary away."""
 
     @property
     def may_reset(self) -> bool:
@@ -113,6 +87,7 @@ class Rules(Settings):
 
     @property
     def contradiction(self) -> str | None:
+        """Describe two rules that cannot be combined, or return None if there are none."""
         if self.epochs and (self.reset_every or self.budget or self.guard):
             return "offline `epochs` do not go with `reset_every`, `budget` or `guard`"
         if self.gather and self.score != "before":
@@ -126,28 +101,58 @@ class Rules(Settings):
 
 
 class Arithmetic(Settings):
+    """These settings decide how torch computes."""
+
     precision: Literal["fp32", "tf32", "bf16"] = "fp32"
-    """Of the network's passes. `tf32` differs from `fp32` only on a CUDA GPU."""
+    """The network's passes use this precision. `tf32` differs from `fp32` only on a CUDA GPU."""
     compile: bool = False
+    """The networks are compiled with `torch.compile`."""
     deterministic: bool = False
-    """Whether torch may use only algorithms that give the same bits every time."""
+    """Torch may use only algorithms that give the same bits every time."""
 
     @property
     def arithmetic(self) -> "Arithmetic":
-        """These settings alone, out of a larger group."""
+        """Return these settings alone, without the rest of a scenario."""
         return Arithmetic(**{key: getattr(self, key) for key in Arithmetic.model_fields})
 
 
+class Tuned(Settings):
+    """`tune` writes this into a learner's entry to say how its settings were chosen.
+
+    It changes no result, so it is no part of a run's identity.
+    """
+
+    by: Name
+    """The settings were chosen by this criterion, which is `labels` or one that needs none."""
+    chose: dict[str, str] = Field(default_factory=dict)
+    """These are the swept settings, with the values that won."""
+    points: PositiveInt | None = None
+    """This many points of the sweep were tried."""
+    stream: str | None = None
+    """This is the hash of the tuning stream's definition and data."""
+    shards: tuple[str, ...] = ()
+    """The tuning stream's images were in these places."""
+    keys: str = ""
+    """These are checksums of some of the tuning images' keys. A report uses them to tell whether it
+    grades the same images.
+    """
+
+
 class LearnerEntry(Rules):
-    """Any other key is one of the method's options."""
+    """An entry of `learners` names a method. Any further key is one of the method's options."""
 
     model_config = ConfigDict(extra="allow")
 
     method: str
+    """The learner runs this method, which is built in or comes from a plugin."""
     name: Name | None = None
+    """Tables and plots call the learner by this name. By default it is the method's."""
     source_data: bool = False
-    """Whether the learner may study the scenario's `source_data` before the stream."""
+    """The learner studies the scenario's `source_data` before the stream. If this is left out, it
+    does so where the method's authors do.
+    """
     tuned: Tuned | None = None
+    """`tune` notes here how it chose the settings."""
 
     @property
     def label(self) -> str:
@@ -155,19 +160,22 @@ class LearnerEntry(Rules):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {key.removeprefix(_OWN): value for key, value in (self.model_extra or {}).items()}
+        return {
+            key.removeprefix(_OPTION_PREFIX): value
+            for key, value in (self.model_extra or {}).items()
+        }
 
     @model_validator(mode="before")
     @classmethod
-    def _own_options_win(cls, data: Any) -> Any:
-        """A plugin's option keeps its name, though a later release has a key of that name."""
+    def _keep_plugin_options(cls, data: Any) -> Any:
+        """Give a key to the method if it has such an option, so that no new rule breaks it."""
         if not isinstance(data, dict) or not isinstance(data.get("method"), str):
             return data
-        own = OPTION_NAMES.get(data["method"], set()) & (cls.model_fields.keys() - _FIRST_KEYS)
-        return {_OWN * (key in own) + key: value for key, value in data.items()}
+        own = OPTION_NAMES.get(data["method"], set()) & (cls.model_fields.keys() - _RESERVED_KEYS)
+        return {_OPTION_PREFIX * (key in own) + key: value for key, value in data.items()}
 
     def rules_over(self, defaults: Rules) -> Rules:
-        """The rules that this entry sets, and the scenario's for the rest."""
+        """Return the rules that this entry sets, with `defaults` for the rest."""
         rules = {
             key: getattr(self if key in self.model_fields_set else defaults, key)
             for key in Rules.model_fields
@@ -180,39 +188,93 @@ class LearnerEntry(Rules):
 
 
 class Probes(Settings):
+    """A probe measures forgetting. It grades the learner on a domain, and does not let it learn."""
+
     domains: OneOrMore[str]
+    """These domains of the stream are probed."""
     every: Literal["segment", "end"] | PositiveInt = "segment"
-    """Or a number of steps. There is always a probe at the start and at the end."""
+    """A probe follows each `segment`, or this many steps. There is always one at the start and one
+    at the `end`.
+    """
     samples: PositiveInt | None = None
-    """Of each domain, the same ones every time."""
+    """A probe grades this many samples of each domain, the same ones every time. By default it
+    grades all.
+    """
 
 
 class SourceData(Settings):
+    """Some methods study images of the source domain before the stream starts."""
+
     domain: str
+    """The images come from this domain. Those that the run grades are left out."""
     samples: PositiveInt | None = None
+    """The learner gets this many images. By default it gets all."""
 
 
-def _name_is_short_for_method(entry: Any) -> Any:
+class Published(Settings):
+    """This is a paper's table, which `report` prints beside the runs' figures.
+
+    It changes no result, so it is no part of a run's identity.
+    """
+
+    title: str
+    """The title says where the figures were published."""
+    metric: Literal["accuracy", "error", "class accuracy"] = "accuracy"
+    """The figures are percentages of this metric."""
+    columns: OneOrMore[str]
+    """Each column is a domain, a case, or `CASE/DOMAIN`. For `class accuracy`, classes replace
+    domains.
+    """
+    rows: dict[Name, OneOrMore[Percent]]
+    """Each learner's row has a figure for each column and then their mean, or the mean alone."""
+
+    @model_validator(mode="after")
+    def _rows_fit(self) -> Self:
+        for learner, figures in self.rows.items():
+            if len(figures) not in (1, len(self.columns) + 1):
+                problem = f"give {len(self.columns)} figures and their mean, or the mean alone"
+                raise mistake(problem, "rows", learner)
+        return self
+
+
+def _expand_bare_name(entry: Any) -> Any:
     return {"method": entry} if isinstance(entry, str) else entry
 
 
 class Scenario(Rules, Arithmetic):
+    """A scenario says which learners face which stream, with which model and under which rules."""
+
     stream: Stream
+    """The stream is defined here, or in the YAML file that this names."""
     model: Model = Model()
-    learners: OneOrMore[Annotated[LearnerEntry, BeforeValidator(_name_is_short_for_method)]]
+    """Every learner starts from this source model."""
+    learners: OneOrMore[Annotated[LearnerEntry, BeforeValidator(_expand_bare_name)]]
+    """Each learner is a method's name or a full entry. The list may also be a YAML file."""
     seeds: OneOrMore[Seed] = (0,)
+    """Each learner runs once with each seed. A seed fixes the stream's order and the learner's
+    random draws.
+    """
     probes: Probes | None = None
+    """Probes grade the learner on other domains during the stream."""
     source_data: SourceData | None = None
+    """Learners that use source images get these."""
     record: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
-    """`logits`, `features` and learners' outputs, to store for each sample."""
+    """These outputs are stored for each sample: `logits`, `features`, or one of the learner's own.
+    """
     published: Published | None = None
+    """`report` prints this published table beside the runs' figures."""
     save_model: bool = False
+    """Each run exports its final model as `model.pt`, if a frozen model can answer as the learner
+    does.
+    """
     skip_unreadable: bool = False
+    """An image that cannot be read is counted and left out. By default it stops the run."""
     checkpoint_seconds: NonNegativeFloat = 60
+    """A run saves its state this often, so that it can resume."""
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
-    """Of torch, for each run. The last bits of a result depend on their number."""
+    """Torch uses this many threads for each run. The last bits of a result depend on the number."""
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
-    """Threads that load images ahead of the learner. No result depends on their number."""
+    """This many processes load images. No result depends on the number."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -237,7 +299,7 @@ class Scenario(Rules, Arithmetic):
 
     @property
     def side_domains(self) -> dict[str, tuple[str, ...]]:
-        """The domains that are read beside the stream, by the key that names them."""
+        """Return the domains that are read beside the stream, under the key that names them."""
         return {
             "probes": self.probes.domains if self.probes else (),
             "source_data": (self.source_data.domain,) if self.source_data else (),

@@ -1,4 +1,4 @@
-"""YAML as a tree whose nodes know where they were written.
+"""This module reads YAML into a tree whose nodes know their file and line, for error messages.
 
 Scalars stay text until a setting gives them a type. So a domain can be called `no` or `007`, and
 `2e-4` is a number where one is expected.
@@ -22,20 +22,34 @@ from streamtta.shards.urls import public, redact
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 40
 MAX_NODES = 200_000
-"""After aliases and `each` are expanded."""
+"""This limit applies after aliases and `each` are expanded."""
 
 _PLAIN_TAGS = "tag:yaml.org,2002:"
 _PLAIN_KINDS = {"str", "int", "float", "bool", "null", "timestamp", "seq", "map", "merge", "value"}
+
+_MAX_SHOWN = 10
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "string": "text",
+    "path": "a path",
+    "tuple": "a list",
+    "model": "keys and values",
+    "dict": "keys and values",
+}
 
 
 @dataclass(frozen=True)
 class Node:
     value: "str | list[Node] | dict[str, Node] | None"
     where: str
+    """This names the node's origin in messages, such as `scenario.yaml:12`."""
     folder: Path
-    """Where a relative path in it starts."""
+    """A relative path in the node starts at this folder."""
 
     def plain(self) -> Any:
+        """Return the node's content as dictionaries, lists and text."""
         if isinstance(self.value, dict):
             return {key: child.plain() for key, child in self.value.items()}
         if isinstance(self.value, list):
@@ -50,7 +64,10 @@ class Node:
         return None
 
     def follow(self, keys: KeyPath) -> tuple["Node", KeyPath]:
-        """The deepest node on a path, and the keys that led there. Other keys are passed over."""
+        """Follow keys as far as they lead, skipping those that are absent.
+
+        Return the last node, and the keys that led to it.
+        """
         node, found = self, []
         for key in keys:
             if child := node.child(key):
@@ -87,7 +104,7 @@ def read_tree(path: Path, folder: Path) -> Node:
 
 
 def parse_tree(text: str, where: str, folder: Path) -> Node:
-    """`where` names the text's source, and ends in `{line}` if lines matter."""
+    """Parse YAML. `where` names its origin, and ends in `{line}` if messages should give lines."""
     builder = _Builder(where, folder)
     try:
         _refuse_deep_nesting(text, builder)
@@ -109,7 +126,7 @@ def parse_tree(text: str, where: str, folder: Path) -> Node:
 
 
 def _refuse_deep_nesting(text: str, builder: "_Builder") -> None:
-    """Ahead of the composer, which would recurse. The scanner, too, is slow on open brackets."""
+    """Refuse deep nesting before the YAML library recurses into it, which is slow or crashes."""
     depth = 0
     for event in yaml.YAML(typ="safe", pure=True).parse(text):
         depth += isinstance(event, yaml.CollectionStartEvent)
@@ -160,51 +177,35 @@ class _Builder:
         return own
 
 
-# MERGED messages.py: Errors in settings, told with the file and line that they were written on.
-
-
-_MAX_SHOWN = 10
-_EXPECTED = {
-    "int": "a whole number",
-    "float": "a number",
-    "bool": "true or false",
-    "string": "text",
-    "path": "a path",
-    "tuple": "a list",
-    "model": "keys and values",
-    "dict": "keys and values",
-}
-
-
 @contextmanager
 def located(tree: Node, *keys: str | int) -> Iterator[None]:
-    """Tell the errors raised inside as errors under these keys of the scenario."""
+    """Add the file, line and key to the errors raised inside. Their keys lie under `keys`."""
     try:
         yield
     except ValidationError as error:
-        raise InputError(_explain(tree, keys, error.errors())) from None
+        raise InputError(_describe_errors(tree, keys, error.errors())) from None
     except InputError as error:
         if not (at := (*keys, *error.at)):
             if (message := tree.without_secrets(str(error))) != str(error):
                 raise InputError(message) from None
             raise
-        raise InputError(_line(tree, at, str(error))) from None
+        raise InputError(_with_place(tree, at, str(error))) from None
 
 
-def _line(tree: Node, at: KeyPath, message: str) -> str:
+def _with_place(tree: Node, at: KeyPath, message: str) -> str:
     node, found = tree.follow(at)
     keys = ".".join(public(str(key)) for key in found)
     return ": ".join(filter(None, [node.where, keys, tree.without_secrets(message)]))
 
 
-def _explain(tree: Node, keys: KeyPath, errors: list[ErrorDetails]) -> str:
-    """A union fails once for each of its members, so errors are grouped by what they blame."""
+def _describe_errors(tree: Node, keys: KeyPath, errors: list[ErrorDetails]) -> str:
+    """Give one line for each setting at fault. Pydantic reports a union once for each member."""
     by_place: dict[KeyPath, list[ErrorDetails]] = {}
     for error in errors:
         at = (*keys, *error["loc"], *error.get("ctx", {}).get("keys", ()))
         by_place.setdefault(tree.follow(at)[1], []).append(error)
     lines = [
-        _line(tree, at, _message(group))
+        _with_place(tree, at, _message(group))
         for at, group in by_place.items()
         if not any(other[: len(at)] == at and other != at for other in by_place)
     ]
@@ -212,13 +213,16 @@ def _explain(tree: Node, keys: KeyPath, errors: list[ErrorDetails]) -> str:
 
 
 def _message(errors: list[ErrorDetails]) -> str:
+    """Word the errors of one setting as a single message."""
     if ours := [error["msg"] for error in errors if error["type"] == "mistake"]:
         return ours[0]
     if missing := [error["loc"][-1] for error in errors if error["type"] == "missing"]:
         names = [f"`{key}`" if isinstance(key, str) else "a value" for key in missing]
         return f"it lacks {' and '.join(dict.fromkeys(names))}"
     found = errors[0]["input"]
-    found = public(found) if isinstance(found, str) else found  # before it is cut short
+    found = (
+        public(found) if isinstance(found, str) else found
+    )  # A shortened URL could not be cleaned.
     shown = {list: "a list", dict: "keys and values", type(None): "nothing"}.get(type(found))
     expected = " or ".join(dict.fromkeys(map(_expected, errors)))
     return f"expected {expected}, but found {shown or repr(found)[:60]}"

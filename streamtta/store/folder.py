@@ -1,4 +1,6 @@
-"""An output folder as Arrow tables."""
+"""This module reads an output folder. `Run` is one run in it, and `Results` joins the finished
+ones.
+"""
 
 import json
 import logging
@@ -23,23 +25,33 @@ from streamtta.store.tables import SCHEMAS, is_wrong, open_table, parts_of
 
 log = logging.getLogger(__name__)
 
-
-# MERGED runs.py: A run's folder holds its record and its tables. This module finds and reads them.
+_COUNTS = pa.schema(
+    {
+        "segment": pa.int32(),
+        "domain": pa.string(),
+        "samples": pa.int64(),
+        "errors": pa.int64(),
+        "error_rate": pa.float64(),
+        "unlabelled": pa.int64(),
+    }
+)
 
 
 @dataclass(frozen=True)
 class Run:
+    """A run is one learner with one seed. Its folder holds its record and its tables."""
+
     folder: Path
     record: Record
 
     @property
     def finished(self) -> bool:
-        """Whether its tables are whole and current."""
+        """Return whether the run has ended, is not outdated, and still has all its rows."""
         return self.record.status == "finished" and not (self.record.outdated or self.damage)
 
     @cached_property
     def damage(self) -> str | None:
-        """What a run that finished has lost since."""
+        """Describe what a finished run has lost since, or return None if it has lost nothing."""
         if self.record.status != "finished":
             return None
         try:
@@ -48,6 +60,7 @@ class Run:
             return "one of its Parquet files is unreadable"
 
     def missing_rows(self, expected: dict[str, int]) -> str | None:
+        """Describe the first table that lacks its expected number of rows, if there is one."""
         found = {table: self.count_rows(table) for table in SCHEMAS}
         for table, wanted in expected.items():
             if found[table] != wanted:
@@ -58,7 +71,7 @@ class Run:
         return sum(_open_part(path).metadata.num_rows for path in parts_of(self.folder / table))
 
     def parts(self, table: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        """One part at a time. Of `columns`, those that the table lacks are left out."""
+        """Yield a table one part at a time. Any of `columns` that it lacks are left out."""
         for path in parts_of(self.folder / table):
             yield _open_part(path).read(columns)
 
@@ -69,14 +82,8 @@ class Run:
         return empty.select([name for name in empty.column_names if name in (columns or [name])])
 
 
-def _open_part(path: Path) -> pq.ParquetFile:
-    try:
-        return open_table(path)
-    except (pa.ArrowInvalid, OSError):
-        raise InputError(f"{path} is damaged; copy it again, or `run` with --redo") from None
-
-
 def read_run(folder: Path) -> Run | None:
+    """Return the run in a folder, or None if the folder has no record."""
     path = folder / "run.json"
     try:
         content = upgrade_record(json.loads(path.read_bytes()), folder)
@@ -99,21 +106,9 @@ def require_runs(out: Path) -> list[Run]:
     return runs
 
 
-_COUNTS = pa.schema(
-    {
-        "segment": pa.int32(),
-        "domain": pa.string(),
-        "samples": pa.int64(),
-        "errors": pa.int64(),
-        "error_rate": pa.float64(),
-        "unlabelled": pa.int64(),
-    }
-)
-
-
 @dataclass(frozen=True)
 class Results:
-    """The finished runs in a folder, as Arrow tables. `run` and `load_results` return it.
+    """`Results` gives a folder's finished runs as Arrow tables. `run` and `load_results` return it.
 
     Each table has the columns `learner` and `seed`, and one for each swept setting.
 
@@ -129,34 +124,37 @@ class Results:
     folder: Path
 
     def domains(self) -> pa.Table:
-        """Errors by segment and domain, as in `domains.parquet`."""
-        counts = self._joined(count_errors, _COUNTS)
+        """Return the errors by segment and domain, as in `domains.parquet`."""
+        counts = self._of_all_runs(count_errors, _COUNTS)
         return counts if pc.sum(counts["unlabelled"]).as_py() else counts.drop_columns("unlabelled")
 
     def predictions(self) -> pa.Table:
-        """A row for each sample of the stream."""
-        return self._joined(lambda run: run.table("predictions"), SCHEMAS["predictions"])
+        """Return a row for each sample of the stream."""
+        return self._of_all_runs(lambda run: run.table("predictions"), SCHEMAS["predictions"])
 
     def steps(self) -> pa.Table:
-        """A row for each batch, with the learner's diagnostics."""
-        return self._joined(lambda run: run.table("steps"), SCHEMAS["steps"])
+        """Return a row for each batch, with the learner's diagnostics."""
+        return self._of_all_runs(lambda run: run.table("steps"), SCHEMAS["steps"])
 
     def probes(self) -> pa.Table:
-        """A row for each sample of each probe and offline epoch."""
-        return self._joined(lambda run: run.table("probes"), SCHEMAS["probes"])
+        """Return a row for each sample of each probe and offline epoch."""
+        return self._of_all_runs(lambda run: run.table("probes"), SCHEMAS["probes"])
 
     def learned(self) -> pa.Table:
-        """A row for each sample that was learnt from and not graded, with what `record` kept."""
-        return self._joined(lambda run: run.table("learned"), SCHEMAS["learned"])
+        """Return a row for each sample that was learnt from and not graded, with its recorded
+        outputs.
+        """
+        return self._of_all_runs(lambda run: run.table("learned"), SCHEMAS["learned"])
 
-    def _joined(self, read: Callable[[Run], pa.Table], schema: pa.Schema) -> pa.Table:
+    def _of_all_runs(self, read: Callable[[Run], pa.Table], schema: pa.Schema) -> pa.Table:
+        """Join one table of all finished runs, with columns that tell the runs apart."""
         runs = [run for run in find_runs(self.folder) if run.finished]
         per_run = {
             "learner": pa.array(_names_that_keep_versions_apart(runs), pa.string()),
             "seed": pa.array([run.record.seed for run in runs], pa.int64()),
         }
         for key in dict.fromkeys(key for run in runs for key in run.record.sweep):
-            per_run[key] = _typed(
+            per_run[key] = _as_narrowest_type(
                 pa.array([run.record.sweep.get(key) for run in runs], pa.string())
             )
         if any(marks := [run.record.version_mark for run in runs]):
@@ -175,19 +173,6 @@ class Results:
         return pa.concat_tables([empty, *tables], promote_options="default")
 
 
-def _names_that_keep_versions_apart(runs: list[Run]) -> list[str]:
-    """Return each run's learner, with its version mark if that learner's seeds differ in it."""
-    marks: dict[str, set[str | None]] = defaultdict(set)
-    for run in runs:
-        marks[run.record.learner].add(run.record.version_mark)
-    return [
-        f"{record.learner} [{record.version_mark}]"
-        if record.version_mark and len(marks[record.learner]) > 1
-        else record.learner
-        for record in (run.record for run in runs)
-    ]
-
-
 def load_results(folder: PathLike) -> Results:
     """Open the finished runs in a folder, and warn of the others.
 
@@ -204,8 +189,28 @@ def load_results(folder: PathLike) -> Results:
     return Results(Path(folder))
 
 
+def _open_part(path: Path) -> pq.ParquetFile:
+    try:
+        return open_table(path)
+    except (pa.ArrowInvalid, OSError):
+        raise InputError(f"{path} is damaged; copy it again, or `run` with --redo") from None
+
+
+def _names_that_keep_versions_apart(runs: list[Run]) -> list[str]:
+    """Return each run's learner, with its version mark if that learner's seeds differ in it."""
+    marks: dict[str, set[str | None]] = defaultdict(set)
+    for run in runs:
+        marks[run.record.learner].add(run.record.version_mark)
+    return [
+        f"{record.learner} [{record.version_mark}]"
+        if record.version_mark and len(marks[record.learner]) > 1
+        else record.learner
+        for record in (run.record for run in runs)
+    ]
+
+
 def left_out(runs: list[Run]) -> list[str]:
-    """A sentence for each run that has no results to give."""
+    """Return a sentence for each run that is unfinished, outdated or damaged."""
     states = {"running": "is still running, or was killed", "stopped": "was stopped"}
     sentences = []
     for run in runs:
@@ -223,20 +228,20 @@ def left_out(runs: list[Run]) -> list[str]:
 
 
 def graded(run: Run, columns: list[str], table: str = "predictions") -> pa.Table:
-    """Some columns of the rows that have a label, and `wrong`."""
+    """Return some columns of the rows that have a label, with a further column `wrong`."""
     rows = run.table(table, list(dict.fromkeys([*columns, "label", "prediction"])))
     rows = rows.select(columns).append_column("wrong", is_wrong(rows))
     return rows.filter(pc.is_valid(rows["wrong"])) if rows["wrong"].null_count else rows
 
 
 def wrong_of(run: Run) -> NDArray[np.bool_]:
-    """For each sample that has a label, in stream order."""
+    """Return whether each labelled sample was classified wrongly, in the stream's order."""
     parts = run.parts("predictions", ["label", "prediction"])
     return np.concatenate([is_wrong(part).drop_null().to_numpy() for part in parts]).astype(bool)
 
 
 def count_errors(run: Run) -> pa.Table:
-    """A part at a time, so that memory does not grow with the stream."""
+    """Count a run's errors by segment and domain. It reads one part at a time, to save memory."""
     keys = ["segment", "domain"]
     counts = [
         part.append_column("wrong", is_wrong(part))
@@ -250,12 +255,13 @@ def count_errors(run: Run) -> pa.Table:
         .aggregate([("wrong_count", "sum"), ("wrong_sum", "sum"), ("count_all", "sum")])
     )
     samples, errors = total["wrong_count_sum"], total["wrong_sum_sum"].cast(pa.int64())
-    rate = pc.divide(errors.cast(pa.float64()), samples)  # null where no sample has a label
+    rate = pc.divide(errors.cast(pa.float64()), samples)  # It is null where no sample has a label.
     figures = [samples, errors.fill_null(0), rate, pc.subtract(total["count_all_sum"], samples)]
     return pa.table([total["segment"], total["domain"], *figures], schema=_COUNTS)
 
 
-def _typed(values: pa.Array) -> pa.Array:
+def _as_narrowest_type(values: pa.Array) -> pa.Array:
+    """Cast a swept setting's texts to integers, floats or booleans, if they all fit."""
     for kind in pa.int64(), pa.float64(), pa.bool_():
         try:
             return values.cast(kind)

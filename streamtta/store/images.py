@@ -1,4 +1,4 @@
-"""A run's images again, by replaying the plan of its stream."""
+"""This module gets a run's images back, by replaying the plan of its stream."""
 
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from streamtta.vision.preprocessing import Preprocessing
 
 
 class Images:
-    """As the learner got them: resized, and corrupted."""
+    """These are a run's images as its learner got them, resized and corrupted."""
 
     def __init__(self, run: Run) -> None:
         self._record = run.record
@@ -30,7 +30,7 @@ class Images:
             raise InputError(f"{where}, but the data there have changed")
 
     def at(self, positions: list[int]) -> list[NDArray[np.uint8]]:
-        """Each as (height, width, 3)."""
+        """Return the images at these positions of the stream, each as (height, width, 3)."""
         found: dict[int, NDArray[np.uint8]] = {}
         for segment in plan.segments(self._data, self._record.seed):
             if own := [at for at in positions if 0 <= at - segment.start < segment.size]:

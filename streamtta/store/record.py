@@ -1,4 +1,7 @@
-"""This module compares the records of two runs, to decide on resuming and on pooling seeds."""
+"""A run's record, `run.json`, says what ran and how far it came.
+
+Comparing two records decides whether a run can resume, and whether seeds can be pooled.
+"""
 
 import json
 from collections.abc import Collection, Iterator
@@ -12,9 +15,6 @@ from streamtta.migrate.records import ENGINE, VERSIONS
 from streamtta.scenario.schema import Probes, Rules, SourceData
 from streamtta.shards.samples import RangeEnd
 
-# MERGED record.py: The record of a run, which is stored as `run.json`. It says what ran, and how far it came.
-
-
 FORMAT = 2
 
 Status = Literal["running", "stopped", "failed", "finished"]
@@ -24,6 +24,14 @@ Behaviour = dict[str, int]
 
 A version rises when a release changes the results that the same settings give.
 """
+
+_HASHED = {
+    "stream": "the stream's data",
+    "weights": "the model's weights",
+    "probes": "the probes' data",
+    "source_data": "the source data",
+    "code": "the plugin's code",
+}
 
 
 def current_behaviour(*names: str) -> Behaviour:
@@ -36,7 +44,7 @@ def same_behaviour(one: Behaviour, other: Behaviour) -> bool:
 
 
 class RunSettings(Rules):
-    """These are all the settings that decide a run's results, with every default filled in."""
+    """A run's settings are all that decides its results, with every default filled in."""
 
     method: str
     options: dict[str, Any] = Field(default_factory=dict)
@@ -67,7 +75,7 @@ class Hashes(BaseModel):
 
 
 class EarlierPart(BaseModel):
-    """This describes steps that were made before a run resumed with another version or device."""
+    """These are the steps that a run made before it resumed with another version or device."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -80,7 +88,7 @@ class EarlierPart(BaseModel):
 
 
 class Record(BaseModel):
-    """This is the content of `run.json`. A run that was killed still says `running`."""
+    """A record is the content of `run.json`. A killed run's status stays `running`."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -157,15 +165,6 @@ class Record(BaseModel):
             file.write(self.model_dump_json(indent=1).encode() + b"\n")
 
 
-_HASHED = {
-    "stream": "the stream's data",
-    "weights": "the model's weights",
-    "probes": "the probes' data",
-    "source_data": "the source data",
-    "code": "the plugin's code",
-}
-
-
 def can_pool(one: Record, other: Record) -> bool:
     """Return whether two runs differ in nothing but their seed."""
     return (
@@ -223,6 +222,7 @@ def _chosen_options(old: Record, new: Record) -> tuple[dict[str, Any], dict[str,
 
 
 def _changes(key: str, before: Any, after: Any) -> Iterator[str]:
+    """Describe each value that differs between two nested settings."""
     if isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
         before, after = dict(enumerate(before)), dict(enumerate(after))
     if isinstance(before, dict) and isinstance(after, dict):

@@ -1,4 +1,7 @@
-"""The Parquet tables: their columns, and folders of parts that are readable at every moment."""
+"""This module defines the Parquet tables of a run, and writes them.
+
+A table is a folder of parts, which can be read at every moment, even after a kill.
+"""
 
 import os
 from collections.abc import Iterable
@@ -11,7 +14,7 @@ import pyarrow.parquet as pq
 from streamtta.files import atomic_write
 
 NO_PREDICTION = -1
-"""Stands for an output that was not finite, and equals no label."""
+"""This prediction stands for an output that was not finite. It equals no label."""
 
 PREDICTIONS = pa.schema(
     {
@@ -41,19 +44,22 @@ STEPS = pa.schema(
         "alarm": pa.bool_(),
     }
 )
-"""A learner's diagnostics follow these, as float64."""
+"""A learner's diagnostics follow these columns, as float64."""
 LEARNED = pa.schema([field for field in PROBES if field.name not in ("prediction", "confidence")])
-"""Samples that were learnt from and not graded. The learner's recorded outputs follow."""
+"""This table holds the samples that were learnt from and not graded. Recorded outputs follow."""
 SCHEMAS = {"predictions": PREDICTIONS, "steps": STEPS, "probes": PROBES, "learned": LEARNED}
 SHARD = pa.field("shard", pa.string())
 """This follows the columns of a table of samples. A resumed table that lacks it stays so."""
 UNKNOWN = pa.field("unknown", pa.bool_())
-"""It comes next where the stream declares unknown classes. Those rows have no label."""
+"""This column is added if the stream declares unknown classes. Their rows have no label."""
 _OURS = (*PROBES.names, SHARD.name, UNKNOWN.name, "learner", "seed", "logits", "features")
 
 
 def log_column(name: str, taken: Iterable[str] = ()) -> str:
-    """What the predictions call a log's column. Some readers ignore case, so this does too."""
+    """Return the name of a log's column in the predictions. It is prefixed if the name is taken.
+
+    Some readers of Parquet ignore case, so names are compared without it.
+    """
     ours = {each.casefold() for each in (*_OURS, *taken)}
     while name.casefold() in ours:
         name = f"log.{name}"
@@ -61,7 +67,7 @@ def log_column(name: str, taken: Iterable[str] = ()) -> str:
 
 
 def is_wrong(rows: pa.Table) -> pa.ChunkedArray:
-    """For each row of predictions or probes. Every error that streamtta reports starts here."""
+    """Return whether each row's prediction is wrong. Every reported error starts here."""
     return pc.not_equal(rows["label"], rows["prediction"])
 
 
@@ -71,7 +77,7 @@ def write_table(path: Path, table: pa.Table) -> None:
 
 
 def open_table(path: Path) -> pq.ParquetFile:
-    """By its name's bytes, since Arrow refuses a name that the locale could not decode."""
+    """Open a Parquet file by the bytes of its name, since Arrow refuses names outside UTF-8."""
     return pq.ParquetFile(pa.OSFile(os.fsencode(path)))
 
 
@@ -80,16 +86,20 @@ def parts_of(folder: Path) -> list[Path]:
 
 
 class PartWriter:
-    """Parts are numbered by the first task that they hold, so a resumed run can drop the newer."""
+    """A part writer appends to one table.
+
+    Each part is numbered by the first task that it holds, so a resumed run can delete the parts
+    that are newer than its checkpoint.
+    """
 
     def __init__(self, folder: Path, schema: pa.Schema, first_task: int) -> None:
         self._folder = folder
-        if first_task == 0 or not self._path(0).exists():  # readers refuse an empty folder
+        if first_task == 0 or not self._path(0).exists():  # Readers refuse an empty folder.
             write_table(self._path(0), schema.empty_table())
         for part in parts_of(folder):
             if part >= self._path(max(first_task, 1)):
                 part.unlink()
-        # The first part is widened last, so after a kill it tells what is still to be done.
+        # A new column is added to the first part last, so a kill midway leaves the old schema here.
         self._schema = open_table(self._path(0)).schema_arrow
 
     @property
@@ -99,11 +109,12 @@ class PartWriter:
     def write(self, first_task: int, table: pa.Table) -> None:
         if new := [field for field in table.schema if field.name not in self._schema.names]:
             self._schema = pa.schema([*self._schema, *new])
-            for part in reversed(parts_of(self._folder)):  # readers want one schema in all parts
+            for part in reversed(parts_of(self._folder)):  # Readers need one schema in all parts.
                 write_table(part, self._conformed(open_table(part).read()))
         write_table(self._path(first_task), self._conformed(table))
 
     def _conformed(self, table: pa.Table) -> pa.Table:
+        """Give a table the writer's schema, with nulls in the columns that it lacks."""
         columns = [
             table[field.name]
             if field.name in table.column_names

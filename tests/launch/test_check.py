@@ -12,7 +12,7 @@ from PIL import Image
 import streamtta
 from streamtta import InputError, check
 from streamtta.bundled import DATA
-from streamtta.launch.preflight import machine_memory
+from streamtta.launch.memory import machine_memory
 from streamtta.launch.sanity import renumbering
 from streamtta.shards.samples import Samples
 

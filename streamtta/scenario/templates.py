@@ -1,0 +1,86 @@
+"""A template is an entry with the key `each`. It stands for one copy for each value of its
+variables.
+
+For example, one entry can define 15 corruptions at 5 severities.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from string import Template
+
+from streamtta.scenario.tree import MAX_BYTES, MAX_NODES, Node
+from streamtta.vision.corruptions import HELD_OUT, KINDS
+
+Values = dict[str, str]
+"""This maps each variable to its value in one copy."""
+
+_NAMED_LISTS = {"all": list(KINDS), "held-out": list(HELD_OUT)}
+
+
+def expand_templates(stream: Node) -> Node:
+    return _Expansion().expand(stream, {})
+
+
+class _Expansion:
+    """An expansion counts what it makes, so that a small file cannot fill the memory."""
+
+    def __init__(self) -> None:
+        self._cost = 0.0
+
+    def expand(self, node: Node, values: Values) -> Node:
+        if isinstance(node.value, list):
+            copies = (copy for item in node.value for copy, _ in self._copies(item, values))
+            return replace(node, value=list(map(_bare_name, copies)))
+        if isinstance(node.value, dict):
+            entries: dict[str, Node] = {}
+            for key, child in node.value.items():
+                for copy, inner in self._copies(child, values):
+                    if (name := self._substitute(key, inner, child)) in entries:
+                        raise child.error(f"{name!r} is given twice; put `$` variables in its name")
+                    entries[name] = copy
+            return replace(node, value=entries)
+        return replace(node, value=node.value and self._substitute(node.value, values, node))
+
+    def _copies(self, node: Node, values: Values) -> Iterator[tuple[Node, Values]]:
+        """Yield each expanded copy of a node with its variables. A plain node has one copy."""
+        self._count(1, node)
+        if not isinstance(node.value, dict) or "each" not in node.value:
+            yield self.expand(node, values), values
+            return
+        body = replace(node, value={key: part for key, part in node.value.items() if key != "each"})
+        choices = _choices(node.value["each"])
+        for chosen in product(*choices.values()):
+            self._count(len(chosen), node)
+            inner = values | dict(zip(choices, chosen, strict=True))
+            yield self.expand(body, inner), inner
+
+    def _substitute(self, text: str, values: Values, node: Node) -> str:
+        longest = len(text) + text.count("$") * max(map(len, values.values()), default=0)
+        self._count(longest * MAX_NODES / (100 * MAX_BYTES), node)
+        return Template(text).safe_substitute(values) if values else text
+
+    def _count(self, cost: float, node: Node) -> None:
+        self._cost += cost
+        if self._cost > MAX_NODES:
+            raise node.error(f"`each` expands to over {MAX_NODES:,} values")
+
+
+def _choices(each: Node) -> dict[str, list[str]]:
+    """Return the values of each variable."""
+    written = each.plain()
+    if isinstance(written, dict):
+        choices = {name: _NAMED_LISTS.get(str(some)) or some for name, some in written.items()}
+        if all(
+            isinstance(some, list) and some and all(isinstance(value, str) for value in some)
+            for some in choices.values()
+        ):
+            return choices
+    raise each.error("`each` gives variables their values, as in {kind: all, level: [1, 3, 5]}")
+
+
+def _bare_name(entry: Node) -> Node:
+    """Shorten `{domain: x}` to `x`, so that `each` can also fill the list of a mix."""
+    if isinstance(entry.value, dict) and list(entry.value) == ["domain"]:
+        return entry.value["domain"]
+    return entry
