@@ -148,8 +148,8 @@ class LearnerEntry(Rules):
     name: Name | None = None
     """Tables and plots call the learner by this name. By default it is the method's."""
     source_data: bool = False
-    """The learner studies the scenario's `source_data` before the stream. If this is left out, it
-    does so where the method's authors do.
+    """The learner studies the scenario's `source_data` before the stream. `eata`, `rmt`, `santa`,
+    `foa` and `dpcore` do so unless this is set to false.
     """
     tuned: Tuned | None = None
     """`tune` notes here how it chose the settings."""
@@ -274,7 +274,9 @@ class Scenario(Rules, Arithmetic):
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     """Torch uses this many threads for each run. The last bits of a result depend on the number."""
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
-    """This many processes load images. No result depends on the number."""
+    """This many processes load images. No result depends on the number. By default there is one for
+    each of torch's threads, or with a GPU one for each core, up to 8.
+    """
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

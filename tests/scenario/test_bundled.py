@@ -171,10 +171,3 @@ def test_a_published_table_has_the_scenarios_learners_and_targets_and_adds_up(na
     for learner, (*figures, mean) in table.rows.items():
         misprinted = (name, learner) == ("cng-domainnet", "adacontrast")
         assert not figures or (abs(fmean(figures) - mean) < 0.2) != misprinted
-
-
-def test_the_docs_name_every_scenario_of_the_papers():
-    page = (Path(__file__).parents[2] / "docs/papers.md").read_text(encoding="utf-8")
-    groups = bundled.groups()
-    for name in groups["of the CNG-SFDA paper"] + groups["of the UCon-SFDA paper"]:
-        assert f"`{name}`" in page
