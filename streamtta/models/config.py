@@ -1,4 +1,4 @@
-"""This module defines a scenario's `model`. docs/models.md describes its keys."""
+"""This module defines the settings under a scenario's `model`. docs/models.md explains them."""
 
 from collections import Counter
 from dataclasses import replace
@@ -20,55 +20,87 @@ from streamtta.settings import OneOrMore, Settings, mistake
 from streamtta.vision.preprocessing import NORMALIZATIONS, Preprocessing
 
 Side = Annotated[int, Field(gt=0, le=4096)]
+Interpolation = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 
 
 class Normalization(Settings):
-    """One value for all channels, or three."""
+    """The network gets `(pixel - mean) / std`, where pixels run from 0 to 1."""
 
     mean: OneOrMore[float]
+    """The mean is subtracted from each pixel. Give one value, or one for each channel."""
     std: OneOrMore[PositiveFloat]
+    """Each pixel is then divided by this. Give one value, or one for each channel."""
 
     @field_validator("mean", "std")
     @classmethod
-    def _for_each_channel(cls, values: tuple[float, ...]) -> tuple[float, ...]:
+    def _expand_to_three_channels(cls, values: tuple[float, ...]) -> tuple[float, ...]:
         if len(values) not in (1, 3):
             raise mistake(f"give one value or three, not {len(values)}")
-        return values * (3 // len(values))
+        return values * 3 if len(values) == 1 else values
 
 
 class Model(Settings):
-    """What is left out comes from the checkpoint, or from the published weights."""
+    """These settings name the source model, and say how images are prepared for it.
+
+    A key that is left out takes its value from the checkpoint, or from the published weights.
+    """
 
     checkpoint: Path | None = None
+    """This file or folder holds the weights. Without it, the published weights of `arch` are
+    downloaded.
+    """
     weights: str | None = None
-    """The key or prefix of the weights to take, where the checkpoint holds several sets."""
+    """This key or prefix, such as `ema` or `teacher`, chooses among several sets of weights in the
+    checkpoint. `.` chooses the set without a prefix.
+    """
     arch: str | None = None
+    """The architecture is `timm/NAME`, `torchvision/NAME`, `transformers/ORG/NAME`, `wrn-28-10`,
+    `resnext-29`, `small-cnn` or one that a plugin registers. A bare name is looked up in timm, and
+    then in torchvision.
+    """
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments for the architecture."""
+    """The architecture is built with these keyword arguments, such as `{global_pool: max}`."""
     features: str | None = None
-    """The layer whose output is the features, in place of the head's input."""
+    """The output of this layer, named as in `named_modules()`, is taken as the features. By
+    default, the features are the input of the head.
+    """
     resize: Side | tuple[Side, Side] | Literal["published"] | None = None
-    """The side of a square, or [height, width]. `null` keeps each image's size. `published`
-    resizes and crops every image as for the published weights, even one of the crop's size."""
+    """Images are resized to a square of this side, or to `[height, width]`. `null` keeps each
+    image's size. A size or `null` also drops the `crop` and `keep_aspect` that came with the model.
+    `published` resizes and crops every image as for the published weights, even an image that
+    already has the crop's size.
+    """
     keep_aspect: bool | None = None
-    """Resize the short side, and cut off what the long one has too much."""
-    interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] | None = (
-        None
-    )
+    """`true` resizes the short side and cuts the excess off the long side. `false` squashes the
+    image to the new size.
+    """
+    interpolation: Interpolation | None = None
+    """Pillow resizes images with this filter."""
     crop: Side | tuple[Side, Side] | None = None
+    """The model is graded on a centre crop with this side, or this `[height, width]`. Learners cut
+    their augmented views from the whole resized image.
+    """
     normalize: Literal["imagenet", "none"] | Normalization | None = None
+    """Pixels are normalised with ImageNet's constants (`imagenet`), left from 0 to 1 (`none`), or
+    normalised with your own `{mean: ..., std: ...}`.
+    """
     bgr: bool | None = None
-    """Whether the network takes blue first."""
+    """`true` gives the network the blue channel first. `mean` and `std` are then in that order too.
+    """
     subset: (
         Annotated[tuple[NonNegativeInt, ...], Field(min_length=2)] | Literal["data"] | Path | None
     ) = None
-    """The only outputs that the model may answer with: a list of numbers, a file of them, or
-    `data` for the classes that the data name."""
+    """The model may answer only with these outputs. Give a list of their numbers, a file with one
+    number on each line, or `data` for the classes that the data name.
+    """
     prompts: OneOrMore[str] | None = None
-    """Makes CLIP or SigLIP a classifier. A class's name goes in at `{}`; several are averaged."""
+    """These prompts turn a CLIP or SigLIP model into a zero-shot classifier. Each class's name
+    replaces `{}`, and the embeddings of several prompts are averaged.
+    """
     class_names: tuple[str, ...] | Path | None = None
-    """The names of the model's outputs, in order: a list, or a file with one on each line. They
-    replace the checkpoint's. With `prompts`, they are the classes to choose among."""
+    """These are the names of the model's outputs in order, as a list or as a file with one on each
+    line. They replace the checkpoint's names. With `prompts`, they are the classes to choose among.
+    """
 
     @model_validator(mode="after")
     def _prompts_name_a_class(self) -> Self:
@@ -78,18 +110,19 @@ class Model(Settings):
         return self
 
     def states(self, key: str) -> bool:
-        """Tell whether the user set this key. For a size, `null` is a choice too."""
-        is_size = key in ("resize", "crop")
-        return key in self.model_fields_set if is_size else getattr(self, key) is not None
+        """Return whether the user set this key. For `resize` and `crop`, `null` counts as set."""
+        if key in ("resize", "crop"):
+            return key in self.model_fields_set
+        return getattr(self, key) is not None
 
     def applied_to(self, declared: Preprocessing) -> Preprocessing:
-        """Return `declared` with the user's keys in place of its own."""
+        """Return the preprocessing that came with the model, overridden by the user's keys."""
         changes: dict[str, Any] = self.model_dump(include={"resize", "crop"}, exclude_unset=True)
         if self.resize == "published":
             if declared.resize is None:
                 raise InputError("this model has no published size; give one", at=("resize",))
             del changes["resize"]
-        elif "resize" in changes:  # the declared crop went with the declared size
+        elif "resize" in changes:  # The declared crop suits only the declared size.
             changes = {"crop": None, "keep_aspect": False} | changes
         if changes:
             changes["truncate_crop"] = False
@@ -105,6 +138,7 @@ class Model(Settings):
         return replace(declared, **changes)
 
     def read_class_names(self) -> tuple[str, ...]:
+        """Return `class_names` as a tuple, reading the file if it names one."""
         with under("class_names"):
             names = self.class_names
             if isinstance(names, Path):
@@ -117,16 +151,19 @@ class Model(Settings):
         return names
 
     def read_subset(self) -> tuple[int, ...] | None:
+        """Return `subset` as a tuple, reading the file if it names one."""
         with under("subset"):
             if self.subset == "data":
                 raise InputError("`subset: data` needs a stream; here, list the class numbers")
-            numbers = _read_numbers(self.subset) if isinstance(self.subset, Path) else self.subset
-            if twice := [number for number, count in Counter(numbers).items() if count > 1]:
-                raise InputError(f"`subset` lists class {twice[0]} more than once")
+            numbers = (
+                _read_class_numbers(self.subset) if isinstance(self.subset, Path) else self.subset
+            )
+            if repeated := [number for number, count in Counter(numbers).items() if count > 1]:
+                raise InputError(f"`subset` lists class {repeated[0]} more than once")
         return numbers
 
 
-def _read_numbers(path: Path) -> tuple[int, ...]:
+def _read_class_numbers(path: Path) -> tuple[int, ...]:
     lines = read_lines(path)
     for number, line in lines or [(1, "")]:
         if not line.isdecimal():

@@ -1,4 +1,7 @@
-"""Continuously changing corruptions (Press et al., 2023): one fades out as the next fades in."""
+"""This module defines CCC, the continuously changing corruptions of Press et al. (2023).
+
+One corruption fades out as the next fades in, at severities that hold the source model's accuracy.
+"""
 
 from functools import cached_property, lru_cache
 from itertools import combinations
@@ -15,23 +18,36 @@ Severity = Annotated[float, Field(ge=0, le=5)]
 Scale = Annotated[int, Field(ge=32, le=224)]
 Points = Annotated[tuple[tuple[Severity, Severity], ...], Field(min_length=2)]
 Paths = dict[str, dict[str, Points]]
+"""`paths[first][second]` lists pairs of severities, from `first` alone to `second` alone."""
 
 CCC = Corruption("ccc", 0)
-"""Stands among a domain's corruptions for the two that the walk has reached."""
+"""In a domain's list of corruptions, this placeholder marks where CCC's current pair goes."""
 
 
 class Ccc(Settings):
+    """These settings make a domain's corruptions change continuously along the stream."""
+
     accuracy: Annotated[float, Field(ge=0, lt=1)]
-    """The source model's, which the severities are calibrated to."""
+    """The severities are calibrated so that the source model has this accuracy, from 0 to 1. The
+    `base` domain needs labels for that.
+    """
     transition: PositiveInt = 20_000
-    """The number of samples from one corruption to the next."""
+    """It takes this many samples to get from one corruption to the next."""
     corruptions: Annotated[tuple[str, ...], Field(min_length=2)] = tuple(KINDS)
+    """These corruptions come in shuffled rounds, each once a round. By default they are those of
+    ImageNet-C's 15 that are strong enough to reach `accuracy`.
+    """
     scale: Scale | None = None
+    """The corruptions have the strengths meant for images of this side, from 32 to 224. By default,
+    each image's own size decides.
+    """
     paths: Paths | None = None
-    """What calibration finds: for each pair of corruptions, in the order that they are applied,
-    their severities on the way from the first alone to the second alone."""
+    """Calibration fills this in. For each pair of corruptions, in the order that they are applied,
+    it lists their severities on the way from the first alone to the second alone. Copy it from a
+    run.json to give another model the same stream.
+    """
     calibrated_for: str | None = None
-    """A digest of the model and data behind `paths`."""
+    """Calibration fills this in with a digest of the model and data that it found `paths` for."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -51,30 +67,33 @@ class Ccc(Settings):
 
     @property
     def walked(self) -> tuple[str, ...]:
-        """The corruptions that calibration found strong enough."""
+        """Return the corruptions in `paths`, which calibration found strong enough."""
         paths = self.paths or {}
         return tuple(sorted({*paths, *(kind for ends in paths.values() for kind in ends)}))
 
 
 class Walk:
-    """Which corruptions a position has follows from the position alone, so the walk seeks."""
+    """A walk gives the two corruptions at each position of a calibrated CCC stream.
+
+    They depend only on the position and the seed, so a run can resume anywhere.
+    """
 
     def __init__(self, ccc: Ccc, seed: int) -> None:
         self._ccc, self._seed = ccc, seed
 
     def at(self, position: int) -> tuple[str, list[Corruption]]:
-        """The nearer of the two corruptions, and both with their severities."""
-        number, done = divmod(position, self._ccc.transition)
-        first, second = self._kind(number), self._kind(number + 1)
-        share = done / self._ccc.transition
+        """Return the name of the nearer corruption, and both corruptions with their severities."""
+        number, offset = divmod(position, self._ccc.transition)
+        first, second = self._kind_starting(number), self._kind_starting(number + 1)
+        progress = offset / self._ccc.transition
         paths = self._ccc.paths or {}
-        nearer = first if share < 0.5 else second
-        if second not in paths.get(first, ()):
-            first, second, share = second, first, 1 - share
+        nearer = first if progress < 0.5 else second
+        if second not in paths.get(first, ()):  # Each path is stored in one direction only.
+            first, second, progress = second, first, 1 - progress
         points = paths[first][second]
-        place = share * (len(points) - 1)
+        place = progress * (len(points) - 1)
         before = min(int(place), len(points) - 2)
-        ends = zip((first, second), *points[before : before + 2], strict=True)
+        ends = zip((first, second), points[before], points[before + 1], strict=True)
         return nearer, [
             Corruption(kind, start + (place - before) * (stop - start), self._ccc.scale)
             for kind, start, stop in ends
@@ -85,16 +104,19 @@ class Walk:
         assert self._ccc.paths, "an experiment calibrates its stream before it plays it"
         return self._ccc.walked
 
-    def _kind(self, number: int) -> str:
-        """They come in rounds of each once, and none follows itself."""
+    def _kind_starting(self, number: int) -> str:
+        """Return the corruption with which transition `number` starts.
+
+        Each corruption comes once in every shuffled round, and none follows itself.
+        """
         count = len(self._kinds)
         round_, place = divmod(number, count) if count > 2 else (0, number % 2)
-        order = _shuffled(self._seed, round_, count)
-        if round_ and place < 2 and order[0] == _shuffled(self._seed, round_ - 1, count)[-1]:
-            place = 1 - place
+        order = _order_of_round(self._seed, round_, count)
+        if round_ and place < 2 and order[0] == _order_of_round(self._seed, round_ - 1, count)[-1]:
+            place = 1 - place  # Swap the first two, since the last round ended with the first.
         return self._kinds[order[place]]
 
 
 @lru_cache(maxsize=16)
-def _shuffled(seed: int, round_: int, count: int) -> list[int]:
+def _order_of_round(seed: int, round_: int, count: int) -> list[int]:
     return rng_for(seed, "ccc", round_).permutation(count).tolist()

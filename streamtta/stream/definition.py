@@ -1,4 +1,4 @@
-"""The stream language, as settings. docs/streams.md describes it."""
+"""This module defines the settings under a scenario's `stream`. docs/streams.md explains them."""
 
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -25,52 +25,78 @@ from streamtta.vision.corruptions import EVERY_KIND, Corruption
 MAX_SEGMENTS = 1_000_000
 MAX_SEGMENT_SAMPLES = 100_000_000
 
-_FORMS = ("domain", "mix", "ramp", "markov", "cdc", "sequence")
+_SEGMENT_KEYS = {"samples", "severity", "order", "imbalance"}
+_FORMS = {
+    "domain": _SEGMENT_KEYS,
+    "mix": _SEGMENT_KEYS | {"weights"},
+    "ramp": _SEGMENT_KEYS,
+    "markov": _SEGMENT_KEYS | {"stay", "dwell"},
+    "cdc": _SEGMENT_KEYS | {"dwell", "lengths", "slots", "delta"},
+    "sequence": {"shuffle"},
+}
+"""An entry has exactly one of these keys. Beside it, it may have `repeat` and the keys listed."""
 
 
-def _parsed_time(value: object) -> object:
-    """Read a time as a log's are read. Pydantic would take 20241027 for seconds since 1970."""
+def _parse_time(value: object) -> object:
+    """Parse a time by the rules for logs. Pydantic would read 20241027 as seconds since 1970."""
     try:
         return parse_certain_time(str(value)) if isinstance(value, str | int | float) else value
     except InputError as error:
         raise mistake(str(error)) from None
 
 
-Time = Annotated[datetime, BeforeValidator(_parsed_time)]
+Time = Annotated[datetime, BeforeValidator(_parse_time)]
 
 
 class Domain(Settings):
-    """Packed images, or another domain; either may be corrupted on the fly."""
+    """A domain is a set of packed images, or is based on another domain. It may add corruptions."""
 
     shards: OneOrMore[Location] | None = None
-    """Folders, files, globs, brace patterns or URLs."""
+    """The images are in these shards. Give a folder, file, glob, brace pattern or URL, or a list of
+    them. Folders and globs are read in natural order, so `9.tar` comes before `10.tar`.
+    """
     base: str | None = None
+    """The images are those of this other domain. Give either `base` or `shards`."""
     corrupt: OneOrMore[str] | None = None
+    """These corruptions are applied to each image, in order, as it is loaded."""
     severity: OneOrMore[Severity] = (5,)
-    """One for all the corruptions, or one for each."""
+    """The corruptions have this severity, from 0 to 5. Give one for all, or one for each."""
     scale: Scale | None = None
-    """Use the strengths for images of this side: 32 for CIFAR-C's, 224 for ImageNet-C's."""
+    """The corruptions have the strengths meant for images of this side: 32 gives CIFAR-10-C's, and
+    224 ImageNet-C's. By default, each image's own size decides.
+    """
     ccc: Ccc | None = None
-    """Corruptions that change along the stream, and hold the source model at one accuracy."""
+    """The corruptions change continuously along the stream, and hold the source model at one
+    accuracy. This needs a `base`, and takes the place of `corrupt`.
+    """
     keys: Path | None = None
-    """A file that lists the samples to keep."""
+    """Only the samples that this file lists are kept. Each line is the key or image path of one
+    sample, and the file's order becomes the stored order.
+    """
     where: Annotated[dict[str, OneOrMore[str]], Field(min_length=1)] | None = None
-    """The columns of a log to select by, and the values to keep of each."""
+    """Only the rows of a log with these values in these columns are kept, as in `{camera: [north,
+    south]}`.
+    """
     since: Time | None = None
-    """The first time of a log to keep."""
+    """Only the rows of a log at or after this time are kept."""
     before: Time | None = None
-    """The first time of a log to leave out."""
+    """Only the rows of a log before this time are kept."""
     domain_column: str | None = None
-    """The column of a log that names each sample's domain in the results."""
+    """This column of a log names each sample's domain in the results."""
     image: str | None = None
-    """The extension of the image member, such as `input.jpg`."""
+    """The tar member with this extension, such as `input.jpg`, is the image. Set it for shards that
+    `pack` did not write, if a sample has several images.
+    """
     label: str | None = None
+    """The tar member with this extension, such as `cls` or `json`, holds the label."""
     label_field: str | None = None
-    """Where a JSON member holds the label."""
+    """This field holds the label, where the label's member is JSON."""
     unlabelled: bool = False
-    """Whether samples may lack a label, or have -1. They are played, and not graded."""
+    """`true` lets samples have no label, or the label -1. They are played but not graded. Shards
+    from `pack` do not need this.
+    """
     pixel_range: tuple[float, float] | None = None
-    """The values of black and white in images of more than 8 bits, such as [0, 4095]."""
+    """These two values are black and white in images of more than 8 bits, as in `[0, 4095]`."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -96,16 +122,20 @@ class Domain(Settings):
 
     @property
     def corruptions(self) -> list[Corruption]:
+        """Return the corruptions that this domain adds, without those of its `base`."""
         if self.ccc:
             return [CCC]
         kinds = self.corrupt or ()
-        pairs = zip(kinds, self.severity * len(kinds), strict=False)
+        severities = self.severity * len(kinds) if len(self.severity) == 1 else self.severity
+        pairs = zip(kinds, severities, strict=True)
         return [Corruption(kind, severity, self.scale) for kind, severity in pairs]
 
 
 class Dirichlet(Settings):
+    """This order plays the classes in runs, whose lengths come from a Dirichlet distribution."""
+
     dirichlet: PositiveFloat
-    """The parameter δ. The lower it is, the longer the runs of one class."""
+    """This is the Dirichlet parameter δ. The lower it is, the longer the runs of one class are."""
 
     @property
     def name(self) -> str:
@@ -113,83 +143,114 @@ class Dirichlet(Settings):
 
 
 class Markov(Settings):
+    """This order draws the classes from a Markov chain, and reuses samples as needed."""
+
     markov: Annotated[float, Field(ge=0, lt=1)]
-    """The chance that a sample has the class of the one before it."""
+    """A sample has the class of the one before it with this probability."""
 
     @property
     def name(self) -> str:
         return f"Markov {self.markov:g}"
 
 
-def _kind_of(order: Any) -> str:
+def _order_tag(order: Any) -> str:
+    """Return the tag of the member of `Order` that should validate this value."""
     keys = order if isinstance(order, dict) else getattr(order, "model_fields_set", ())
     return "a chain" if "markov" in keys else "other"
 
 
-# Left to try both, pydantic would answer a wrong value with "unknown key" from the other.
+# Without the discriminator, pydantic would try both members. A wrong value for `markov` would then
+# be reported as an unknown key of `Dirichlet`.
 Order = Annotated[
     Annotated[Literal["shuffled", "stored", "by-class"] | Dirichlet, Tag("other")]
     | Annotated[Markov, Tag("a chain")],
-    Discriminator(_kind_of),
+    Discriminator(_order_tag),
 ]
 
 
 class Imbalance(Settings):
+    """These settings make some classes more frequent than others."""
+
     ratio: Annotated[float, Field(ge=1)]
-    """The ratio of the most frequent class to the rarest. Shares fall geometrically."""
+    """The most frequent class has this many times the samples of the rarest. The shares of the
+    classes between them fall geometrically.
+    """
     shift: bool = False
-    """Whether each segment ranks the classes anew."""
+    """`true` draws a new ranking of the classes for each segment."""
 
 
-def _name_is_short_for_domain(entry: Any) -> Any:
+def _expand_bare_name(entry: Any) -> Any:
     return {"domain": entry} if isinstance(entry, str) else entry
 
 
-Entries = OneOrMore[Annotated["Entry", BeforeValidator(_name_is_short_for_domain)]]
+Entries = OneOrMore[Annotated["Entry", BeforeValidator(_expand_bare_name)]]
 
 
 class Entry(Settings):
-    """One segment, or a group of entries under `sequence`."""
+    """An entry of the sequence describes one segment, or groups other entries under `sequence`.
+
+    A bare name is short for `{domain: NAME}`.
+    """
 
     domain: str | None = None
+    """The segment plays this one domain."""
     mix: OneOrMore[str] | None = None
+    """The segment plays these domains shuffled together."""
     ramp: tuple[str, str] | None = None
+    """The segment moves from the first of two domains to the second, whose share rises linearly. It
+    needs `samples`.
+    """
     markov: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    """The segment is a Markov walk over these domains, which starts in the first. It needs `stay`
+    and `samples`.
+    """
     cdc: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    """The segment plays these domains in visits of uneven length (continual dynamic change)."""
     sequence: Entries | None = None
+    """These entries form a group, which can be repeated or shuffled. Groups can be nested."""
 
     samples: Annotated[int, Field(gt=0, le=MAX_SEGMENT_SAMPLES)] | None = None
+    """The segment has this many samples. By default it plays every sample of its domains once."""
     weights: tuple[PositiveFloat, ...] | None = None
-    """The shares of a mix. Left out, it takes all of each domain, or equal parts of `samples`."""
+    """The domains of a `mix` share `samples` in these proportions. By default their shares are
+    equal.
+    """
     stay: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The chance that a Markov walk stays in its domain."""
+    """A `markov` walk stays in its domain with this probability, each time that it could move."""
     dwell: PositiveInt = 1
-    """The number of samples between the chances of a walk, or of `cdc`, to change domain."""
+    """A `markov` walk or `cdc` can change domain only after each block of this many samples."""
     lengths: Literal["dirichlet", "uniform"] = "dirichlet"
-    """How the visits of `cdc` are drawn, as in DPCore or as in ReservoirTTA."""
+    """The lengths of the visits of `cdc` are drawn as in DPCore (`dirichlet`), or as in
+    ReservoirTTA (`uniform`).
+    """
     slots: Annotated[int, Field(gt=0, le=1000)] = 3
-    """The number of visits into which `cdc` splits each domain."""
+    """`cdc` with `lengths: dirichlet` splits each domain into this many visits."""
     delta: PositiveFloat = 1
-    """The Dirichlet δ of the lengths of those visits. The lower it is, the less even they are."""
+    """This is the Dirichlet parameter δ for the lengths of the visits of `cdc`. The lower it is,
+    the less even they are.
+    """
     severity: Annotated[OneOrMore[Severity], Field(max_length=2)] | None = None
-    """Replaces that of each domain's last corruption. Two values make a ramp."""
+    """This severity replaces that of each domain's last corruption. With two values, it moves
+    linearly from the first to the second over the segment.
+    """
     order: Order | None = None
+    """The segment's samples come in this order, which replaces the stream's `order`."""
     imbalance: Imbalance | None = None
+    """The segment has this class imbalance, which replaces the stream's `imbalance`."""
     repeat: PositiveInt = 1
+    """The entry is played this many times in a row."""
     shuffle: bool = False
-    """Whether a group's entries come in a seeded random order, new for every repeat."""
+    """`true` plays a group's entries in a seeded random order, which is new for every repeat."""
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
         forms = [form for form in _FORMS if getattr(self, form) is not None]
         if len(forms) != 1:
             raise mistake(f"an entry needs exactly one of {', '.join(_FORMS)}")
-        allowed = {"sequence": {"shuffle"}, "mix": {"weights"}, "markov": {"stay", "dwell"}}
-        allowed["cdc"] = {"dwell", "lengths", "slots", "delta"}
-        common = set() if self.sequence else {"samples", "severity", "order", "imbalance"}
-        for key in sorted(self.model_fields_set - {forms[0], "repeat"} - common):
-            if key not in allowed.get(forms[0], ()):
-                raise mistake(f"`{key}` does not go with `{forms[0]}`", key)
+        form = forms[0]
+        for key in sorted(self.model_fields_set - {form, "repeat"}):
+            if key not in _FORMS[form]:
+                raise mistake(f"`{key}` does not go with `{form}`", key)
         for key in "slots", "delta":
             if self.lengths == "uniform" and key in self.model_fields_set:
                 raise mistake(f"`{key}` does not go with `lengths: uniform`", key)
@@ -200,34 +261,52 @@ class Entry(Settings):
         if self.weights and len(self.weights) != len(self.domains):
             raise mistake("give one weight for each domain of the mix", "weights")
         if len(set(self.domains)) < len(self.domains):
-            raise mistake("a domain is named twice", forms[0])
+            raise mistake("a domain is named twice", form)
         return self
 
     @property
     def domains(self) -> tuple[str, ...]:
+        """Return the names of the domains that the segment plays. A group has none of its own."""
         if self.domain is not None:
             return (self.domain,)
         return self.mix or self.ramp or self.markov or self.cdc or ()
 
     @property
     def name(self) -> str:
-        """What plots call the segment."""
+        """Return the segment's label in plots."""
         if len(self.domains) > 3:
             return f"{'mix of' if self.mix else 'walk over'} {len(self.domains)}"
-        name = (" → " if self.ramp else " + " if self.mix else " ↔ ").join(self.domains)
+        if self.ramp:
+            name = " → ".join(self.domains)
+        elif self.mix:
+            name = " + ".join(self.domains)
+        else:
+            name = " ↔ ".join(self.domains)
         return f"{name} {'→'.join(f'{s:g}' for s in self.severity)}" if self.severity else name
 
 
 class Stream(Settings):
+    """A stream names some domains, and gives the sequence in which their samples arrive."""
+
     root: Location = Location(".")
-    """The folder or URL that `shards` start from."""
+    """Relative paths in `shards` start from this folder or URL. By default it is the folder of the
+    file that defines the stream.
+    """
     domains: Annotated[dict[Name, Domain], Field(min_length=1)]
+    """This gives each domain a name, by which the sequence and the results refer to it."""
     sequence: Entries
+    """These entries are played one after another. Each is a domain's name, a segment or a group."""
     order: Order | None = None
-    """Left out, a log plays in its own order, and other shards are shuffled."""
+    """Within a segment, samples are `shuffled`, in their `stored` order, sorted `by-class`, or in
+    runs of one class (`{dirichlet: 0.1}` or `{markov: 0.95}`). By default, a log keeps its stored
+    order and other shards are shuffled.
+    """
     imbalance: Imbalance | None = None
+    """Some classes are more frequent than others in every segment, as with `{ratio: 100}`."""
     unknown: OneOrMore[str] | None = None
-    """Classes that the model lacks: their names, or numbers where the shards have no names."""
+    """The data have these classes, and the model does not. Give their names, or their numbers if
+    the shards have no names.
+    """
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
@@ -250,7 +329,7 @@ class Stream(Settings):
         return self
 
     def lineage(self, name: str) -> list[str]:
-        """The domain that has the shards, then each one made from it, up to `name`."""
+        """Return the chain of `base` domains, from the one that has the shards to `name` itself."""
         names = [name]
         while (base := self.domains[names[0]].base) is not None:
             if base in names:
@@ -259,17 +338,20 @@ class Stream(Settings):
         return names
 
     def corruptions(self, name: str) -> list[Corruption]:
-        return [step for made in self.lineage(name) for step in self.domains[made].corruptions]
+        """Return all the corruptions of a domain in order, starting with those of its bases."""
+        return [step for link in self.lineage(name) for step in self.domains[link].corruptions]
 
     def ccc_of(self, name: str) -> Ccc | None:
-        return next(filter(None, (self.domains[made].ccc for made in self.lineage(name))), None)
+        """Return the `ccc` settings of a domain or of one of its bases, if any has them."""
+        chain = (self.domains[link] for link in self.lineage(name))
+        return next((domain.ccc for domain in chain if domain.ccc), None)
 
     def segments(self) -> Iterator[tuple[KeyPath, Entry, int]]:
-        """Each segment as written, with its place in the settings and how often it comes."""
-        return _leaves(self.sequence, (), 1)
+        """Yield each segment as it is written, as (its key path, its entry, how often it plays)."""
+        return _segments_in(self.sequence, (), 1)
 
     def only(self, domain: str, samples: int | None) -> "Stream":
-        """Return a stream of one of the domains alone. It is shuffled, even if it is a log."""
+        """Return a stream that plays only this domain. It is shuffled, even if it is a log."""
         sequence = (Entry(domain=domain, samples=samples),)
         return Stream(
             root=self.root,
@@ -280,13 +362,16 @@ class Stream(Settings):
         )
 
     def with_default_order(self, is_log: Callable[[str], bool]) -> "Stream":
-        """Fill in the `order` where it was left out. `is_log` tells which domains are logs."""
+        """Return the stream with `order` filled in: `stored` for logs, and else `shuffled`.
+
+        `is_log` takes a domain's name.
+        """
         if self.order:
             return self
 
-        def settled(entry: Entry, at: KeyPath) -> Entry:
+        def keep_log_order(entry: Entry, at: KeyPath) -> Entry:
             if entry.sequence:
-                return entry.model_copy(update={"sequence": all_settled(entry.sequence, at)})
+                return entry.model_copy(update={"sequence": keep_log_orders(entry.sequence, at)})
             logs = list(filter(is_log, entry.domains))
             if entry.order or not logs:
                 return entry
@@ -298,10 +383,10 @@ class Stream(Settings):
                 )
             return entry.model_copy(update={"order": "stored"})
 
-        def all_settled(entries: tuple[Entry, ...], at: KeyPath) -> tuple[Entry, ...]:
-            return tuple(settled(e, (*at, "sequence", n)) for n, e in enumerate(entries))
+        def keep_log_orders(entries: tuple[Entry, ...], at: KeyPath) -> tuple[Entry, ...]:
+            return tuple(keep_log_order(e, (*at, "sequence", n)) for n, e in enumerate(entries))
 
-        sequence = all_settled(self.sequence, ())
+        sequence = keep_log_orders(self.sequence, ())
         unordered = [entry for _, entry, _ in self.segments() if not entry.order]
         if unordered and all(is_log(entry.domains[0]) for entry in unordered):
             return self.model_copy(update={"order": "stored"})
@@ -309,34 +394,38 @@ class Stream(Settings):
 
     @property
     def used_domains(self) -> list[str]:
+        """Return the names of the domains that the sequence plays, in the order of first mention."""
         return list(
             dict.fromkeys(name for _, entry, _ in self.segments() for name in entry.domains)
         )
 
     def portable(self) -> dict[str, Any]:
-        """Describe the stream without defaults, unused domains, calibrations and data's places.
+        """Return a description of the stream that is the same on every machine.
 
-        A description that has no `order` is of a shuffled stream. So describe `StreamData.stream`,
-        in which a log's order has been filled in.
+        It leaves out the locations of the data, CCC's calibration, unused domains and default
+        values. A description without `order` means a shuffled stream, so call this on
+        `StreamData.stream`, in which a log's order has been filled in.
         """
-        needed = {made for name in self.used_domains for made in self.lineage(name)}
+        needed = {link for name in self.used_domains for link in self.lineage(name)}
         left_out: Any = {"shards": True, "keys": True, "ccc": {"paths", "calibrated_for"}}
         domains = {
             name: domain.model_dump(mode="json", exclude=left_out, exclude_defaults=True)
             for name, domain in self.domains.items()
             if name in needed
         }
-        implied = {"root", "domains", *(["order"] if self.order == "shuffled" else [])}
+        implied = {"root", "domains"}
+        if self.order == "shuffled":
+            implied.add("order")
         rest = self.model_dump(mode="json", exclude=implied, exclude_defaults=True)
         return {"domains": domains, **rest}
 
 
-def _leaves(
+def _segments_in(
     entries: tuple[Entry, ...], at: KeyPath, times: int
 ) -> Iterator[tuple[KeyPath, Entry, int]]:
     for number, entry in enumerate(entries):
         here = (*at, "sequence", number)
         if entry.sequence:
-            yield from _leaves(entry.sequence, here, times * entry.repeat)
+            yield from _segments_in(entry.sequence, here, times * entry.repeat)
         else:
             yield here, entry, times * entry.repeat
