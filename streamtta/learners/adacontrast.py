@@ -1,4 +1,4 @@
-"""AdaContrast (Chen et al., CVPR 2022)."""
+"""This module implements AdaContrast (Chen et al., CVPR 2022)."""
 
 import torch
 from pydantic import NonNegativeFloat
@@ -18,15 +18,12 @@ from streamtta.vision.views import Views
 
 class AdaContrastOptions(VotingOptions):
     head_lr_factor: NonNegativeFloat = 10
+    """The learning rate of the bottleneck and the classifier is `lr` times this factor."""
 
 
 @register_learner("adacontrast")
 class AdaContrast(Learner):
-    """Soft-voted pseudo-labels, with contrast against keys of other pseudo-labels.
-
-    Args:
-        model: The classifier.
-        options: `AdaContrast.Options`: the optimiser's, the views', and the sizes of the queues.
+    """AdaContrast trains on soft-voted pseudo-labels, and contrasts with keys of other labels.
 
     >>> streamtta.check_learner(streamtta.learners.AdaContrast, steps=2, warmup=8)
     """
@@ -42,7 +39,9 @@ class AdaContrast(Learner):
         self.optimizer = make_optimizer(model, model.parameters(), options)
         self.views = Views(model.size, options.flip)
         self.votes = FeatureBank(model, options.queue_size)
-        self.keys = KeyQueue(options.queue_size, model.width, model.classes, 1, model.device)
+        self.keys = KeyQueue(
+            options.queue_size, model.width, model.classes, neighbours=1, device=model.device
+        )
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Prediction:
@@ -56,15 +55,16 @@ class AdaContrast(Learner):
         options = self.options
         voting = self.votes.per_sample or self.votes.size >= options.warmup
         weak = self.views.weak(batch.images)
-        first, second = (options.strong(self.views, batch.images) for _ in range(2))
+        query_view, key_view = (options.strong(self.views, batch.images) for _ in range(2))
         with torch.no_grad():
-            own = self.model(weak, "train")
-        labels = (
-            self.votes.vote(own.features, options.neighbours) if voting else own.logits.argmax(1)
-        )
-        keys = F.normalize(self.teacher(second, "train").features)
+            on_weak = self.model(weak, "train")
+        if voting:
+            labels = self.votes.vote(on_weak.features, options.neighbours)
+        else:
+            labels = on_weak.logits.argmax(1)
+        keys = F.normalize(self.teacher(key_view, "train").features)
 
-        output = self.model(first, "train")
+        output = self.model(query_view, "train")
         contrast = instance_contrast(
             output.features, keys, self.keys.keys, self.keys.excluded(labels), options.temperature
         )

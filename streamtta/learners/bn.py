@@ -1,4 +1,7 @@
-"""Test-time batch normalisation (Nado et al., 2020; Schneider et al., 2020)."""
+"""This module implements test-time batch normalisation.
+
+It follows Nado et al. (2020) and Schneider et al. (2020).
+"""
 
 from torch import Tensor
 
@@ -10,11 +13,7 @@ from streamtta.models.classifier import BatchNorm, Classifier, Prediction
 
 @register_learner("bn")
 class BatchStatistics(Learner):
-    """The source weights, with each batch's own BatchNorm statistics.
-
-    Args:
-        model: The classifier.
-        options: It has none.
+    """The source weights answer, with each batch's own BatchNorm statistics.
 
     >>> streamtta.check_learner(streamtta.learners.BatchStatistics, steps=2)
     """

@@ -1,4 +1,4 @@
-"""CMF (Lee and Chang, ICLR 2024)."""
+"""This module implements CMF, continual momentum filtering (Lee and Chang, ICLR 2024)."""
 
 from streamtta.errors import InputError
 from streamtta.learners.parts.teacher import move_towards, snapshot
@@ -12,20 +12,18 @@ _VIT_B_NORM_PARAMETERS = 38400
 
 class CmfOptions(RoidOptions):
     source_momentum: Share = 0.99
-    """The share of the hidden weights that each step keeps; the rest is the source's."""
+    """Each step keeps this share of the hidden weights, and takes the rest from the source's."""
     hidden_momentum: Share = 0.99
-    """The share of the adapted weights that each step keeps; the rest is the hidden ones'."""
+    """Each step keeps this share of the adapted weights, and takes the rest from the hidden
+    ones."""
     process_noise: Share = 0.005
-    """The filter's, for a ViT-B. It is scaled by the number of parameters that are trained."""
+    """This is the Kalman filter's process noise for a ViT-B, which is scaled by the number of
+    trained parameters."""
 
 
 @register_learner("cmf")
 class Cmf(Roid):
-    """ROID, pulled back to hidden weights that a Kalman filter moves along with it.
-
-    Args:
-        model: The classifier.
-        options: `Cmf.Options`: ROID's, `hidden_momentum` and `process_noise`.
+    """CMF is ROID, but averages its weights with hidden ones that a Kalman filter tracks.
 
     >>> streamtta.check_learner(streamtta.learners.Cmf, steps=2, process_noise=0.01)
     """
@@ -42,12 +40,13 @@ class Cmf(Roid):
         self.hidden = snapshot(self._trained)
         self.variance = 0.0
 
-    def _pull_back(self) -> None:
+    def _ensemble_weights(self) -> None:
+        # The filter predicts that the hidden weights move towards the source's.
         momentum = self.options.source_momentum
         move_towards(self.hidden, self._source, momentum)
         variance = momentum**2 * self.variance + self._noise
 
-        # The adapted weights are the filter's observation. The bounds are the authors'.
+        # It then observes the adapted weights. The bounds on `kept` are the authors'.
         kept = max((1 - self._noise) / (variance + 1 - self._noise), 0.89)
         kept = kept if kept < 0.9999 else 1
         move_towards(self.hidden, self._trained, kept)

@@ -1,4 +1,9 @@
-"""CNG-SFDA (Cho et al., ACCV 2024). docs/method.md says where this departs from paper and code."""
+"""This module implements CNG-SFDA (Cho et al., ACCV 2024).
+
+docs/method.md says where it departs from the paper and from the authors' code.
+"""
+
+from __future__ import annotations
 
 import math
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -9,8 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Target
-from streamtta.learners.parts import losses
-from streamtta.learners.parts.losses import instance_contrast, prototype_contrast
+from streamtta.learners.parts.losses import diversity, instance_contrast, mean_where
 from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step
 from streamtta.learners.parts.options import Count, FixedOptions, VotingOptions
 from streamtta.learners.parts.queues import FeatureBank, KeyQueue, similarities
@@ -21,135 +25,15 @@ from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Share
 from streamtta.vision.views import Views, to_device
 
-# MERGED mixture.py: A mixture of two Gaussians in one dimension, fitted by expectation-maximisa ...
+LOSSES = ("clean", "compactness", "diversity", "prototype", "instance")
 
 
+# These constants govern the fit of the Gaussian mixture.
 _K_MEANS_ROUNDS = 10
 _MAX_ROUNDS = 50
 _TOLERANCE = 1e-3
 _VARIANCE_FLOOR = 1e-6
 _TINY = 1e-10
-
-
-def fit_mixture(values: Tensor) -> Tensor:
-    """Rows of shares, means and variances, (3, 2), for values from 0 to 1.
-
-    The start from k-means, the stopping rule and the floor are scikit-learn's, which the
-    authors of CNG-SFDA call. A log-density is linear in 1, x and x², so that each round takes
-    only two products with those powers.
-    """
-    powers = _powers(values)
-    totals = powers.sum(1)
-    mixture = _m_step(totals, powers @ _upper_cluster(powers[1]))
-    previous = powers.new_full((), -math.inf)
-    settled = powers.new_zeros((), dtype=torch.bool)
-    for _ in range(_MAX_ROUNDS):
-        first, second = _log_densities(mixture)
-        odds = (second - first) @ powers
-        mixture = torch.where(settled, mixture, _m_step(totals, powers @ odds.sigmoid()))
-        likelihood = (first @ totals + F.softplus(odds).sum()) / len(values)
-        settled, previous = settled | ((likelihood - previous).abs() < _TOLERANCE), likelihood
-        if settled.is_cpu and settled:  # elsewhere, asking would stall the device
-            break
-    return mixture.to(values.dtype).to(values.device)
-
-
-def high_posterior(mixture: Tensor, values: Tensor) -> Tensor:
-    """How likely each value is to come from the component with the higher mean."""
-    powers = _powers(values)
-    mixture = mixture.to(powers.device).to(powers.dtype)
-    first, second = _log_densities(mixture) @ powers
-    odds = torch.where(mixture[1, 1] >= mixture[1, 0], second - first, first - second)
-    return odds.sigmoid().to(values.dtype).to(values.device)
-
-
-def _powers(values: Tensor) -> Tensor:
-    """In double precision, which variances near the floor need, and which MPS lacks."""
-    values = (values.cpu() if values.is_mps else values).double()
-    return torch.stack([torch.ones_like(values), values, values * values])
-
-
-def _upper_cluster(values: Tensor) -> Tensor:
-    threshold, total = values.mean(), values.sum()
-    for _ in range(_K_MEANS_ROUNDS):
-        high = (values >= threshold).double()
-        count, high_total = high.sum(), high @ values
-        low_mean = (total - high_total) / (len(values) - count + _TINY)
-        threshold = (low_mean + high_total / (count + _TINY)) / 2
-    return high
-
-
-def _m_step(totals: Tensor, second: Tensor) -> Tensor:
-    """From the sums of the powers over all values, and over the second component's share."""
-    counts, sums, squares = torch.stack([totals - second, second], dim=1).clamp(min=0)
-    counts = counts + _TINY
-    means = sums / counts
-    variances = (squares / counts - means**2).clamp(min=0) + _VARIANCE_FLOOR
-    return torch.stack([counts / totals[0], means, variances])
-
-
-def _log_densities(mixture: Tensor) -> Tensor:
-    """Each component's coefficients of 1, x and x², with its share, (2, 3)."""
-    shares, means, variances = mixture
-    constant = shares.log() - 0.5 * ((2 * math.pi * variances).log() + means**2 / variances)
-    return torch.stack([constant, means / variances, -0.5 / variances], dim=1)
-
-
-# MERGED clean_probability.py: CNG-SFDA's clean probability: how far a pseudo-label can be trusted.
-
-
-class MixtureCleanProbability(Stateful):
-    """As in the authors' code: samples near their label's prototype form the high component."""
-
-    def __init__(self, temperature: float) -> None:
-        super().__init__()
-        self._temperature = temperature
-        self.mixture = torch.empty(0)
-        self.lowest = torch.empty(0)
-        self.span = torch.empty(0)
-
-    def forward(
-        self, bank: FeatureBank, prototypes: Tensor, features: Tensor, labels: Tensor
-    ) -> Tensor:
-        scores = self._scores(prototypes @ features.T, labels)
-        if not bank.per_sample:
-            self._fit(torch.cat([self._bank_scores(bank, prototypes), scores]))
-        return high_posterior(self.mixture, ((scores - self.lowest) / self.span).clamp(0, 1))
-
-    def refit(self, bank: FeatureBank) -> None:
-        """Fit once for a whole offline epoch."""
-        self._fit(self._bank_scores(bank, bank.prototypes()))
-
-    def _fit(self, scores: Tensor) -> None:
-        self.lowest, highest = scores.aminmax()
-        self.span = (highest - self.lowest).clamp(min=1e-12)
-        self.mixture = fit_mixture((scores - self.lowest) / self.span)
-
-    def _bank_scores(self, bank: FeatureBank, prototypes: Tensor) -> Tensor:
-        affinity = similarities(prototypes, bank.directions) * bank.lengths.T
-        return self._scores(affinity, bank.probabilities.argmax(1))
-
-    def _scores(self, affinity: Tensor, labels: Tensor) -> Tensor:
-        """From (classes, samples), in which a softmax is far quicker than over short rows."""
-        return _at((affinity.contiguous() / self._temperature).softmax(0).T, labels)
-
-
-def paper_clean_probability(
-    bank: FeatureBank, prototypes: Tensor, features: Tensor, labels: Tensor
-) -> Tensor:
-    """Eq. 5 to 7 taken literally, on unit features."""
-    squared_distances = 2 - 2 * bank.directions @ prototypes.T
-    weights = bank.probabilities
-    spreads = (weights * squared_distances).sum(0) / weights.sum(0).clamp(min=1e-12)
-    affinity = F.normalize(features) @ prototypes.T
-    return _at((affinity / spreads.clamp(min=1e-6)).softmax(1), labels)
-
-
-def _at(table: Tensor, labels: Tensor) -> Tensor:
-    return table.gather(1, labels[:, None])[:, 0]
-
-
-LOSSES = ("clean", "compactness", "diversity", "prototype", "instance")
 
 
 class CngOptions(FixedOptions, VotingOptions):
@@ -158,38 +42,35 @@ class CngOptions(FixedOptions, VotingOptions):
     fixed: ClassVar[dict[str, Any]] = {"refresh": "epoch"}
 
     clean_probability: Literal["mixture", "paper", "none"] = "mixture"
-    """`paper` is Eq. 5 to 7 taken literally; with `none`, every sample is clean."""
+    """A pseudo-label's clean probability comes from the Gaussian `mixture` of the authors' code or
+    from Eq. 5 to 7 of the `paper`, and with `none` every sample is clean."""
     clean_threshold: Share = 0.5
+    """A sample is in the clean region if its clean probability is at least this."""
     clean_temperature: PositiveFloat = 0.25
-    """Of the prototype scores that the mixture is fitted to."""
+    """This is the temperature of the prototype scores that the mixture is fitted to."""
     key_neighbours: Count = 10
-    """A key is no negative if one of this many nearest keys has the sample's pseudo-label."""
+    """A key is not used as a negative if any of its nearest keys, of which this many count, has the
+    sample's pseudo-label."""
     mixup_alpha: PositiveFloat = 1
+    """The mix-up ratio is drawn from a Beta distribution with this as both parameters."""
     mixup_weighting: Literal["exponential", "linear", "none"] = "exponential"
+    """A mixed sample is weighted by the `exponential` of its clean probability, by that probability
+    itself (`linear`), or not at all (`none`)."""
     clean_weight: NonNegativeFloat = 1
-    """This and the next four weigh the losses; 0 switches one off."""
+    """This is the weight of the cross-entropy on clean samples (Eq. 9)."""
     compactness_weight: NonNegativeFloat = 1
+    """This is the weight of the mix-up loss that makes clusters compact (Eq. 10 to 12)."""
     diversity_weight: NonNegativeFloat = 1
+    """This is the weight of the diversity loss (Eq. 13)."""
     prototype_weight: NonNegativeFloat = 1
+    """This is the weight of the contrast with the prototypes (Eq. 14)."""
     instance_weight: NonNegativeFloat = 1
-
-
-class PseudoLabels(NamedTuple):
-    """A batch's labels, and how far to trust them. There are no prototypes during warm-up."""
-
-    labels: Tensor
-    clean_probability: Tensor
-    prototypes: Tensor | None = None
+    """This is the weight of the contrast with the queued keys (Eq. 15)."""
 
 
 @register_learner("cng-sfda")
 class CngSfda(Learner):
-    """Soft-voted pseudo-labels, split into clean and noisy regions that are trained differently.
-
-    Args:
-        model: The classifier.
-        options: `CngSfda.Options`: those of `AdaContrast`, the weights of the five losses, and how
-            clean samples are found.
+    """CNG-SFDA splits soft-voted pseudo-labels into clean and noisy, and trains each differently.
 
     >>> streamtta.check_learner(streamtta.learners.CngSfda, steps=2, warmup=8, queue_size=16)
     """
@@ -231,7 +112,7 @@ class CngSfda(Learner):
         strong = options.strong(self.views, batch.images)
         pseudo = self._pseudo_label(weak, batch.ids, voting)
         clean = pseudo.clean_probability >= options.clean_threshold
-        keys = self._keys_of(batch.images) if options.instance_weight else None
+        keys = self._teacher_keys(batch.images) if options.instance_weight else None
 
         # Each pass is followed by its backward, so only one graph is in memory at a time.
         terms = self._strong_losses(self.model(strong, "train"), pseudo, clean, keys)
@@ -272,23 +153,24 @@ class CngSfda(Learner):
         if self.options.clean_probability == "mixture":
             return self.mixture(self.votes, prototypes, features, labels)
         if self.options.clean_probability == "paper":
-            return paper_clean_probability(self.votes, prototypes, features, labels)
+            return _paper_clean_probability(self.votes, prototypes, features, labels)
         return torch.ones_like(features[:, 0])
 
-    def _keys_of(self, images: Tensor) -> Tensor:
+    def _teacher_keys(self, images: Tensor) -> Tensor:
         second_view = self.options.strong(self.views, images)
         return F.normalize(self.teacher(second_view, "train").features)
 
     def _strong_losses(
         self, output: Prediction, pseudo: PseudoLabels, clean: Tensor, keys: Tensor | None
     ) -> dict[str, Tensor]:
+        """Return the losses on the strong view by name, except those whose weight is 0."""
         options, terms = self.options, {}
         if options.clean_weight:
-            terms["clean"] = losses.clean_region(
+            terms["clean"] = clean_region_loss(
                 output.logits, pseudo.labels, pseudo.clean_probability, clean
             )
         if options.diversity_weight:
-            terms["diversity"] = losses.diversity(output.logits)
+            terms["diversity"] = diversity(output.logits)
         if options.prototype_weight and pseudo.prototypes is not None:
             terms["prototype"] = prototype_contrast(
                 output.features, pseudo.prototypes, pseudo.labels, options.temperature
@@ -301,7 +183,7 @@ class CngSfda(Learner):
         return terms
 
     def _compactness(self, view: Tensor, pseudo: PseudoLabels, weighted: bool) -> Tensor:
-        """Mix-up (Eq. 10 to 12): images, labels and weights share one ratio and pairing."""
+        """Return the mix-up loss (Eq. 10 to 12). Images, labels and weights are mixed alike."""
         alpha = torch.tensor(self.options.mixup_alpha, dtype=torch.float32)
         ratio = float(torch.distributions.Beta(alpha, alpha).sample())
         partners = to_device(torch.randperm(len(view)), view.device)
@@ -315,9 +197,165 @@ class CngSfda(Learner):
             weights = torch.ones_like(weights)
         elif self.options.mixup_weighting == "exponential":
             weights = weights.exp()
-        return losses.compactness(self.model(images, "train").logits, labels, weights)
+        return compactness_loss(self.model(images, "train").logits, labels, weights)
 
     def _backward(self, terms: dict[str, Tensor]) -> None:
         weighted = [getattr(self.options, f"{name}_weight") * loss for name, loss in terms.items()]
         if weighted:
             torch.stack(weighted).sum().backward()
+
+
+class PseudoLabels(NamedTuple):
+    """These are a batch's labels, with how far to trust them. Warm-up has no prototypes."""
+
+    labels: Tensor
+    clean_probability: Tensor
+    prototypes: Tensor | None = None
+
+
+def clean_region_loss(
+    logits: Tensor, labels: Tensor, clean_probability: Tensor, clean: Tensor
+) -> Tensor:
+    """Return the loss of Eq. 9, weighted by the clean probability as in the authors' code."""
+    return mean_where(clean_probability * F.cross_entropy(logits, labels, reduction="none"), clean)
+
+
+def compactness_loss(logits: Tensor, mixed_labels: Tensor, weights: Tensor) -> Tensor:
+    """Return the loss of Eq. 12, given the logits of mixed images."""
+    return (weights * F.cross_entropy(logits, mixed_labels, reduction="none")).mean()
+
+
+def prototype_contrast(
+    features: Tensor, prototypes: Tensor, labels: Tensor, temperature: float
+) -> Tensor:
+    """Return the loss of Eq. 14, which contrasts the pseudo-label's prototype with the others."""
+    return F.cross_entropy(F.normalize(features) @ prototypes.T / temperature, labels)
+
+
+class MixtureCleanProbability(Stateful):
+    """This computes the clean probability as the authors' code does.
+
+    A sample's score says how near it is to the prototype of its pseudo-label. Two Gaussians are
+    fitted to the scores, and the clean probability is the posterior of the higher one.
+    """
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        self._temperature = temperature
+        self.mixture = torch.empty(0)
+        self.lowest = torch.empty(0)
+        self.span = torch.empty(0)
+
+    def forward(
+        self, bank: FeatureBank, prototypes: Tensor, features: Tensor, labels: Tensor
+    ) -> Tensor:
+        scores = self._scores(prototypes @ features.T, labels)
+        if not bank.per_sample:
+            self._fit(torch.cat([self._bank_scores(bank, prototypes), scores]))
+        return high_posterior(self.mixture, ((scores - self.lowest) / self.span).clamp(0, 1))
+
+    def refit(self, bank: FeatureBank) -> None:
+        """Fit once for a whole offline epoch."""
+        self._fit(self._bank_scores(bank, bank.prototypes()))
+
+    def _fit(self, scores: Tensor) -> None:
+        self.lowest, highest = scores.aminmax()
+        self.span = (highest - self.lowest).clamp(min=1e-12)
+        self.mixture = fit_mixture((scores - self.lowest) / self.span)
+
+    def _bank_scores(self, bank: FeatureBank, prototypes: Tensor) -> Tensor:
+        affinity = similarities(prototypes, bank.directions) * bank.lengths.T
+        return self._scores(affinity, bank.probabilities.argmax(1))
+
+    def _scores(self, affinity: Tensor, labels: Tensor) -> Tensor:
+        """Return the softmax of each sample's affinities at its label.
+
+        `affinity` is (classes, samples), since a softmax over short rows would be far slower.
+        """
+        return _at_labels((affinity.contiguous() / self._temperature).softmax(0).T, labels)
+
+
+def _paper_clean_probability(
+    bank: FeatureBank, prototypes: Tensor, features: Tensor, labels: Tensor
+) -> Tensor:
+    """Return the clean probability of Eq. 5 to 7, taken literally on unit features."""
+    squared_distances = 2 - 2 * bank.directions @ prototypes.T
+    weights = bank.probabilities
+    spreads = (weights * squared_distances).sum(0) / weights.sum(0).clamp(min=1e-12)
+    affinity = F.normalize(features) @ prototypes.T
+    return _at_labels((affinity / spreads.clamp(min=1e-6)).softmax(1), labels)
+
+
+def _at_labels(table: Tensor, labels: Tensor) -> Tensor:
+    """Return each row's value in the column of its label."""
+    return table.gather(1, labels[:, None])[:, 0]
+
+
+def fit_mixture(values: Tensor) -> Tensor:
+    """Fit two Gaussians to values from 0 to 1, by expectation-maximisation.
+
+    The result is (3, 2), with a row each for the shares, the means and the variances. The start
+    from k-means, the stopping rule and the floor of the variance are those of scikit-learn, which
+    the authors call. A log-density is linear in 1, x and x², so each round takes only two products
+    with those powers.
+    """
+    powers = _powers(values)
+    totals = powers.sum(1)
+    mixture = _m_step(totals, powers @ _upper_cluster(powers[1]))
+    previous = powers.new_full((), -math.inf)
+    converged = powers.new_zeros((), dtype=torch.bool)
+    for _ in range(_MAX_ROUNDS):
+        first, second = _log_densities(mixture)
+        odds = (second - first) @ powers
+        mixture = torch.where(converged, mixture, _m_step(totals, powers @ odds.sigmoid()))
+        likelihood = (first @ totals + F.softplus(odds).sum()) / len(values)
+        converged = converged | ((likelihood - previous).abs() < _TOLERANCE)
+        previous = likelihood
+        if converged.is_cpu and converged:  # On a GPU, this check would wait for the device.
+            break
+    return mixture.to(values.dtype).to(values.device)
+
+
+def high_posterior(mixture: Tensor, values: Tensor) -> Tensor:
+    """Return the probability that each value comes from the component with the higher mean."""
+    powers = _powers(values)
+    mixture = mixture.to(powers.device).to(powers.dtype)
+    first, second = _log_densities(mixture) @ powers
+    odds = torch.where(mixture[1, 1] >= mixture[1, 0], second - first, first - second)
+    return odds.sigmoid().to(values.dtype).to(values.device)
+
+
+def _powers(values: Tensor) -> Tensor:
+    """Return the rows 1, x and x² in double precision, which variances near the floor need.
+
+    MPS has no double precision, so its values move to the CPU.
+    """
+    values = (values.cpu() if values.is_mps else values).double()
+    return torch.stack([torch.ones_like(values), values, values * values])
+
+
+def _upper_cluster(values: Tensor) -> Tensor:
+    """Split the values in two by k-means, and return 1 for each that is in the upper cluster."""
+    threshold, total = values.mean(), values.sum()
+    for _ in range(_K_MEANS_ROUNDS):
+        high = (values >= threshold).double()
+        count, high_total = high.sum(), high @ values
+        low_mean = (total - high_total) / (len(values) - count + _TINY)
+        threshold = (low_mean + high_total / (count + _TINY)) / 2
+    return high
+
+
+def _m_step(totals: Tensor, second: Tensor) -> Tensor:
+    """Return the mixture, given the sums of the powers over all values and over component two."""
+    counts, sums, squares = torch.stack([totals - second, second], dim=1).clamp(min=0)
+    counts = counts + _TINY
+    means = sums / counts
+    variances = (squares / counts - means**2).clamp(min=0) + _VARIANCE_FLOOR
+    return torch.stack([counts / totals[0], means, variances])
+
+
+def _log_densities(mixture: Tensor) -> Tensor:
+    """Return the coefficients of 1, x and x² in each component's weighted log-density, (2, 3)."""
+    shares, means, variances = mixture
+    constant = shares.log() - 0.5 * ((2 * math.pi * variances).log() + means**2 / variances)
+    return torch.stack([constant, means / variances, -0.5 / variances], dim=1)

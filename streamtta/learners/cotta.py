@@ -1,4 +1,4 @@
-"""CoTTA (Wang et al., CVPR 2022)."""
+"""This module implements CoTTA (Wang et al., CVPR 2022)."""
 
 import torch
 from pydantic import NonNegativeFloat
@@ -22,24 +22,24 @@ from streamtta.vision.views import Views
 
 class CottaOptions(FlipOptions, OptimizerOptions):
     lr: NonNegativeFloat = 0.01
+    """This is the learning rate."""
     teacher_momentum: Share = 0.999
+    """The teacher keeps this share of its weights at each update, and takes the rest from the
+    student."""
     restore_share: Share = 0.001
-    """Each step, every weight returns to its source value with this probability."""
+    """At each step, every weight returns to its source value with this probability."""
     confidence_threshold: Share = 0.1
-    """While the source model is less confident than this, the teacher averages over views."""
+    """The teacher averages over augmented views when the source model's mean confidence on a batch
+    is below this."""
     augmentations: Count = 32
+    """The teacher averages over this many views when the source model is unsure."""
     symmetric_loss: bool = True
-    """The CIFAR settings use plain cross-entropy."""
+    """This uses symmetric cross-entropy in place of the plain one, which the CIFAR settings use."""
 
 
 @register_learner("cotta")
 class Cotta(Learner):
-    """A mean teacher, with random weights restored to the source at every step.
-
-    Args:
-        model: The classifier.
-        options: `Cotta.Options`: the optimiser's, `teacher_momentum`, `restore_share`, and when to
-            average over views.
+    """CoTTA trains a mean teacher, and restores random weights to the source's at every step.
 
     >>> streamtta.check_learner(streamtta.learners.Cotta, steps=2, restore_share=0.01)
     """
@@ -73,7 +73,7 @@ class Cotta(Learner):
 
     def _source_is_unsure(self, images: Tensor) -> bool:
         threshold = self.options.confidence_threshold
-        if threshold <= 1 / self.model.classes:  # no prediction is that unsure: save the pass
+        if threshold <= 1 / self.model.classes:  # No confidence is that low, so skip the pass.
             return False
         return bool(self.source(images, "batch").logits.softmax(1).amax(1).mean() < threshold)
 

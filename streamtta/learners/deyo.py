@@ -1,4 +1,4 @@
-"""DeYO (Lee et al., ICLR 2024)."""
+"""This module implements DeYO (Lee et al., ICLR 2024)."""
 
 import math
 
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from streamtta.errors import InputError
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner
 from streamtta.learners.parts.losses import entropy
-from streamtta.learners.parts.lower_norms import LowerNormOptions, lower_norms, with_rate_for
+from streamtta.learners.parts.lower_norms import LowerNormOptions, lower_norms, resolve_auto_lr
 from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step
 from streamtta.learners.parts.options import Count
 from streamtta.learners.registry import register_learner
@@ -21,23 +21,20 @@ from streamtta.vision.views import Views, to_device
 
 class DeyoOptions(LowerNormOptions):
     entropy_margin: PositiveFloat = 0.5
-    """A sample is reliable below this share of the highest possible entropy."""
+    """A sample is reliable if its entropy is below this share of the highest possible entropy."""
     weight_margin: PositiveFloat = 0.4
-    """At this share of it, a sample's entropy adds 1 to its weight."""
+    """The entropy term of a sample's weight is 1 at this share of the highest possible entropy, and
+    grows as the entropy falls."""
     plpd_threshold: Share = 0.2
-    """Shuffling a sample's patches must lower its class's probability by more than this."""
+    """A sample is learnt from only if shuffling its patches lowers its pseudo-label's probability
+    by more than this."""
     patches: Count = 4
-    """Along each side."""
+    """An image is cut into this many patches along each side before they are shuffled."""
 
 
 @register_learner("deyo")
 class Deyo(Learner):
-    """Tent on reliable samples whose class depends on their shape.
-
-    Args:
-        model: The classifier.
-        options: `Deyo.Options`: the optimiser's, the margins, `plpd_threshold`, `patches` and
-            `frozen_layers`.
+    """DeYO is Tent on reliable samples whose predicted class depends on the object's shape.
 
     >>> streamtta.check_learner(streamtta.learners.Deyo, steps=2, frozen_layers=[])
     """
@@ -50,15 +47,15 @@ class Deyo(Learner):
         trained = lower_norms(model, options.frozen_layers)
         if not 2 <= options.patches <= min(model.size):
             raise InputError(f"`patches` must be from 2 to {min(model.size)}, the images' side")
-        self.optimizer = make_optimizer(model, trained, with_rate_for(model, options))
+        self.optimizer = make_optimizer(model, trained, resolve_auto_lr(model, options))
         self.views = Views(model.size)
 
     def predict(self, images: Tensor) -> Prediction:
         return self.model(images, "batch")
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
-        logits, highest = current().logits, math.log(self.model.classes)
-        reliable = (entropy(logits) < self.options.entropy_margin * highest).nonzero()[:, 0]
+        logits, max_entropy = current().logits, math.log(self.model.classes)
+        reliable = (entropy(logits) < self.options.entropy_margin * max_entropy).nonzero()[:, 0]
         if not len(reliable):
             return {"chosen_share": 0.0}
 
@@ -68,20 +65,21 @@ class Deyo(Learner):
             return {"chosen_share": 0.0}
 
         entropies = entropy(logits[reliable])
-        weights = (self.options.weight_margin * highest - entropies.detach()).exp() + plpd.exp()
+        weights = (self.options.weight_margin * max_entropy - entropies.detach()).exp() + plpd.exp()
         loss = (weights * entropies)[chosen].mean()
         optimizer_step(self.optimizer, loss)
         return {"chosen_share": len(chosen) / len(logits), "loss": loss}
 
     @torch.no_grad()
     def _plpd(self, images: Tensor, logits: Tensor) -> Tensor:
-        """The pseudo-label's probability, less what is left of it once the shape is destroyed."""
+        """Return the pseudo-label probability difference between each image and its shuffle."""
         shuffled = _shuffle_patches(self.views.plain(images), self.options.patches)
         drop = logits.softmax(1) - self.model(shuffled, "batch").logits.softmax(1)
         return drop.gather(1, logits.argmax(1, keepdim=True))[:, 0]
 
 
 def _shuffle_patches(images: Tensor, count: int) -> Tensor:
+    """Cut each image into `count` by `count` patches, and put them in a random order."""
     height, width = (side // count for side in images.shape[2:])
     grid = _resized(images, (count * height, count * width))
     patches = grid.unfold(2, height, height).unfold(3, width, width).flatten(2, 3)

@@ -1,4 +1,6 @@
-"""DPCore (Zhang et al., ICML 2025)."""
+"""This module implements DPCore, the dynamic prompt coreset (Zhang et al., ICML 2025)."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterable
@@ -13,7 +15,7 @@ from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Learne
 from streamtta.learners.parts.losses import entropy
 from streamtta.learners.parts.optimizer import optimizer_step
 from streamtta.learners.parts.options import Count
-from streamtta.learners.parts.prompts import PromptedVit, mean_and_spread, source_statistics
+from streamtta.learners.parts.prompts import PromptedVit, mean_and_std, source_statistics
 from streamtta.learners.parts.queues import RingBuffer
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
@@ -22,62 +24,29 @@ from streamtta.settings import Share
 
 class DpCoreOptions(LearnerOptions):
     prompts: Count = 8
+    """The ViT gets this many prompt tokens."""
     lr: NonNegativeFloat = 0.1
+    """This is AdamW's learning rate for the prompts."""
     new_steps: Count = 50
-    """Of AdamW, to learn the prompts of a new domain. A known domain gets one."""
+    """The prompts of a new domain are trained for this many steps, and those of a known domain for
+    one."""
     known_ratio: PositiveFloat = 0.8
-    """A domain is known if the coreset's prompts leave less than this share of its discrepancy."""
+    """A domain is known if the coreset's prompts leave less than this share of its discrepancy from
+    the source."""
     temperature: PositiveFloat = 3
-    """Of the weights by which the coreset's prompts are mixed."""
+    """This is the temperature of the weights by which the coreset's prompts are mixed."""
     update_rate: Share = 0.999
-    """An entry moves towards a known batch by this times its weight."""
+    """A coreset entry moves towards a batch of a known domain by this rate times its weight."""
     coreset_size: Count = 256
-    """Beyond this many domains, a new one takes the place of the oldest."""
+    """The coreset holds this many domains, after which a new one replaces the oldest."""
     entropy_margin: PositiveFloat = 0.355
-    """Source images count below this share of the highest possible entropy."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Lookup(Prediction):
-    """An answer, with what the coreset said of its batch."""
-
-    statistics: Tensor
-    weights: Tensor
-    known: bool
-
-
-class Coreset(RingBuffer):
-    """For each domain met: the statistics of its features, and its prompts."""
-
-    def __init__(self, capacity: int, like: Tensor) -> None:
-        super().__init__(capacity)
-        self.statistics = like.new_zeros(capacity, 2, like.shape[1])
-        self.prompts = like.new_zeros(capacity, *like.shape)
-
-    def add(self, statistics: Tensor, prompts: Tensor) -> None:
-        slots, *entry = self.allocate(statistics[None], prompts[None])
-        self.statistics[slots], self.prompts[slots] = entry
-
-    def weights(self, statistics: Tensor, temperature: float) -> Tensor:
-        return (-_discrepancy(self.statistics[: self.size], statistics) / temperature).softmax(0)
-
-    def mixed(self, weights: Tensor) -> Tensor:
-        return torch.tensordot(weights, self.prompts[: self.size], 1)
-
-    def move(self, statistics: Tensor, prompts: Tensor, rates: Tensor) -> None:
-        gaps = statistics - self.statistics[: self.size]
-        gaps[:, 1].clamp_(min=0)  # in the authors' code, a spread only grows
-        self.statistics[: self.size] += rates[:, None, None] * gaps
-        self.prompts[: self.size].lerp_(prompts, rates[:, None, None])
+    """A source image counts in the source statistics if its entropy is below this share of the
+    highest possible entropy."""
 
 
 @register_learner("dpcore")
 class DpCore(Learner):
-    """Keeps a ViT's prompts for each domain that it has met, and mixes those that fit a batch.
-
-    Args:
-        model: The classifier.
-        options: `DpCore.Options`: `prompts`, `lr`, `new_steps`, and those of the coreset.
+    """DPCore keeps a ViT's prompts for each domain, and mixes those that fit a batch.
 
     >>> streamtta.check_learner(streamtta.learners.DpCore, norm="vit", steps=2, new_steps=2)
     """
@@ -94,17 +63,18 @@ class DpCore(Learner):
         self.coreset = Coreset(options.coreset_size, self.first_prompts)
         self.source = torch.empty(0)
         self.latest = torch.zeros_like(self.coreset.statistics[0])
-        """The statistics of the batch that the model's own prompts were learnt on."""
+        """These are the statistics of the batch that the model's own prompts were learnt on."""
 
     @torch.no_grad()
     def study_source(self, batches: Iterable[Batch]) -> None:
-        plain, entropies = [], []
+        unprompted, entropies = [], []
         for batch in batches:
-            plain.append(self._vit.run(batch.images, self.first_prompts[:0])[1][-1])
+            _, layers = self._vit.run(batch.images, self.first_prompts[:0])
+            unprompted.append(layers[-1])
             # The authors judge an image under the untrained prompts.
             entropies.append(entropy(self.model(batch.images).logits))
         margin = self.options.entropy_margin * math.log(self.model.classes)
-        tokens = torch.cat(plain)
+        tokens = torch.cat(unprompted)
         sure = tokens[torch.cat(entropies) < margin]
         if len(sure) < 2 <= len(tokens):
             raise InputError(
@@ -121,10 +91,14 @@ class DpCore(Learner):
         answer, statistics = self._run(images, self.first_prompts[:0])
         weights, known = self.coreset.weights(statistics, self.options.temperature), False
         if self.coreset.size:
-            mixed, reached = self._run(images, self.coreset.mixed(weights))
-            ratio = _discrepancy(reached, self.source) / _discrepancy(statistics, self.source)
-            answer, known = mixed if ratio < 1 else answer, bool(ratio < self.options.known_ratio)
-            if (statistics == self.latest).all():  # the batch that it has just learnt from
+            mixed, prompted_statistics = self._run(images, self.coreset.mixed(weights))
+            ratio = _discrepancy(prompted_statistics, self.source) / _discrepancy(
+                statistics, self.source
+            )
+            if ratio < 1:
+                answer = mixed
+            known = bool(ratio < self.options.known_ratio)
+            if (statistics == self.latest).all():  # It has just learnt from this batch.
                 answer = self.model(images)
         return Lookup(
             answer.logits, answer.features, statistics=statistics, weights=weights, known=known
@@ -133,31 +107,71 @@ class DpCore(Learner):
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
         if len(batch.images) == 1:  # A single image has no spread to learn from.
             return {"chosen_share": 0.0}
-        found = current()
-        assert isinstance(found, Lookup)
-        start = self.coreset.mixed(found.weights) if found.known else self.first_prompts
+        lookup = current()
+        assert isinstance(lookup, Lookup)
+        start = self.coreset.mixed(lookup.weights) if lookup.known else self.first_prompts
         prompts = start.clone().requires_grad_()
         optimizer = torch.optim.AdamW([prompts], self.options.lr)
-        for _ in range(1 if found.known else self.options.new_steps):
-            self._vit.prompts.data.copy_(prompts.detach())  # the authors answer with the last pass
-            output, reached = self._run(batch.images, prompts)
-            loss = _discrepancy(reached, self.source)
-            # A backward pass is counted in a run's cost when it goes through the logits.
+        for _ in range(1 if lookup.known else self.options.new_steps):
+            # The authors answer with the last pass, so the model keeps the prompts of that pass.
+            self._vit.prompts.data.copy_(prompts.detach())
+            output, prompted_statistics = self._run(batch.images, prompts)
+            loss = _discrepancy(prompted_statistics, self.source)
+            # A run's cost counts a backward pass only if it goes through the logits.
             optimizer_step(optimizer, loss + 0 * output.logits.sum())
 
-        if found.known:  # towards the statistics under the prompts, as in the authors' code
-            rates = self.options.update_rate * found.weights
-            self.coreset.move(reached.detach(), prompts.detach(), rates)
+        if lookup.known:  # The authors' code moves towards the statistics under the prompts.
+            rates = self.options.update_rate * lookup.weights
+            self.coreset.move(prompted_statistics.detach(), prompts.detach(), rates)
         else:
-            self.coreset.add(found.statistics, prompts.detach())
-        self.latest = found.statistics
+            self.coreset.add(lookup.statistics, prompts.detach())
+        self.latest = lookup.statistics
         domains = self.coreset.size
-        return {"chosen_share": 1.0, "loss": loss, "known": found.known, "domains": domains}
+        return {"chosen_share": 1.0, "loss": loss, "known": lookup.known, "domains": domains}
 
     def _run(self, images: Tensor, prompts: Tensor) -> tuple[Prediction, Tensor]:
+        """Return the prediction under these prompts, and the statistics of the last class token."""
         output, layers = self._vit.run(images, prompts)
-        return output, mean_and_spread(layers[-1])
+        return output, mean_and_std(layers[-1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookup(Prediction):
+    """This prediction also holds what `adapt` needs to know of the search in the coreset."""
+
+    statistics: Tensor
+    weights: Tensor
+    known: bool
+
+
+class Coreset(RingBuffer):
+    """The coreset holds the feature statistics and the prompts of each domain met so far."""
+
+    def __init__(self, capacity: int, like: Tensor) -> None:
+        super().__init__(capacity)
+        self.statistics = like.new_zeros(capacity, 2, like.shape[1])
+        self.prompts = like.new_zeros(capacity, *like.shape)
+
+    def add(self, statistics: Tensor, prompts: Tensor) -> None:
+        slots, *entry = self.allocate(statistics[None], prompts[None])
+        self.statistics[slots], self.prompts[slots] = entry
+
+    def weights(self, statistics: Tensor, temperature: float) -> Tensor:
+        """Return each entry's weight, which is higher the nearer its statistics are to these."""
+        return (-_discrepancy(self.statistics[: self.size], statistics) / temperature).softmax(0)
+
+    def mixed(self, weights: Tensor) -> Tensor:
+        """Return the weighted sum of the entries' prompts."""
+        return torch.tensordot(weights, self.prompts[: self.size], 1)
+
+    def move(self, statistics: Tensor, prompts: Tensor, rates: Tensor) -> None:
+        """Move each entry towards these statistics and prompts, at its own rate."""
+        gaps = statistics - self.statistics[: self.size]
+        gaps[:, 1].clamp_(min=0)  # In the authors' code, a standard deviation only grows.
+        self.statistics[: self.size] += rates[:, None, None] * gaps
+        self.prompts[: self.size].lerp_(prompts, rates[:, None, None])
 
 
 def _discrepancy(statistics: Tensor, other: Tensor) -> Tensor:
+    """Return the distance between the means plus that between the standard deviations."""
     return (statistics - other).norm(dim=-1).sum(-1)

@@ -1,4 +1,7 @@
-"""EATA (Niu et al., ICML 2022). Without source images it has no Fisher term, and is ETA."""
+"""This module implements EATA (Niu et al., ICML 2022).
+
+Without source images there is no Fisher regulariser, and the method is the paper's ETA.
+"""
 
 import math
 from collections.abc import Iterable
@@ -31,41 +34,18 @@ _FISHER_WEIGHTS = np.array([1, 1, 2000, 2000])
 
 class EataOptions(OptimizerOptions):
     entropy_margin: PositiveFloat = 0.4
-    """A sample is reliable below this share of the highest possible entropy."""
+    """A sample is reliable if its entropy is below this share of the highest possible entropy."""
     similarity_margin: PositiveFloat | Literal["auto"] = "auto"
-    """A sample is redundant from this cosine with the mean of those learnt from. `auto` follows
-    the number of classes, from 0.4 for 10 to 0.05 for 1,000."""
+    """A sample is redundant if its prediction has at least this cosine with the running mean of
+    those learnt from; `auto` goes from 0.4 for 10 classes to 0.05 for 1,000."""
     fisher_weight: NonNegativeFloat | Literal["auto"] = "auto"
-    """This takes effect only with `source_data`. `auto` is 1 for up to 100 classes, and 2,000
-    from 126."""
-
-
-def published_similarity_margin(classes: int) -> float:
-    """Return the published margin for this many classes, or one in line with those.
-
-    A confident prediction has a cosine of 1 / sqrt(classes) with a balanced mean, so a margin far
-    below that rejects every sample. Each published margin is from 1 to 1.6 times that cosine.
-    """
-    return _interpolate(classes, _SIMILARITY_MARGINS * np.sqrt(_CLASSES)) / math.sqrt(classes)
-
-
-def published_fisher_weight(classes: int) -> float:
-    """Return the published weight for this many classes, or one between the nearest two."""
-    return _interpolate(classes, _FISHER_WEIGHTS)
-
-
-def _interpolate(classes: int, values: np.ndarray) -> float:
-    """Interpolate on logarithmic scales, and keep the nearest value beyond either end."""
-    return math.exp(np.interp(math.log(classes), np.log(_CLASSES), np.log(values)))
+    """This is the weight of the Fisher regulariser, which needs `source_data`; `auto` is 1 for up
+    to 100 classes, and 2,000 from 126."""
 
 
 @register_learner("eata")
 class Eata(Learner):
-    """Tent on reliable, non-redundant samples, held near the source by a Fisher term.
-
-    Args:
-        model: The classifier.
-        options: `Eata.Options`: the optimiser's, the two margins, and `fisher_weight`.
+    """EATA is Tent on reliable, non-redundant samples, with a Fisher term against forgetting.
 
     >>> streamtta.check_learner(streamtta.learners.Eata, steps=2, fisher_weight=1)
     """
@@ -92,6 +72,7 @@ class Eata(Learner):
         return self.model(images, "batch")
 
     def study_source(self, batches: Iterable[Batch]) -> None:
+        """Estimate each parameter's Fisher information, as the mean of its squared gradients."""
         self.fisher = [torch.zeros_like(parameter) for parameter in self._source]
         for count, batch in enumerate(batches, 1):
             logits = self.predict(batch.images).logits
@@ -108,14 +89,34 @@ class Eata(Learner):
         if self.mean_probabilities is not None:
             similarity = F.cosine_similarity(self.mean_probabilities[None], probabilities)
             chosen &= similarity < self._similarity_margin
-        rows = chosen.nonzero()[:, 0]  # the step's one wait for the device
+        rows = chosen.nonzero()[:, 0]  # This is the step's only wait for the device.
         if not len(rows):
             return {"chosen_share": 0.0}
 
         mean, earlier = probabilities[rows].mean(0), self.mean_probabilities
         self.mean_probabilities = mean if earlier is None else earlier.lerp(mean, 0.1)
         loss = (entropies * (margin - entropies.detach()).exp())[rows].mean()
+        # `fisher` is empty without source data.
         for fisher, now, source in zip(self.fisher, self._trained, self._source, strict=False):
             loss = loss + self._fisher_weight * (fisher * (now - source) ** 2).sum()
         optimizer_step(self.optimizer, loss)
         return {"chosen_share": chosen.float().mean(), "loss": loss}
+
+
+def published_similarity_margin(classes: int) -> float:
+    """Return the published margin for this many classes, or one in line with those.
+
+    A confident prediction has a cosine of 1 / sqrt(classes) with a balanced mean, so a margin far
+    below that rejects every sample. Each published margin is from 1 to 1.6 times that cosine.
+    """
+    return _interpolate(classes, _SIMILARITY_MARGINS * np.sqrt(_CLASSES)) / math.sqrt(classes)
+
+
+def published_fisher_weight(classes: int) -> float:
+    """Return the published weight for this many classes, or one between the nearest two."""
+    return _interpolate(classes, _FISHER_WEIGHTS)
+
+
+def _interpolate(classes: int, values: np.ndarray) -> float:
+    """Interpolate on logarithmic scales, and keep the nearest value beyond either end."""
+    return math.exp(np.interp(math.log(classes), np.log(_CLASSES), np.log(values)))

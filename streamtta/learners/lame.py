@@ -1,4 +1,4 @@
-"""LAME (Boudiaf et al., CVPR 2022)."""
+"""This module implements LAME (Boudiaf et al., CVPR 2022)."""
 
 import torch
 from torch import Tensor
@@ -12,17 +12,15 @@ from streamtta.models.classifier import Prediction
 
 class LameOptions(LearnerOptions):
     neighbours: Length = 5
-    """The kernel's width is the mean distance to this neighbour, counting the sample itself."""
+    """The width of the affinity kernel is the mean distance to the neighbour of this rank, where a
+    sample is its own first."""
     rounds: Count = 100
+    """The assignments of a batch are refined for this many iterations."""
 
 
 @register_learner("lame")
 class Lame(Learner):
-    """Leaves the weights alone, and makes a batch's similar samples agree.
-
-    Args:
-        model: The classifier.
-        options: `Lame.Options`: `neighbours` and `rounds`.
+    """LAME changes no weight, and makes the similar samples of a batch agree.
 
     >>> streamtta.check_learner(streamtta.learners.Lame, steps=2, neighbours=3)
     """

@@ -1,4 +1,4 @@
-"""ROID (Marsden et al., WACV 2024)."""
+"""This module implements ROID (Marsden et al., WACV 2024)."""
 
 import torch
 from pydantic import PositiveFloat
@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner
-from streamtta.learners.parts.losses import entropy, soft_likelihood_ratio, symmetric_cross_entropy
+from streamtta.learners.parts.losses import entropy, symmetric_cross_entropy
 from streamtta.learners.parts.optimizer import (
     OptimizerOptions,
     make_optimizer,
@@ -23,21 +23,23 @@ from streamtta.vision.views import Views
 
 class RoidOptions(FlipOptions, OptimizerOptions):
     source_momentum: Share = 0.99
-    """The share of the adapted weights that each step keeps; the rest is the source's."""
+    """Each step keeps this share of the adapted weights, and takes the rest from the source's
+    (weight ensembling)."""
     class_momentum: Share = 0.9
-    """Of the running mean prediction, which diversity is measured against."""
+    """This is the momentum of the running mean prediction, against which a sample's diversity is
+    measured."""
     temperature: PositiveFloat = 1 / 3
+    """This is the temperature of the sample weights, and a lower one makes them more unequal."""
     consistency: bool = True
+    """This adds a loss that makes the prediction on an augmented view agree with that on the
+    image."""
     prior_correction: bool = True
+    """This rescales the logits by the class prior that is estimated from their batch."""
 
 
 @register_learner("roid")
 class Roid(Learner):
-    """Self-training weighted by certainty and diversity, always pulled back to the source.
-
-    Args:
-        model: The classifier.
-        options: `Roid.Options`: the optimiser's, `source_momentum`, and switches for its parts.
+    """ROID self-trains on certain and diverse samples, and averages its weights with the source's.
 
     >>> streamtta.check_learner(streamtta.learners.Roid, steps=2, prior_correction=False)
     """
@@ -61,27 +63,33 @@ class Roid(Learner):
             smoothing = 1 / min(logits.shape) / prior.max()
             # The authors scale the logits, not the probabilities.
             logits = logits * (prior + smoothing) / (1 + smoothing * len(prior))
-            # That shrinks them by the number of classes, and would make every answer look unsure.
+            # That divides them by about the number of classes, which would make every answer look
+            # unsure, so their scale is restored.
             logits = logits * len(prior)
         return Prediction(logits, output.features, (output,))
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
         logits = current().passes[0].logits
         weights, chosen = self._sample_weights(logits.detach())
-        rows = chosen.nonzero()[:, 0]  # the step's one wait for the device
+        rows = chosen.nonzero()[:, 0]  # This is the step's only wait for the device.
         losses = soft_likelihood_ratio(logits[rows])
         if self.options.consistency and len(losses):
             warped = self.model(self.views.warped(batch.images[rows]), "batch")
             losses = losses + symmetric_cross_entropy(warped.logits, logits[rows])
         loss = (weights[rows] * losses).sum() / len(logits)
         optimizer_step(self.optimizer, loss)
-        self._pull_back()
+        self._ensemble_weights()
         return {"loss": loss, "chosen_share": chosen.float().mean()}
 
-    def _pull_back(self) -> None:
+    def _ensemble_weights(self) -> None:
+        """Move the trained weights a little of the way back to the source's."""
         move_towards(self._trained, self._source, self.options.source_momentum)
 
     def _sample_weights(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each sample's weight, and whether it is diverse enough to learn from.
+
+        This also updates the running mean prediction.
+        """
         probabilities = logits.softmax(1)
         diversity = _min_max_scaled(
             -F.cosine_similarity(self.mean_probabilities[None], probabilities)
@@ -90,6 +98,12 @@ class Roid(Learner):
         self.mean_probabilities.lerp_(probabilities.mean(0), 1 - self.options.class_momentum)
         weights = (diversity * certainty / self.options.temperature).exp()
         return weights, diversity >= diversity.mean()
+
+
+def soft_likelihood_ratio(logits: Tensor) -> Tensor:
+    """Return each sample's loss. Unlike entropy, it keeps a gradient on confident samples."""
+    probabilities = logits.softmax(1).clamp(max=0.99)
+    return -(probabilities * (probabilities / (1 - probabilities) + 1e-5).log()).sum(1)
 
 
 def _min_max_scaled(values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""RoTTA (Yuan et al., CVPR 2023)."""
+"""This module implements RoTTA (Yuan et al., CVPR 2023)."""
 
 from typing import Literal
 
@@ -23,18 +23,84 @@ from streamtta.models.classifier import BatchNorm, Classifier, Prediction
 from streamtta.settings import Share
 from streamtta.vision.views import Views, to_device
 
-# MERGED robust_norm.py: RoTTA's robust BatchNorm, whose statistics drift slowly instead of foll ...
+
+class RottaOptions(FlipOptions, OptimizerOptions):
+    optimizer: Literal["sgd", "adam"] = "adam"
+    """This chooses the optimiser, SGD or Adam."""
+    lr: NonNegativeFloat = 1e-3
+    """This is the learning rate."""
+    teacher_momentum: Share = 0.999
+    """The teacher keeps this share of its weights at each update, and takes the rest from the
+    student."""
+    bank_size: Length = 64
+    """The class-balanced memory bank holds this many images."""
+    update_every: PositiveInt = 64
+    """The learner trains on its bank once for this many samples, whatever the batch size."""
+    statistics_rate: Share = 0.05
+    """At each update, the BatchNorm statistics move this share of the way to the bank's."""
+
+
+@register_learner("rotta")
+class Rotta(Learner):
+    """RoTTA trains a mean teacher on a class-balanced bank, for classes that come in runs.
+
+    >>> streamtta.check_learner(streamtta.learners.Rotta, steps=4, bank_size=4, update_every=8)
+    """
+
+    Options = RottaOptions
+    options: RottaOptions
+    takes_single_images = True
+
+    def __init__(self, model: Classifier, options: RottaOptions) -> None:
+        super().__init__(model, options)
+        trained = norm_parameters(model).values()
+        _use_robust_norm(model.network, options.statistics_rate)
+        self.teacher = frozen_copy(model)
+        self.optimizer = make_optimizer(model, trained, options)
+        self.views = Views(model.size, options.flip)
+        self.bank = BalancedBank(options.bank_size, model.classes)
+
+    def predict(self, images: Tensor) -> Prediction:
+        return self.teacher(images)
+
+    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
+        logits, diagnostics = current().logits, {}
+        labels, entropies = logits.argmax(1).tolist(), entropy(logits).tolist()
+        for image, label, uncertainty in zip(batch.images, labels, entropies, strict=True):
+            self.bank.add(image, label, uncertainty)
+            if self.bank.offered % self.options.update_every == 0:
+                diagnostics["loss"] = self._train_on_bank()
+        return diagnostics
+
+    def _train_on_bank(self) -> Tensor:
+        images = torch.stack(self.bank.images)
+        target = self.teacher(images, "train").logits
+        logits = self.model(self.views.warped_noisy(images), "train").logits
+        weights = to_device(self.bank.timeliness(), logits.device)
+        loss = (weights * soft_cross_entropy(logits, target)).mean()
+        optimizer_step(self.optimizer, loss)
+        update_ema(self.teacher, self.model, self.options.teacher_momentum)
+        return loss
+
+
+def _use_robust_norm(network: nn.Module, rate: float) -> None:
+    """Replace each BatchNorm layer that has weights and running statistics by a `RobustNorm`."""
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, BatchNorm) and layer.affine and layer.running_mean is not None:
+            network.set_submodule(name, RobustNorm(layer, rate))
 
 
 class RobustNorm(nn.Module):
+    """This is RoTTA's robust BatchNorm, whose statistics drift slowly towards each batch's."""
+
     def __init__(self, norm: BatchNorm, rate: float) -> None:
         super().__init__()
         self.rate, self.eps = rate, norm.eps
         self.weight, self.bias = norm.weight, norm.bias
-        # BatchNorm's own names, so that the adapted weights load into the plain network.
+        # The buffers keep their names, so that the adapted weights load into the plain network.
         for name, buffer in norm.named_buffers():
             self.register_buffer(name, buffer)
-        self.act = getattr(norm, "act", nn.Identity())  # timm fuses the activation in
+        self.act = getattr(norm, "act", nn.Identity())  # timm's layers include the activation.
 
     def forward(self, values: Tensor) -> Tensor:
         mean, variance = self.get_buffer("running_mean"), self.get_buffer("running_var")
@@ -55,67 +121,3 @@ class RobustNorm(nn.Module):
         variance.copy_(new_variance.detach())
         scale = self.weight * (new_variance + self.eps).rsqrt()
         return torch.addcmul((self.bias - new_mean * scale).view(shape), values, scale.view(shape))
-
-
-def use_robust_norm(network: nn.Module, rate: float) -> None:
-    for name, layer in list(network.named_modules()):
-        if isinstance(layer, BatchNorm) and layer.affine and layer.running_mean is not None:
-            network.set_submodule(name, RobustNorm(layer, rate))
-
-
-class RottaOptions(FlipOptions, OptimizerOptions):
-    optimizer: Literal["sgd", "adam"] = "adam"
-    lr: NonNegativeFloat = 1e-3
-    teacher_momentum: Share = 0.999
-    bank_size: Length = 64
-    update_every: PositiveInt = 64
-    """In samples, whatever the batch size."""
-    statistics_rate: Share = 0.05
-    """How far the BatchNorm statistics move towards the bank's at each update."""
-
-
-@register_learner("rotta")
-class Rotta(Learner):
-    """A mean teacher trained on a class-balanced bank, for streams whose classes come in runs.
-
-    Args:
-        model: The classifier.
-        options: `Rotta.Options`: the optimiser's, `bank_size` and `update_every`.
-
-    >>> streamtta.check_learner(streamtta.learners.Rotta, steps=4, bank_size=4, update_every=8)
-    """
-
-    Options = RottaOptions
-    options: RottaOptions
-    takes_single_images = True
-
-    def __init__(self, model: Classifier, options: RottaOptions) -> None:
-        super().__init__(model, options)
-        trained = norm_parameters(model).values()
-        use_robust_norm(model.network, options.statistics_rate)
-        self.teacher = frozen_copy(model)
-        self.optimizer = make_optimizer(model, trained, options)
-        self.views = Views(model.size, options.flip)
-        self.bank = BalancedBank(options.bank_size, model.classes)
-
-    def predict(self, images: Tensor) -> Prediction:
-        return self.teacher(images)
-
-    def adapt(self, batch: Batch, current: Current) -> Diagnostics:
-        logits, diagnostics = current().logits, {}
-        labels, entropies = logits.argmax(1).tolist(), entropy(logits).tolist()
-        for sample in zip(batch.images, labels, entropies, strict=True):
-            self.bank.add(*sample)
-            if self.bank.offered % self.options.update_every == 0:
-                diagnostics["loss"] = self._train_on_bank()
-        return diagnostics
-
-    def _train_on_bank(self) -> Tensor:
-        images = torch.stack(self.bank.images)
-        target = self.teacher(images, "train").logits
-        logits = self.model(self.views.warped_noisy(images), "train").logits
-        weights = to_device(self.bank.timeliness(), logits.device)
-        loss = (weights * soft_cross_entropy(logits, target)).mean()
-        optimizer_step(self.optimizer, loss)
-        update_ema(self.teacher, self.model, self.options.teacher_momentum)
-        return loss

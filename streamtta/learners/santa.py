@@ -1,4 +1,4 @@
-"""SANTA (Chakrabarty et al., TMLR 2023)."""
+"""This module implements SANTA (Chakrabarty et al., TMLR 2023)."""
 
 from collections.abc import Iterable
 
@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Labelled, Learner
-from streamtta.learners.parts.losses import soft_cross_entropy, view_contrast
+from streamtta.learners.parts.losses import soft_cross_entropy
 from streamtta.learners.parts.optimizer import make_optimizer, norm_parameters, optimizer_step
 from streamtta.learners.parts.prototypes import (
     ContrastOptions,
     class_means,
     nearest_prototypes,
     projection_head,
+    view_contrast,
 )
 from streamtta.learners.parts.teacher import frozen_copy
 from streamtta.learners.registry import register_learner
@@ -22,11 +23,7 @@ from streamtta.vision.views import Views
 
 @register_learner("santa")
 class Santa(Learner):
-    """Self-training anchored to the source model, with contrast towards source prototypes.
-
-    Args:
-        model: The classifier.
-        options: `Santa.Options`: the optimiser's, and those of the contrast.
+    """SANTA anchors its predictions to the source model's, and contrasts with source prototypes.
 
     >>> streamtta.check_learner(streamtta.learners.Santa, steps=2, projection_width=8)
     """
@@ -57,7 +54,7 @@ class Santa(Learner):
         nearest = nearest_prototypes(plain.features, self.prototypes)
         points = self.projection(torch.stack([nearest, plain.features, warped.features]))
         contrast = view_contrast(points, self.options.temperature)
-        # The reverse of distillation: the logarithm is of the anchor's probabilities.
+        # This is the reverse of distillation, since it takes the log of the anchor's probabilities.
         anchoring = soft_cross_entropy(
             anchor.logits.repeat(2, 1), torch.cat([plain.logits, warped.logits])
         )

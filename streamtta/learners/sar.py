@@ -1,4 +1,4 @@
-"""SAR (Niu et al., ICLR 2023)."""
+"""This module implements SAR (Niu et al., ICLR 2023)."""
 
 import math
 from typing import Literal
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner
 from streamtta.learners.parts.losses import entropy, mean_where
-from streamtta.learners.parts.lower_norms import LowerNormOptions, lower_norms, with_rate_for
+from streamtta.learners.parts.lower_norms import LowerNormOptions, lower_norms, resolve_auto_lr
 from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step
 from streamtta.learners.parts.teacher import restore, snapshot
 from streamtta.learners.registry import register_learner
@@ -18,21 +18,17 @@ from streamtta.models.classifier import Classifier, Prediction
 
 class SarOptions(LowerNormOptions):
     entropy_margin: PositiveFloat = 0.4
-    """A sample is reliable below this share of the highest possible entropy."""
+    """A sample is reliable if its entropy is below this share of the highest possible entropy."""
     radius: NonNegativeFloat = 0.05
-    """This is the length of the sharpness-aware step."""
+    """The sharpness-aware step perturbs the weights by this distance (the paper's rho)."""
     recovery_loss: NonNegativeFloat | Literal["auto"] = "auto"
-    """The weights return to the source when the running loss falls below this. `auto` scales the
-    authors' 0.2 for 1,000 classes with the highest possible entropy, as they scale the margin."""
+    """The weights return to the source's when the running loss falls below this; `auto` is the
+    authors' 0.2 for 1,000 classes, scaled with the highest possible entropy."""
 
 
 @register_learner("sar")
 class Sar(Learner):
-    """Sharpness-aware entropy minimisation on reliable samples, with recovery from collapse.
-
-    Args:
-        model: The classifier.
-        options: `Sar.Options`: the optimiser's, `radius`, `recovery_loss` and `frozen_layers`.
+    """SAR minimises a sharpness-aware entropy on reliable samples, and recovers from collapse.
 
     >>> streamtta.check_learner(streamtta.learners.Sar, steps=2, frozen_layers=[])
     """
@@ -44,7 +40,7 @@ class Sar(Learner):
         super().__init__(model, options)
         self._trained = lower_norms(model, options.frozen_layers)
         self._source = snapshot(self._trained)
-        self.optimizer = make_optimizer(model, self._trained, with_rate_for(model, options))
+        self.optimizer = make_optimizer(model, self._trained, resolve_auto_lr(model, options))
         scaled = 0.2 * (math.log(model.classes) / math.log(1000))
         self._recovery_loss = scaled if options.recovery_loss == "auto" else options.recovery_loss
         self.running_loss = torch.tensor(math.inf, device=model.device)
@@ -70,21 +66,6 @@ class Sar(Learner):
         recovered = self._recover(loss.detach(), reliable.any())
         return {"loss": loss, "chosen_share": reliable.float().mean(), "recovered": recovered}
 
-    @torch.no_grad()
-    def _recover(self, loss: Tensor, counts: Tensor) -> Tensor:
-        """Reset the weights if the loss has collapsed, without waiting for the device.
-
-        The optimiser's momentum survives, as in the benchmark's SAR.
-        """
-        earlier = self.running_loss
-        updated = torch.where(earlier.isinf(), loss, 0.9 * earlier + 0.1 * loss)
-        running = torch.where(counts, updated, earlier)
-        collapsed = running < self._recovery_loss
-        for now, source in zip(self._trained, self._source, strict=True):
-            now.copy_(torch.where(collapsed, source, now))
-        self.running_loss = running.masked_fill(collapsed, math.inf)
-        return collapsed
-
     def _perturb(self, loss: Tensor) -> None:
         """Move to the worst point nearby, where the gradient for the real step is taken."""
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
@@ -92,3 +73,19 @@ class Sar(Learner):
         with torch.no_grad():
             for parameter, gradient in zip(self._trained, gradients, strict=True):
                 parameter.addcmul_(gradient, scale)
+
+    @torch.no_grad()
+    def _recover(self, loss: Tensor, any_reliable: Tensor) -> Tensor:
+        """Reset the weights if the running loss has collapsed, and return whether it has.
+
+        This never waits for the device. The optimiser keeps its momentum, as it does in the
+        benchmark that docs/learners.md names.
+        """
+        earlier = self.running_loss
+        updated = torch.where(earlier.isinf(), loss, 0.9 * earlier + 0.1 * loss)
+        running = torch.where(any_reliable, updated, earlier)
+        collapsed = running < self._recovery_loss
+        for now, source in zip(self._trained, self._source, strict=True):
+            now.copy_(torch.where(collapsed, source, now))
+        self.running_loss = running.masked_fill(collapsed, math.inf)
+        return collapsed

@@ -1,4 +1,7 @@
-"""SHOT (Liang et al., ICML 2020). Online, which the paper is not, it clusters each batch alone."""
+"""This module implements SHOT (Liang et al., ICML 2020).
+
+The paper's method is offline. Our online form clusters each batch on its own.
+"""
 
 import torch
 from pydantic import NonNegativeFloat
@@ -7,11 +10,7 @@ from torch.nn import functional as F
 
 from streamtta.learners.base import Batch, Current, Diagnostics, Learner, Target
 from streamtta.learners.parts.losses import diversity, entropy
-from streamtta.learners.parts.optimizer import (
-    decay_lr,
-    make_optimizer,
-    optimizer_step,
-)
+from streamtta.learners.parts.optimizer import decay_lr, make_optimizer, optimizer_step
 from streamtta.learners.parts.options import FlipOptions, ScheduleOptions
 from streamtta.learners.parts.queues import FeatureBank
 from streamtta.learners.registry import register_learner
@@ -23,20 +22,21 @@ class ShotOptions(FlipOptions, ScheduleOptions):
     """The defaults are those that the paper gives for Office."""
 
     lr: NonNegativeFloat = 1e-3
+    """This is the learning rate."""
     head_lr_factor: NonNegativeFloat = 10
+    """The learning rate of the bottleneck is `lr` times this factor."""
     weight_decay: NonNegativeFloat = 1e-3
+    """This is the weight of the L2 penalty on the trained parameters."""
     lr_decay: NonNegativeFloat = 0.75
-    """Offline, the rate falls as (1 + 10 progress) to minus this power."""
+    """Offline, the learning rate is multiplied by (1 + 10 progress) to minus this power, as
+    progress goes from 0 to 1."""
     pseudo_label_weight: NonNegativeFloat = 0.3
+    """This is the weight of the cross-entropy against the clustered pseudo-labels."""
 
 
 @register_learner("shot")
 class Shot(Learner):
-    """Information maximisation and clustered pseudo-labels, under a frozen classifier.
-
-    Args:
-        model: The classifier.
-        options: `Shot.Options`: the optimiser's, its decay, and `pseudo_label_weight`.
+    """SHOT freezes the classifier, and trains by information maximisation and pseudo-labels.
 
     >>> streamtta.check_learner(streamtta.learners.Shot, steps=2, pseudo_label_weight=0.1)
     """
@@ -64,12 +64,12 @@ class Shot(Learner):
             self.step, self.steps = 0, batches.steps
         bank = FeatureBank(self.model, batches.size)
         bank.fill(batches, self.predict)
-        self.labels = cluster(bank.directions, bank.probabilities)
+        self.labels = _cluster(bank.directions, bank.probabilities)
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
         output = self.model(self.views.weak(batch.images), "train")
         if self.labels is None:
-            labels = cluster(F.normalize(output.features), output.logits.softmax(1))
+            labels = _cluster(F.normalize(output.features), output.logits.softmax(1))
         else:
             labels = self.labels[batch.ids]
             self.step += 1
@@ -81,8 +81,8 @@ class Shot(Learner):
 
 
 @torch.no_grad()
-def cluster(directions: Tensor, probabilities: Tensor) -> Tensor:
-    """Label by the nearest soft centroid, then once more by the nearest hard one."""
+def _cluster(directions: Tensor, probabilities: Tensor) -> Tensor:
+    """Return pseudo-labels from the nearest soft centroids, refined once with hard centroids."""
     classes = torch.arange(probabilities.shape[1], device=directions.device)
     labels, membership = probabilities.argmax(1), probabilities
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""No adaptation: what every other learner is compared with."""
+"""This module holds the baseline that every other learner is compared with."""
 
 from torch import Tensor
 
@@ -9,11 +9,7 @@ from streamtta.models.classifier import Prediction
 
 @register_learner("source")
 class Source(Learner):
-    """The frozen source model.
-
-    Args:
-        model: The classifier.
-        options: It has none.
+    """The frozen source model answers, and nothing adapts.
 
     >>> streamtta.check_learner(streamtta.learners.Source, steps=2)
     """

@@ -1,4 +1,12 @@
-"""Our own method: a committee in which the frozen model decides, unless another fits better."""
+"""This module implements `steady`, streamtta's own method. docs/steady.md describes it.
+
+A committee of four members answers. The frozen member is the source model. The quick member follows
+the BatchNorm statistics of the latest images, and the single member those of each image. The slow
+member trains on a class-balanced bank. The frozen member decides, unless another fits the images
+better.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
@@ -26,159 +34,42 @@ from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import BatchNorm, Classifier, Prediction
 from streamtta.vision.views import Views
 
-# MERGED committee.py: Which of several versions of a classifier to believe, judged without labels.
-
-
-WINDOW = 64
-OWN_SHARE = 0.25  # of a member's score, from the sample itself; the rest is from its record
-SHARPNESS = 10
-
-
-class Committee(Stateful):
-    """Weighs its members by their alignment. The first is trusted unless another does better."""
-
-    record: Tensor
-    """A row for each member, of running means: alignment, its square, each class's excess share."""
-
-    _handicaps: Tensor
-
-    def __init__(
-        self, handicaps: tuple[float, ...], classes: int, caution: float, device: torch.device
-    ) -> None:
-        super().__init__()
-        self._caution = caution
-        self.register_buffer("record", torch.zeros(len(handicaps), 2 + classes, device=device))
-        self.register_buffer("_handicaps", self.record.new_tensor(handicaps), persistent=False)
-
-    def vote(self, passes: tuple[Prediction, ...]) -> tuple[Tensor, Tensor]:
-        """The log of the pooled probabilities, and the record with this batch in it."""
-        logits = torch.stack([seen.logits for seen in passes], 1)
-        samples, _, classes = logits.shape
-        own = torch.stack([alignment(seen) for seen in passes], 1)
-        excess = F.one_hot(logits.argmax(2), classes).to(own) - 1 / classes
-        news = torch.cat([own[:, :, None], own[:, :, None].square(), excess], 2).mean(0)
-        record = self.record.lerp(news, rate_for(samples, WINDOW))
-
-        usual, squares = record[:, 0], record[:, 1]
-        # In standard deviations, since each network has a scale of its own.
-        spread = (squares - usual.square()).mean().clamp(min=1e-12).sqrt()
-        scores = usual.lerp(own, OWN_SHARE) / spread - self._handicaps
-        # Where a few classes prevail, a member that adapts takes them for a shift.
-        skew = record[1:, 2:].norm(dim=1) / math.sqrt(1 - 1 / max(classes, 2))
-        scores[:, 1:] -= self._caution * skew
-        weights = (SHARPNESS * scores).log_softmax(1)
-        return (weights[:, :, None] + logits.log_softmax(2)).logsumexp(1), record
-
-
-def alignment(seen: Prediction) -> Tensor:
-    """How squarely each sample's features point at a class, whatever their length.
-
-    Confidence would not do: a shift often lengthens the features, and makes a model sure and wrong.
-    """
-    lead = seen.logits.amax(1) - seen.logits.mean(1)
-    return lead / seen.features.norm(dim=1).clamp(min=1e-12)
-
-
-def rate_for(samples: int, window: int) -> float:
-    """The step of a running mean that spans `window` samples, whatever the batch size."""
-    return -math.expm1(-samples / window)
-
-
-# MERGED drift.py: BatchNorm statistics that move towards those of the images that pass through.
-
-
-def drifting_layers(model: nn.Module) -> list[BatchNorm]:
-    """The layers that have running statistics, each made ready for `drift` and `lean`."""
-    layers = [m for m in model.modules() if isinstance(m, BatchNorm) and m.running_mean is not None]
-    for layer in layers:
-        vars(layer).update(drift_rate=0.0, own_share=0.0)
-        layer.register_forward_pre_hook(_move_statistics)
-        layer.register_forward_pre_hook(_lean_on_each_image)
-    return layers
-
-
-def statistics_of(layers: Iterable[BatchNorm]) -> list[Tensor]:
-    return [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]
-
-
-def drift(layers: list[BatchNorm], rate: float) -> AbstractContextManager[None]:
-    """Each layer first moves its running statistics this share of the way to its input's."""
-    return _setting(layers, "drift_rate", rate)
-
-
-def lean(layers: list[BatchNorm], share: float) -> AbstractContextManager[None]:
-    """Each image is normalised with this share of its own statistics, which are not kept."""
-    return _setting(layers, "own_share", share)
-
-
-@contextmanager
-def _setting(layers: list[BatchNorm], name: str, value: float) -> Iterator[None]:
-    for layer in layers:
-        vars(layer)[name] = value
-    try:
-        yield
-    finally:
-        for layer in layers:
-            vars(layer)[name] = 0.0
-
-
-@torch.no_grad()
-def _move_statistics(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
-    if not (rate := vars(layer)["drift_rate"]):
-        return
-    mean, variance = statistics_of([layer])
-    values = inputs[0].to(mean.dtype).movedim(1, -1).flatten(0, -2)
-    new_mean = values.mean(0)
-    new_variance = (values - new_mean).square_().mean(0)
-    # The variance of old and new together, so that single images add up to that of a batch.
-    variance.lerp_(new_variance + (1 - rate) * (new_mean - mean).square(), rate)
-    mean.lerp_(new_mean, rate)
-
-
-def _lean_on_each_image(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> Tensor | None:
-    """Restyle the input, so that the layer's own arithmetic gives the blended normalisation."""
-    pixels = tuple(range(2, inputs[0].ndim))
-    if not (share := vars(layer)["own_share"]) or math.prod(inputs[0].shape[2:]) == 1:
-        return None
-    mean, variance = (each.view(-1, *(1 for _ in pixels)) for each in statistics_of([layer]))
-    values = inputs[0].to(mean.dtype)
-    own_mean = values.mean(pixels, keepdim=True)
-    own_variance = (values - own_mean).square_().mean(pixels, keepdim=True)
-    scale = ((variance + layer.eps) / (variance.lerp(own_variance, share) + layer.eps)).sqrt()
-    return torch.addcmul(mean - scale * mean.lerp(own_mean, share), values, scale)
-
-
-QUICK_WINDOW = 16  # in samples, so that the batch size hardly matters
+QUICK_WINDOW = 16
+"""The quick member's statistics span this many samples, so that the batch size hardly matters."""
 SINGLE_SHARE = 0.7
+"""The single member takes this share of its statistics from the image itself."""
+STATISTICS_RATE = 0.5
+"""At each update, the slow member's statistics move this share of the way to the bank's."""
+SOURCE_MOMENTUM = 0.995
+"""Each update keeps this share of the slow member's weights, and the rest is the source's."""
+MAX_GRADIENT_NORM = 5
+
+RECORD_WINDOW = 64
+"""The running means in the committee's record span this many samples."""
+SAMPLE_SHARE = 0.25
+"""This share of a member's score comes from the sample itself, and the rest from its record."""
 HANDICAPS = 0, 0, 0.2, 0
-"""Of the frozen, quick, single and slow member. An image's own statistics flatter its alignment."""
-STATISTICS_RATE, MAX_GRADIENT, KEEP = 0.5, 5, 0.995  # at each update on the bank
+"""These are taken off the scores of the frozen, quick, single and slow member. The single member
+has one because an image's own statistics inflate its alignment."""
+SHARPNESS = 10
+"""The members' weights are the softmax of their scores times this."""
 
 
 class SteadyOptions(FlipOptions, OptimizerOptions):
     lr: NonNegativeFloat = 0.01
+    """This is the learning rate of the slow member."""
     bank_size: Length = 64
+    """The class-balanced bank holds this many images."""
     update_every: PositiveInt = 64
-    """In samples, whatever the batch size."""
+    """The learner trains on its bank once for this many samples, whatever the batch size."""
     caution: NonNegativeFloat = 2
-    """The frozen model's head start where a few classes prevail. Less gains more, and is unsafe."""
-
-
-@dataclass(frozen=True)
-class Vote(Prediction):
-    """With what `adapt` will keep, since `predict` may change nothing."""
-
-    record: Tensor = field(kw_only=True)
-    statistics: list[Tensor] = field(kw_only=True)
+    """This is the frozen model's head start when a few classes prevail; a lower value gains more,
+    but is less safe."""
 
 
 @register_learner("steady")
 class Steady(Learner):
-    """A learner that is meant to be left on. docs/steady.md has the method and its limits.
-
-    Args:
-        model: The classifier.
-        options: `Steady.Options`: the optimiser's, `bank_size`, `update_every` and `caution`.
+    """In `steady`, the frozen model answers unless an adapted one fits better.
 
     >>> streamtta.check_learner(streamtta.learners.Steady, steps=4, bank_size=4, update_every=8)
     """
@@ -192,10 +83,10 @@ class Steady(Learner):
     def __init__(self, model: Classifier, options: SteadyOptions) -> None:
         super().__init__(model, options)
         self.source, self.quick = frozen_copy(model), frozen_copy(model)
-        layers = drifting_layers(self.quick)
+        layers = hook_batch_norms(self.quick)
         # Early layers see the style of an image, and late ones its class.
         self._quick_layers = layers[: math.ceil(len(layers) / 2)]
-        self._slow_layers = drifting_layers(model)
+        self._slow_layers = hook_batch_norms(model)
         self._trained, self._anchors = _encoder_norms(model), _encoder_norms(self.source)
         self.optimizer = make_optimizer(model, self._trained, options)
         self.views = Views(model.size, options.flip)
@@ -205,7 +96,10 @@ class Steady(Learner):
     @torch.no_grad()
     def predict(self, images: Tensor) -> Vote:
         frozen = self.source(images)
-        quick, single, moved = self._glance(images) if self._quick_layers else (frozen, frozen, [])
+        if self._quick_layers:
+            quick, single, moved = self._predict_quick_and_single(images)
+        else:
+            quick, single, moved = frozen, frozen, []
         passes = frozen, quick, single, self.model(images)
         logits, record = self.committee.vote(passes)
         return Vote(logits, passes[-1].features, passes, record=record, statistics=moved)
@@ -215,20 +109,25 @@ class Steady(Learner):
         assert isinstance(vote, Vote)
         self.committee.record.copy_(vote.record)
         if vote.statistics:
-            restore(statistics_of(self._quick_layers), vote.statistics)
+            restore(_running_statistics(self._quick_layers), vote.statistics)
         for image, label in zip(batch.images, vote.logits.argmax(1).tolist(), strict=True):
             self.bank.add(image, label, entropy=0)
             if self.bank.offered % self.options.update_every == 0:
                 diagnostics["loss"] = self._train_on_bank()
         return diagnostics
 
-    def _glance(self, images: Tensor) -> tuple[Prediction, Prediction, list[Tensor]]:
-        """The quick and the single member's answers, and the statistics that they would move to."""
-        statistics = statistics_of(self._quick_layers)
+    def _predict_quick_and_single(
+        self, images: Tensor
+    ) -> tuple[Prediction, Prediction, list[Tensor]]:
+        """Return the answers of the quick and the single member, and their updated statistics.
+
+        The layers are left with the statistics that they had.
+        """
+        statistics = _running_statistics(self._quick_layers)
         before = snapshot(statistics)
-        with drift(self._quick_layers, rate_for(len(images), QUICK_WINDOW)):
+        with track_statistics(self._quick_layers, _running_mean_rate(len(images), QUICK_WINDOW)):
             quick = self.quick(images)
-        with lean(self._quick_layers, SINGLE_SHARE):
+        with blend_instance_statistics(self._quick_layers, SINGLE_SHARE):
             single = self.quick(images)
         after = snapshot(statistics)
         restore(statistics, before)
@@ -238,21 +137,152 @@ class Steady(Learner):
         images = torch.stack(self.bank.images)
         half = torch.randperm(len(images))[: math.ceil(self.options.bank_size / 2)]
         half = half.to(images.device)
-        with torch.no_grad(), drift(self._slow_layers, STATISTICS_RATE):
+        with torch.no_grad(), track_statistics(self._slow_layers, STATISTICS_RATE):
             own = self.model(images, "batch").logits[half]
-            # With the source weights' too, so that a mistake cannot feed on itself for long.
+            # The source weights give half of the target, so that a mistake cannot feed on itself.
             targets = (own + self.source(images[half], "batch").logits) / 2
         logits = self.model(self.views.warped_noisy(images[half]), "batch").logits
         loss = symmetric_cross_entropy(logits, targets).mean() + diversity(logits)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self._trained, MAX_GRADIENT)
+        torch.nn.utils.clip_grad_norm_(self._trained, MAX_GRADIENT_NORM)
         optimizer_step(self.optimizer)
-        move_towards(self._trained, self._anchors, KEEP)
+        move_towards(self._trained, self._anchors, SOURCE_MOMENTUM)
         return loss
 
 
+@dataclass(frozen=True)
+class Vote(Prediction):
+    """This prediction also holds the state that `adapt` will store, since `predict` may not."""
+
+    record: Tensor = field(kw_only=True)
+    statistics: list[Tensor] = field(kw_only=True)
+
+
+class Committee(Stateful):
+    """The committee weighs its members by their alignment, and favours the first member."""
+
+    record: Tensor
+    """Each member has a row of running means: of its alignment, of the square of that, and of how
+    far each class's share of its answers exceeds an even share."""
+
+    _handicaps: Tensor
+
+    def __init__(
+        self, handicaps: tuple[float, ...], classes: int, caution: float, device: torch.device
+    ) -> None:
+        super().__init__()
+        self._caution = caution
+        self.register_buffer("record", torch.zeros(len(handicaps), 2 + classes, device=device))
+        self.register_buffer("_handicaps", self.record.new_tensor(handicaps), persistent=False)
+
+    def vote(self, passes: tuple[Prediction, ...]) -> tuple[Tensor, Tensor]:
+        """Return the log of the pooled probabilities, and the record updated with this batch."""
+        logits = torch.stack([output.logits for output in passes], 1)
+        samples, _, classes = logits.shape
+        alignments = torch.stack([_alignment(output) for output in passes], 1)
+        excess = F.one_hot(logits.argmax(2), classes).to(alignments) - 1 / classes
+        column = alignments[:, :, None]
+        batch_means = torch.cat([column, column.square(), excess], 2).mean(0)
+        record = self.record.lerp(batch_means, _running_mean_rate(samples, RECORD_WINDOW))
+
+        means, squares = record[:, 0], record[:, 1]
+        # Scores are in standard deviations, since each network has a scale of its own.
+        spread = (squares - means.square()).mean().clamp(min=1e-12).sqrt()
+        scores = means.lerp(alignments, SAMPLE_SHARE) / spread - self._handicaps
+        # Where a few classes prevail, a member that adapts takes them for a shift.
+        skew = record[1:, 2:].norm(dim=1) / math.sqrt(1 - 1 / max(classes, 2))
+        scores[:, 1:] -= self._caution * skew
+        weights = (SHARPNESS * scores).log_softmax(1)
+        return (weights[:, :, None] + logits.log_softmax(2)).logsumexp(1), record
+
+
+def _alignment(output: Prediction) -> Tensor:
+    """Return how directly each sample's features point at a class, whatever their length.
+
+    Confidence would not do, since a shift often lengthens the features and makes a model sure and
+    wrong.
+    """
+    lead = output.logits.amax(1) - output.logits.mean(1)
+    return lead / output.features.norm(dim=1).clamp(min=1e-12)
+
+
+def _running_mean_rate(samples: int, window: int) -> float:
+    """Return the rate of a running mean that spans `window` samples, whatever the batch size."""
+    return -math.expm1(-samples / window)
+
+
 def _encoder_norms(model: Classifier) -> list[nn.Parameter]:
-    """The head stays frozen, so that all members are measured against the same classes."""
+    """Return the normalisation parameters outside the head, or all if only the head has any.
+
+    The head stays frozen, so that all members are measured against the same classes.
+    """
     head = set(model.head_parameters())
     norms = list(norm_parameters(model).values())
     return [parameter for parameter in norms if parameter not in head] or norms
+
+
+def hook_batch_norms(model: nn.Module) -> list[BatchNorm]:
+    """Add our two hooks to each BatchNorm layer that has running statistics, and return those.
+
+    The hooks do nothing outside `track_statistics` and `blend_instance_statistics`.
+    """
+    layers = [m for m in model.modules() if isinstance(m, BatchNorm) and m.running_mean is not None]
+    for layer in layers:
+        vars(layer).update(drift_rate=0.0, own_share=0.0)
+        layer.register_forward_pre_hook(_move_statistics)
+        layer.register_forward_pre_hook(_blend_statistics)
+    return layers
+
+
+def _running_statistics(layers: Iterable[BatchNorm]) -> list[Tensor]:
+    return [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]
+
+
+def track_statistics(layers: list[BatchNorm], rate: float) -> AbstractContextManager[None]:
+    """Make each layer first move its running statistics this share of the way to its input's."""
+    return _hook_setting(layers, "drift_rate", rate)
+
+
+def blend_instance_statistics(
+    layers: list[BatchNorm], share: float
+) -> AbstractContextManager[None]:
+    """Make each layer normalise an image with this share of its own statistics, and keep none."""
+    return _hook_setting(layers, "own_share", share)
+
+
+@contextmanager
+def _hook_setting(layers: list[BatchNorm], name: str, value: float) -> Iterator[None]:
+    """Set an attribute that one of the hooks reads, and put it back to 0 afterwards."""
+    for layer in layers:
+        vars(layer)[name] = value
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer)[name] = 0.0
+
+
+@torch.no_grad()
+def _move_statistics(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
+    if not (rate := vars(layer)["drift_rate"]):
+        return
+    mean, variance = _running_statistics([layer])
+    values = inputs[0].to(mean.dtype).movedim(1, -1).flatten(0, -2)
+    new_mean = values.mean(0)
+    new_variance = (values - new_mean).square_().mean(0)
+    # This is the variance of old and new together, so that single images add up to a batch.
+    variance.lerp_(new_variance + (1 - rate) * (new_mean - mean).square(), rate)
+    mean.lerp_(new_mean, rate)
+
+
+def _blend_statistics(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> Tensor | None:
+    """Rescale the input, so that the layer's own arithmetic gives the blended normalisation."""
+    pixels = tuple(range(2, inputs[0].ndim))
+    if not (share := vars(layer)["own_share"]) or math.prod(inputs[0].shape[2:]) == 1:
+        return None
+    mean, variance = (each.view(-1, *(1 for _ in pixels)) for each in _running_statistics([layer]))
+    values = inputs[0].to(mean.dtype)
+    own_mean = values.mean(pixels, keepdim=True)
+    own_variance = (values - own_mean).square_().mean(pixels, keepdim=True)
+    scale = ((variance + layer.eps) / (variance.lerp(own_variance, share) + layer.eps)).sqrt()
+    return torch.addcmul(mean - scale * mean.lerp(own_mean, share), values, scale)

@@ -1,4 +1,4 @@
-"""T3A (Iwasawa and Matsuo, NeurIPS 2021)."""
+"""This module implements T3A (Iwasawa and Matsuo, NeurIPS 2021)."""
 
 import torch
 from torch import Tensor
@@ -15,16 +15,13 @@ from streamtta.models.classifier import Classifier, Prediction
 
 class T3aOptions(LearnerOptions):
     supports: Count = 20
-    """How many samples each class keeps. The authors choose among 1, 5, 20, 50, 100 and all."""
+    """Each class keeps this many of its most confident samples; the authors choose among 1, 5, 20,
+    50, 100 and all."""
 
 
 @register_learner("t3a")
 class T3a(Learner):
-    """Leaves the weights alone, and classifies by prototypes of each class's surest samples.
-
-    Args:
-        model: The classifier.
-        options: `T3a.Options`: `supports`.
+    """T3A changes no weight, and classifies by prototypes of each class's most confident samples.
 
     >>> streamtta.check_learner(streamtta.learners.T3a, steps=2, supports=5)
     """
@@ -46,10 +43,10 @@ class T3a(Learner):
             self._add(Prediction(rows @ weights.T + bias, rows))
 
     def predict(self, images: Tensor) -> Prediction:
-        """The batch's own samples count among the supports, as they do for the authors."""
+        """Classify with the batch's own samples among the supports, as the authors do."""
         output = self.model(images)
         labels = output.logits.argmax(1)
-        held, new = self.supports.as_they_arrive(labels, entropy(output.logits))
+        held, new = self.supports.contents_after_each(labels, entropy(output.logits))
         rows = self.supports.rows
         sums = (held[-1, :, None].to(rows.dtype) @ rows)[:, 0]
         members = F.one_hot(labels, self.model.classes).T.to(rows.dtype)
@@ -60,5 +57,7 @@ class T3a(Learner):
         self._add(current().passes[0])
         return {}
 
-    def _add(self, seen: Prediction) -> None:
-        self.supports.add(F.normalize(seen.features), seen.logits.argmax(1), entropy(seen.logits))
+    def _add(self, output: Prediction) -> None:
+        self.supports.add(
+            F.normalize(output.features), output.logits.argmax(1), entropy(output.logits)
+        )

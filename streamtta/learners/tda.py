@@ -1,6 +1,9 @@
-"""TDA (Karmanov et al., CVPR 2024)."""
+"""This module implements TDA (Karmanov et al., CVPR 2024)."""
+
+from __future__ import annotations
 
 import math
+from typing import NamedTuple, Self
 
 import torch
 from pydantic import NonNegativeFloat, model_validator
@@ -16,27 +19,30 @@ from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Share
 
-Entries = tuple[Tensor, Tensor, Tensor]
-"""What a batch offers to a cache: rows, classes and entropies."""
-
 
 class TdaOptions(LearnerOptions):
     positive_shots: Count = 3
-    """How many of its surest samples each class keeps."""
+    """The positive cache keeps this many of each class's most confident samples."""
     positive_weight: NonNegativeFloat = 2
-    """The authors' alpha for ImageNet. They choose it, and beta, for each data set."""
+    """This is the weight of the positive cache's votes (the paper's alpha), which the authors
+    choose for each data set; the default is ImageNet's."""
     positive_sharpness: NonNegativeFloat = 5
-    """Their beta: how fast a vote falls with the cosine distance."""
+    """This sets how fast a positive vote falls with the cosine distance (the paper's beta)."""
     negative_shots: Count = 2
+    """The negative cache keeps this many of each class's uncertain samples."""
     negative_weight: NonNegativeFloat = 0.117
+    """This is the weight of the negative cache's votes."""
     negative_sharpness: NonNegativeFloat = 1
+    """This sets how fast a negative vote falls with the cosine distance."""
     negative_entropy: tuple[Share, Share] = (0.2, 0.5)
-    """The negative cache takes samples whose entropy, over log2 of the classes, lies between."""
+    """A sample enters the negative cache if its entropy, divided by log2 of the number of classes,
+    lies between these bounds."""
     negative_probability: Share = 0.03
-    """Such a sample votes against the classes to which it gave more than this."""
+    """A sample in the negative cache votes against each class to which it gave more than this
+    probability."""
 
     @model_validator(mode="after")
-    def _in_order(self) -> "TdaOptions":
+    def _check_bounds(self) -> Self:
         if self.negative_entropy[0] > self.negative_entropy[1]:
             raise ValueError("`negative_entropy` must give its lower bound first")
         return self
@@ -44,12 +50,7 @@ class TdaOptions(LearnerOptions):
 
 @register_learner("tda")
 class Tda(Learner):
-    """Leaves a zero-shot model alone, and lets cached samples vote for and against classes.
-
-    Args:
-        model: The classifier.
-        options: `Tda.Options`: the shots, weight and sharpness of each cache, and the bounds of
-            the negative one.
+    """TDA changes no weight of a zero-shot model, and lets cached samples vote on the classes.
 
     >>> streamtta.check_learner(streamtta.learners.Tda, norm="zero-shot", positive_weight=1)
     """
@@ -60,7 +61,8 @@ class Tda(Learner):
 
     def __init__(self, model: Classifier, options: TdaOptions) -> None:
         super().__init__(model, options)
-        # Its weights are in the units of such a model's logits. `meta` tensors have no length.
+        # The weights of the votes suit only the logits of a zero-shot model. A `meta` tensor has no
+        # values, so its length cannot be checked.
         length = model(torch.zeros(1, 3, *model.size, device=model.device)).features.norm()
         if not length.is_meta and abs(length - 1) > 0.02:
             raise InputError(
@@ -73,15 +75,15 @@ class Tda(Learner):
         """A row is a sample's features, then a mask of the classes that it votes against."""
 
     def predict(self, images: Tensor) -> Prediction:
-        """As if they came one by one: each image sees those before it, and itself."""
+        """Answer as if the images came one by one, so that each sees itself and those before it."""
         output, options = self.model(images), self.options
         positive, negative = self._entries(output)
 
         held, new = self._votes(self.positive, positive, options.positive_sharpness)
-        support = held.sum(2) + new @ F.one_hot(positive[1], self.model.classes).to(new.dtype)
+        support = held.sum(2) + new @ F.one_hot(positive.labels, self.model.classes).to(new.dtype)
 
         held, new = self._votes(self.negative, negative, options.negative_sharpness)
-        masks = torch.cat([self.negative.rows.flatten(0, 1), negative[0]])[:, self.model.width :]
+        masks = torch.cat([self.negative.rows.flatten(0, 1), negative.rows])[:, self.model.width :]
         doubt = torch.cat([held.flatten(1), new], 1) @ masks
 
         change = options.positive_weight * support - options.negative_weight * doubt
@@ -91,26 +93,34 @@ class Tda(Learner):
         positive, negative = self._entries(current().passes[0])
         self.positive.add(*positive)
         self.negative.add(*negative)
-        return {"unsure_share": negative[2].isfinite().float().mean()}
+        return {"unsure_share": negative.entropies.isfinite().float().mean()}
 
-    def _entries(self, seen: Prediction) -> tuple[Entries, Entries]:
-        labels, entropies = seen.logits.argmax(1), entropy(seen.logits)
+    def _entries(self, output: Prediction) -> tuple[Entries, Entries]:
+        """Return what a batch offers to the positive cache and to the negative cache."""
+        labels, entropies = output.logits.argmax(1), entropy(output.logits)
         # The authors divide an entropy in nats by the highest possible in bits.
         low, high = (math.log2(self.model.classes) * x for x in self.options.negative_entropy)
         unsure = torch.where((low < entropies) & (entropies < high), entropies, torch.inf)
-        mask = seen.logits.softmax(1) > self.options.negative_probability
-        rows = torch.cat([seen.features, mask.to(seen.features.dtype)], 1)
-        return (seen.features, labels, entropies), (rows, labels, unsure)
+        mask = output.logits.softmax(1) > self.options.negative_probability
+        rows = torch.cat([output.features, mask.to(output.features.dtype)], 1)
+        return Entries(output.features, labels, entropies), Entries(rows, labels, unsure)
 
     def _votes(self, cache: ClassCache, batch: Entries, sharpness: float) -> tuple[Tensor, Tensor]:
-        """For each image, the weights of the cache's rows and of the batch's."""
+        """Return, for each image, the weights of the cache's rows and of the batch's rows."""
         rows, labels, entropies = batch
         features, keys = rows[:, : self.model.width], cache.rows[..., : self.model.width]
-        cosines = torch.tensordot(features, keys, ([1], [2])), features @ features.T
-        held, new = (
-            torch.where(present, (sharpness * (cosine - 1)).exp(), 0)
-            for present, cosine in zip(
-                cache.as_they_arrive(labels, entropies), cosines, strict=True
-            )
-        )
-        return held, new
+        is_held, is_new = cache.contents_after_each(labels, entropies)
+
+        def affinity(cosines: Tensor, present: Tensor) -> Tensor:
+            return torch.where(present, (sharpness * (cosines - 1)).exp(), 0)
+
+        held = affinity(torch.tensordot(features, keys, ([1], [2])), is_held)
+        return held, affinity(features @ features.T, is_new)
+
+
+class Entries(NamedTuple):
+    """A batch offers these to a cache."""
+
+    rows: Tensor
+    labels: Tensor
+    entropies: Tensor

@@ -1,4 +1,4 @@
-"""Tent (Wang et al., ICLR 2021)."""
+"""This module implements Tent (Wang et al., ICLR 2021)."""
 
 from torch import Tensor
 
@@ -17,16 +17,12 @@ from streamtta.models.classifier import Classifier, Prediction
 
 class TentOptions(OptimizerOptions):
     steps: Count = 1
-    """Updates on each batch."""
+    """The learner makes this many updates on each batch."""
 
 
 @register_learner("tent")
 class Tent(Learner):
-    """Entropy minimisation on the normalisation layers.
-
-    Args:
-        model: The classifier.
-        options: `Tent.Options`: the optimiser's, and `steps`.
+    """Tent minimises the entropy of its predictions by training the normalisation layers.
 
     >>> streamtta.check_learner(streamtta.learners.Tent, steps=2, optimizer="adam")
     """
@@ -43,10 +39,11 @@ class Tent(Learner):
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
         for step in range(self.options.steps):
-            loss = self.loss((self.predict(batch.images) if step else current()).logits)
+            output = current() if step == 0 else self.predict(batch.images)
+            loss = self.loss(output.logits)
             optimizer_step(self.optimizer, loss)
         return {"loss": loss}
 
     def loss(self, logits: Tensor) -> Tensor:
-        """What a step minimises. A subclass may change it."""
+        """Return the loss that a step minimises. A subclass may change it."""
         return entropy(logits).mean()

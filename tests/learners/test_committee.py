@@ -5,7 +5,12 @@ import torch
 from torch import nn
 
 from streamtta import Prediction
-from streamtta.learners.steady import Committee, drift, drifting_layers, lean
+from streamtta.learners.steady import (
+    Committee,
+    blend_instance_statistics,
+    hook_batch_norms,
+    track_statistics,
+)
 
 BALANCED, ONE_CLASS = torch.arange(64) % 4, torch.zeros(64, dtype=torch.long)
 
@@ -39,20 +44,20 @@ def test_confidence_from_longer_features_wins_nothing():
 
 def test_images_that_come_singly_drift_to_the_statistics_of_their_batch():
     images = torch.randn(8, 3, 4, 4) + torch.arange(8).view(8, 1, 1, 1)
-    (layer,) = drifting_layers(nn.BatchNorm2d(3).eval())
+    (layer,) = hook_batch_norms(nn.BatchNorm2d(3).eval())
     for count, image in enumerate(images.split(1), 1):
-        with drift([layer], 1 / count):
+        with track_statistics([layer], 1 / count):
             layer(image)
-    layer(images + 9)  # outside `drift`, nothing moves
+    layer(images + 9)  # Outside `track_statistics`, nothing moves.
     variance, mean = torch.var_mean(images, (0, 2, 3), correction=0)
     torch.testing.assert_close((layer.running_mean, layer.running_var), (mean, variance))
 
 
 @pytest.mark.parametrize("shape", [(5, 3, 8), (5, 3, 4, 4)])
-def test_leaning_wholly_on_each_image_is_instance_normalisation(shape):
+def test_a_blend_of_only_the_images_own_statistics_is_instance_normalisation(shape):
     images, kind = 3 * torch.randn(shape) + 2, {3: nn.BatchNorm1d, 4: nn.BatchNorm2d}[len(shape)]
-    (layer,) = drifting_layers(kind(3).eval())
+    (layer,) = hook_batch_norms(kind(3).eval())
     layer.running_mean += 1
     layer.running_var *= 4
-    with lean([layer], 1):
+    with blend_instance_statistics([layer], 1):
         torch.testing.assert_close(layer(images), nn.functional.instance_norm(images))

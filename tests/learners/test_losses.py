@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from streamtta.learners import aad, cng_sfda, roid, ucon_sfda
 from streamtta.learners.parts import losses
-from streamtta.learners.parts import losses as contrast
+from streamtta.learners.parts.prototypes import view_contrast
 
 B, C, WIDTH, T = 6, 4, 5, 0.07
 LABELS = [0, 3, 1, 1, 2, 0]
@@ -53,15 +54,15 @@ def test_clean_region(logits, p):
     weights = torch.tensor([0.9, 0.2, 0.5, 0.49, 1.0, 0.0])
     expected = fmean(-w * log(p[i][LABELS[i]]) for i, w in enumerate(weights.tolist()) if w >= 0.5)
     assert_equals(
-        losses.clean_region(logits, torch.tensor(LABELS), weights, weights >= 0.5), expected
+        cng_sfda.clean_region_loss(logits, torch.tensor(LABELS), weights, weights >= 0.5), expected
     )
-    assert_equals(losses.clean_region(logits, torch.tensor(LABELS), weights, weights > 1), 0)
+    assert_equals(cng_sfda.clean_region_loss(logits, torch.tensor(LABELS), weights, weights > 1), 0)
 
 
 def test_compactness(logits, p):
     targets, weights = torch.randn(B, C).softmax(1), torch.rand(B)
     expected = fmean(weights[i].item() * cross_entropy(targets[i].tolist(), p[i]) for i in range(B))
-    assert_equals(losses.compactness(logits, targets, weights), expected)
+    assert_equals(cng_sfda.compactness_loss(logits, targets, weights), expected)
 
 
 def test_diversity(logits, p):
@@ -77,7 +78,7 @@ def test_prototype_contrast():
         for query, label in zip(features.tolist(), LABELS, strict=True)
     )
     assert_equals(
-        contrast.prototype_contrast(features, prototypes, torch.tensor(LABELS), T), expected
+        cng_sfda.prototype_contrast(features, prototypes, torch.tensor(LABELS), T), expected
     )
 
 
@@ -89,7 +90,7 @@ def test_instance_contrast(queued):
         info_nce(features[i].tolist(), keys[i].tolist(), queue[~excluded[i]].tolist())
         for i in range(B)
     )
-    assert_equals(contrast.instance_contrast(features, keys, queue, excluded, T), expected)
+    assert_equals(losses.instance_contrast(features, keys, queue, excluded, T), expected)
 
 
 def test_view_contrast():
@@ -101,7 +102,7 @@ def test_view_contrast():
         for b in flat
         if a != b and a[1] == b[1]
     )
-    assert_equals(contrast.view_contrast(views, 0.1), expected)
+    assert_equals(view_contrast(views, 0.1), expected)
 
 
 def test_entropies(logits, p):
@@ -111,20 +112,21 @@ def test_entropies(logits, p):
     symmetric = [(cross_entropy(a, b) + cross_entropy(b, a)) / 2 for a, b in zip(p, q, strict=True)]
     assert_equals(losses.symmetric_cross_entropy(logits, other), symmetric)
     ratios = [-sum(x * log(x / (1 - x) + 1e-5) for x in row) for row in p]
-    assert_equals(losses.soft_likelihood_ratio(logits), ratios)
+    assert_equals(roid.soft_likelihood_ratio(logits), ratios)
 
 
 def test_attraction_and_dispersion(logits, p):
     near = torch.randn(B, 3, C).softmax(2)
     pull = fmean(-sum(dot(p[i], other) for other in near[i].tolist()) for i in range(B))
     push = fmean(sum(dot(p[i], p[j]) for j in range(B) if j != i) for i in range(B))
-    assert_equals(losses.attraction(logits.softmax(1), near), pull)
-    assert_equals(losses.dispersion(logits.softmax(1)), push)
+    assert_equals(aad.attraction(logits.softmax(1), near), pull)
+    assert_equals(aad.dispersion(logits.softmax(1)), push)
 
 
 def test_partial_labels(logits, p):
     candidates = torch.tensor([True, False, True, False]).expand(B, C)
     target = [share / 1.9 for share in (0.925, 0.025, 0.925, 0.025)]
     assert_equals(
-        losses.partial_labels(logits, candidates, 0.1), [cross_entropy(target, row) for row in p]
+        ucon_sfda.partial_label_loss(logits, candidates, 0.1),
+        [cross_entropy(target, row) for row in p],
     )

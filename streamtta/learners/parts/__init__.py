@@ -1,1 +1,1 @@
-"""Pieces that several methods share."""
+"""This package holds the parts that several methods share."""

@@ -1,4 +1,4 @@
-"""RoTTA's bank of images: balanced over classes, and favouring the recent and the certain."""
+"""This module holds RoTTA's memory bank, which `steady` uses too."""
 
 import math
 from collections import Counter
@@ -10,7 +10,11 @@ from streamtta.learners.parts.state import Stateful
 
 
 class BalancedBank(Stateful):
-    """A class holds at most its share of `classes`. Without them, it holds any spare room too."""
+    """This bank of images is balanced over classes, and prefers recent and certain samples.
+
+    A class may hold at most `capacity / classes` images. With the default of one class, any class
+    may fill the free room, and a full bank evicts from its largest classes.
+    """
 
     def __init__(self, capacity: int, classes: int = 1) -> None:
         super().__init__()
@@ -22,19 +26,21 @@ class BalancedBank(Stateful):
         self.arrivals: list[int] = []
 
     def add(self, image: Tensor, label: int, entropy: float) -> None:
+        """Offer an image, which is kept if there is room or if it beats one that is held."""
         uncertainty = entropy / math.log(max(self._classes, 2))
         if self._make_room(label, self._eviction_score(0, uncertainty)):
-            self.images.append(image.clone())  # a view would keep its whole batch alive
+            self.images.append(image.clone())  # A view would keep its whole batch in memory.
             self.labels.append(label)
             self.uncertainties.append(uncertainty)
             self.arrivals.append(self.offered)
         self.offered += 1
 
     def timeliness(self) -> Tensor:
-        """Each image's weight: a half when new, falling with age."""
+        """Return each image's weight, which is a half when it is new and falls with its age."""
         return torch.sigmoid((torch.tensor(self.arrivals) - self.offered) / self._capacity)
 
     def _make_room(self, label: int, score: float) -> bool:
+        """Evict an image with a higher score if need be, and return whether there is room."""
         counts = Counter(self.labels)
         if counts[label] >= self._capacity / self._classes:
             crowded = {label}
@@ -43,15 +49,13 @@ class BalancedBank(Stateful):
             crowded = {other for other, count in counts.items() if count == most}
         else:
             return True
-        worst, slot = max(
-            (
-                self._eviction_score(self.offered - self.arrivals[slot], self.uncertainties[slot]),
-                slot,
-            )
+        scores = {
+            slot: self._eviction_score(self.offered - self.arrivals[slot], self.uncertainties[slot])
             for slot, other in enumerate(self.labels)
             if other in crowded
-        )
-        if worst <= score:
+        }
+        slot = max(reversed(scores), key=scores.__getitem__)  # In a tie, the newest is evicted.
+        if scores[slot] <= score:
             return False
         del self.images[slot], self.labels[slot], self.uncertainties[slot], self.arrivals[slot]
         return True

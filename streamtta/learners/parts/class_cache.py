@@ -1,11 +1,11 @@
-"""For each class, the samples that the model was surest of. T3A and TDA answer from these."""
+"""This module holds the cache of each class's most confident samples, which T3A and TDA use."""
 
 import torch
 from torch import Tensor, nn
 
 
 class ClassCache(nn.Module):
-    """Each class's rows in order of entropy. An infinite entropy marks an empty slot."""
+    """This keeps each class's rows in order of entropy. An infinite entropy marks an empty slot."""
 
     entropies: Tensor
     rows: Tensor
@@ -17,36 +17,39 @@ class ClassCache(nn.Module):
         self.register_buffer("rows", torch.zeros(*slots, width, device=device))
 
     def add(self, rows: Tensor, labels: Tensor, entropies: Tensor) -> None:
-        """A sample whose entropy is not finite stays out, and of two alike the earlier stays in."""
+        """Add a batch, and keep the rows of lowest entropy in each class.
+
+        A sample whose entropy is not finite is left out. In a tie, the earlier sample stays.
+        """
         capacity = self.entropies.shape[1]
-        rivals = torch.where(
+        candidates = torch.where(
             (labels[:, None] == labels) & entropies.isfinite(), entropies, torch.inf
         )
-        lowest, places = torch.cat([self.entropies[labels], rivals], 1).sort(dim=1, stable=True)
+        lowest, places = torch.cat([self.entropies[labels], candidates], 1).sort(dim=1, stable=True)
         places = places[:, :capacity]
         held = self.rows[labels[:, None], places.clamp(max=capacity - 1)]
         new = rows[(places - capacity).clamp(min=0)]
-        # Samples of one class all write the same values.
+        # All samples of one class write the same values, so their order does not matter.
         self.rows[labels] = torch.where(places[..., None] < capacity, held, new)
         self.entropies[labels] = lowest[:, :capacity]
 
-    def as_they_arrive(self, labels: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
-        """What it would hold after each sample of a batch, were they added one by one.
+    def contents_after_each(self, labels: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what the cache would hold after each sample, if a batch were added one by one.
 
-        Changes nothing. Returns masks of its own rows, (batch, classes, capacity), and of the
-        batch's, (batch, batch).
+        The result is a mask of the cache's rows, (batch, classes, capacity), and a mask of the
+        batch's rows, (batch, batch). The cache does not change.
         """
         classes, capacity = self.entropies.shape
-        offered = entropies.isfinite()
-        numbers, slots, order = (
+        eligible = entropies.isfinite()
+        all_classes, slots, order = (
             torch.arange(count, device=labels.device) for count in (classes, capacity, len(labels))
         )
         # A row stays while fewer than `capacity` rows of its class come before it.
-        of_class = (labels[:, None] == numbers)[..., None]
-        passes_held = of_class & (entropies[:, None, None] < self.entropies)
-        held = self.entropies.isfinite() & (slots + passes_held.cumsum(0) < capacity)
+        of_class = (labels[:, None] == all_classes)[..., None]
+        outranks_held = of_class & (entropies[:, None, None] < self.entropies)
+        held = self.entropies.isfinite() & (slots + outranks_held.cumsum(0) < capacity)
 
         ties = (entropies[:, None] == entropies) & (order[:, None] < order)
-        passes_new = (labels[:, None] == labels) & ((entropies[:, None] < entropies) | ties)
-        ranks = (self.entropies[labels] <= entropies[:, None]).sum(1) + passes_new.cumsum(0)
-        return held, offered & (order[:, None] >= order) & (ranks < capacity)
+        outranks_new = (labels[:, None] == labels) & ((entropies[:, None] < entropies) | ties)
+        ranks = (self.entropies[labels] <= entropies[:, None]).sum(1) + outranks_new.cumsum(0)
+        return held, eligible & (order[:, None] >= order) & (ranks < capacity)

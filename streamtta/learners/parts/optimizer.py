@@ -1,4 +1,4 @@
-"""Which parameters a method trains, and how."""
+"""This module chooses the parameters that a method trains, and builds and steps their optimiser."""
 
 from collections.abc import Iterable
 from typing import Annotated, Literal
@@ -14,28 +14,24 @@ from streamtta.models.classifier import BatchNorm, Classifier
 
 
 class OptimizerOptions(LearnerOptions):
-    """The options that `make_optimizer` reads. Subclass it to add your own.
-
-    Args:
-        optimizer: `sgd` or `adam`.
-        lr: The learning rate.
-        head_lr_factor: The rate of the bottleneck and classifier, as a multiple of `lr`.
-        momentum: SGD's momentum, or Adam's first beta.
-        nesterov: Whether SGD's momentum is Nesterov's.
-        weight_decay: The L2 penalty.
+    """These are the options that `make_optimizer` reads. Subclass them to add your own.
 
     >>> streamtta.learners.OptimizerOptions(optimizer="adam").momentum
     0.9
     """
 
     optimizer: Literal["sgd", "adam"] = "sgd"
+    """This chooses the optimiser, SGD or Adam."""
     lr: NonNegativeFloat = 2.5e-4
+    """This is the learning rate."""
     head_lr_factor: NonNegativeFloat = 1
-    """The rate of the bottleneck and classifier, as a multiple of `lr`."""
+    """The learning rate of the bottleneck and the classifier is `lr` times this factor."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """SGD's momentum, or Adam's first beta."""
+    """This is SGD's momentum, or Adam's first beta."""
     nesterov: bool = True
+    """This makes SGD use Nesterov's momentum, and has no effect on Adam."""
     weight_decay: NonNegativeFloat = 0
+    """This is the weight of the L2 penalty on the trained parameters."""
 
 
 def make_optimizer(
@@ -45,7 +41,7 @@ def make_optimizer(
 
     Args:
         model: The classifier that a learner was given.
-        parameters: Those to train.
+        parameters: The parameters to train.
         options: An `OptimizerOptions`.
 
     >>> from streamtta.learners import Tent, make_optimizer
@@ -57,10 +53,13 @@ def make_optimizer(
     """
     trained = [parameter.requires_grad_() for parameter in parameters]
     head = set(model.head_parameters())
+    in_encoder = [parameter for parameter in trained if parameter not in head]
+    in_head = [parameter for parameter in trained if parameter in head]
+    head_lr = options.lr * options.head_lr_factor
     groups = [
-        {"params": members, "lr": options.lr * factor, "initial_lr": options.lr * factor}
-        for factor, in_head in ((1, False), (options.head_lr_factor, True))
-        if (members := [parameter for parameter in trained if (parameter in head) == in_head])
+        {"params": members, "lr": lr, "initial_lr": lr}
+        for members, lr in ((in_encoder, options.lr), (in_head, head_lr))
+        if members
     ]
     if options.optimizer == "adam":
         betas = (options.momentum, 0.999)
@@ -78,8 +77,8 @@ def optimizer_step(optimizer: Optimizer, loss: Tensor | None = None) -> None:
     """Back-propagate a loss, take one step, and clear the gradients.
 
     Args:
-        optimizer: Any of torch's.
-        loss: Its gradients are added to those of any earlier `backward`.
+        optimizer: Any torch optimiser.
+        loss: The loss, whose gradients are added to those of any earlier `backward`.
 
     >>> import torch
     >>> weight = torch.ones(1, requires_grad=True)
@@ -94,16 +93,16 @@ def optimizer_step(optimizer: Optimizer, loss: Tensor | None = None) -> None:
 
 
 def decay_lr(optimizer: Optimizer, progress: float, power: float) -> None:
-    """SHOT's schedule: (1 + 10 progress) to the minus `power`."""
+    """Set SHOT's learning rate, which is the initial one times (1 + 10 progress) ** -power."""
     for group in optimizer.param_groups:
         group["lr"] = group["initial_lr"] * (1 + 10 * progress) ** -power
 
 
 def norm_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The scales and shifts of the BatchNorm, LayerNorm and GroupNorm layers, by name.
+    """Return the scales and shifts of the BatchNorm, LayerNorm and GroupNorm layers, by name.
 
     Args:
-        model: A learner's classifier, or any network. Without such a layer, it is an `InputError`.
+        model: A learner's classifier, or any network. One without such a layer is an `InputError`.
 
     >>> from torch import nn
     >>> list(streamtta.learners.norm_parameters(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))))
@@ -122,7 +121,9 @@ def norm_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def weights_and_biases(model: nn.Module) -> list[nn.Parameter]:
-    """What CoTTA and RMT train: not tokens, positions or a weight-normalised classifier.
+    """Return the parameters named `weight` or `bias`, which are those that CoTTA and RMT train.
+
+    That leaves out tokens, position embeddings and the weight of a weight-normalised classifier.
 
     Args:
         model: A learner's classifier, or any network.

@@ -11,12 +11,14 @@ from streamtta.settings import Share, mistake
 from streamtta.vision.views import Views
 
 Length = Annotated[int, Field(gt=0, le=100_000_000)]
-"""A number of samples to hold or to search. The limit catches a slip of the finger."""
+"""A length is a number of samples to hold or to search. Its upper limit catches typing errors."""
 Count = Annotated[int, Field(gt=0, le=100_000)]
-"""A number that multiplies the time or the memory of every step."""
+"""A count multiplies the time or the memory of every step, so its limit is lower."""
 
 
 class FixedOptions(LearnerOptions):
+    """These options accept some further names, each with the one value that the authors use."""
+
     fixed: ClassVar[dict[str, Any]] = {}
     """These are choices of the authors' code. A scenario may state them, but not change them."""
 
@@ -35,20 +37,24 @@ class FixedOptions(LearnerOptions):
 
 
 class ScheduleOptions(FixedOptions, OptimizerOptions):
+    """These are the options of a method whose learning rate decays, with steps counted from 1."""
+
     fixed: ClassVar[dict[str, Any]] = {"first_step": 1}
 
 
 class FlipOptions(LearnerOptions):
     flip: bool = True
-    """Whether views may be mirrored. Turn it off for digits and text."""
+    """This lets augmented views be mirrored, which does not suit digits or text."""
 
 
 class ViewOptions(FlipOptions):
+    """These are the options of a method that trains on a weak and a strong view of each image."""
+
     strong_view: Literal["authors", "light"] = "authors"
-    """`authors` is the view of the method's own code. `light` has no resized crop, as is usual on
-    corruption benchmarks."""
+    """The strong view is that of the authors' code, or with `light` the same without its resized
+    crop, as is usual on corruption benchmarks."""
     statistics: Literal["running", "batch"] = "running"
-    """The BatchNorm statistics that predictions use."""
+    """Predictions use the `running` BatchNorm statistics, or those of their own `batch`."""
 
     @field_validator("strong_view", mode="before")
     @classmethod
@@ -58,7 +64,8 @@ class ViewOptions(FlipOptions):
         return view
 
     def strong(self, views: Views, images: Tensor) -> Tensor:
-        return views.strong(images, self.strong_view == "light")
+        """Return a strong view of the images, of the kind that `strong_view` names."""
+        return views.strong(images, light=self.strong_view == "light")
 
     @property
     def prediction_mode(self) -> Literal["eval", "batch"]:
@@ -66,19 +73,23 @@ class ViewOptions(FlipOptions):
 
 
 class VotingOptions(ViewOptions, OptimizerOptions):
-    """What CNG-SFDA takes over from AdaContrast."""
+    """These are the options that CNG-SFDA takes over from AdaContrast."""
 
     lr: NonNegativeFloat = 2e-4
+    """This is the learning rate."""
     weight_decay: NonNegativeFloat = 1e-4
+    """This is the weight of the L2 penalty on the trained parameters."""
     teacher_momentum: Share = 0.999
+    """The teacher keeps this share of its weights at each update, and takes the rest from the
+    student."""
     queue_size: Length = 16384
-    """The length of the vote queue and of the key queue."""
+    """The vote queue and the key queue each hold this many entries."""
     warmup: Length = 1024
     """Soft voting starts once the vote queue holds this many entries."""
     neighbours: Length = 10
-    """How many queue entries vote on a pseudo-label."""
+    """This many of the nearest entries in the vote queue vote on a pseudo-label."""
     temperature: PositiveFloat = 0.07
-    """Of the contrastive losses."""
+    """This is the temperature of the contrastive losses."""
 
     @model_validator(mode="after")
     def _warmup_can_end(self) -> Self:

@@ -1,4 +1,7 @@
-"""Prompts: learnt tokens that go through a ViT's blocks beside those of the image."""
+"""This module gives a ViT prompts, which are learnt tokens that pass through its blocks.
+
+FOA and DPCore both learn prompts that bring the statistics of a batch back to the source's.
+"""
 
 import math
 from collections.abc import Mapping
@@ -16,13 +19,68 @@ from streamtta.models.classifier import Classifier, Prediction
 
 _ARCH = "prompted-vit"
 _CLASS_TOKENS = ("cls_token", "class_token", "class_embedding")
-_NO_VIT = "it learns prompts for a ViT"
+_NEEDS_VIT = "it learns prompts for a ViT"
+
+
+class PromptedVit:
+    """This adds prompts to a classifier, and can run it with other prompts in their place."""
+
+    def __init__(self, model: Classifier, count: int) -> None:
+        self.model, self._prompts = model, Prompts(model.network, count)
+        blocks, modules = _blocks(model.network), list(model.network.modules())
+        later = modules[modules.index(blocks) + len(list(blocks.modules())) :]
+        last = next((module for module in later if isinstance(module, nn.LayerNorm)), blocks[-1])
+        self._summary_layers = [*(_norms(block)[0] for block in list(blocks)[1:]), last]
+        names = (name for name, _ in model.network.named_parameters())
+        self._has_class_token = any(name.endswith(_CLASS_TOKENS) for name in names)
+        try:  # A trial pass shows whether the blocks accept further tokens.
+            with torch.no_grad():
+                blank = torch.zeros(2, 3, *model.size, device=model.device)
+                shapes = [summary.shape for summary in self.run(blank, self.prompts)[1]]
+        except (RuntimeError, ValueError, AssertionError):
+            shapes = []
+        if shapes != [(2, self.prompts.shape[1])] * len(blocks):
+            raise InputError(
+                f"{_NEEDS_VIT}, and this model's blocks cannot take further tokens, as with "
+                "windows or relative positions"
+            )
+
+    @property
+    def prompts(self) -> nn.Parameter:
+        """These are the prompts that the model answers with, (count, width)."""
+        return self._prompts.tokens
+
+    def run(self, images: Tensor, prompts: Tensor) -> tuple[Prediction, list[Tensor]]:
+        """Return the prediction under these prompts, and the class token after each block.
+
+        Each token is taken from the output of the next LayerNorm. A ViT that has no class token
+        gives the mean of the image's tokens instead.
+        """
+        summaries: list[Tensor] = []
+
+        def record(layer: nn.Module, inputs: Any, output: Any) -> None:
+            tokens = output[0] if isinstance(output, tuple) else output
+            if tokens.ndim == 3 and self._has_class_token:
+                tokens = tokens[:, 0]
+            elif tokens.ndim == 3:
+                # The prompts have been removed before the last layer.
+                first = 1 if layer is self._summary_layers[-1] else 1 + len(prompts)
+                tokens = torch.cat([tokens[:, :1], tokens[:, first:]], 1).mean(1)
+            summaries.append(tokens.to(prompts.dtype, copy=True))
+
+        with ExitStack() as undo:
+            for layer in self._summary_layers:
+                undo.enter_context(layer.register_forward_hook(record))
+            self._prompts.tried.append(prompts)
+            undo.callback(self._prompts.tried.clear)
+            return self.model(images), summaries
 
 
 class Prompts(nn.Module):
-    """Becomes part of the network, so that its state, its copies and its exports all hold them.
+    """This module attaches itself to a network, whose state, copies and exports then hold it.
 
-    They are put in before the first block and taken out after the last, so any pooling works.
+    The prompts are inserted before the first block and removed after the last, so that any pooling
+    works.
     """
 
     def __init__(self, network: nn.Module, count: int) -> None:
@@ -33,84 +91,43 @@ class Prompts(nn.Module):
         norm = _norms(blocks[0])[0]
         width = norm.normalized_shape[0]
         patches = next((m for m in network.modules() if isinstance(m, nn.Conv2d)), None)
-        # Xavier's range for the patch embedding, as in VPT (Jia et al., ECCV 2022).
+        # They start in Xavier's range for the patch embedding, as in VPT (Jia et al., ECCV 2022).
         bound = math.sqrt(6 / (width + (patches.weight[0].numel() if patches else width)))
         start = torch.empty(count, width, dtype=torch.float32).uniform_(-bound, bound)
         self.tokens = nn.Parameter(start.to(next(network.parameters())))
         self.tried: list[Tensor] = []
-        """Tokens that stand in for its own during one pass."""
+        """During `PromptedVit.run`, this holds the prompts that replace `tokens`."""
         blocks[0].prompts = self
-        blocks[0].register_forward_pre_hook(self._put_in)
-        blocks[-1].register_forward_hook(self._take_out)
+        blocks[0].register_forward_pre_hook(self._insert)
+        blocks[-1].register_forward_hook(self._remove)
 
-    def _put_in(self, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _insert(self, block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         tokens, *rest = inputs
-        prompts = self._used().to(tokens.dtype).expand(tokens.shape[0], -1, -1)
+        prompts = self._active_tokens().to(tokens.dtype).expand(tokens.shape[0], -1, -1)
         return torch.cat([tokens[:, :1], prompts, tokens[:, 1:]], 1), *rest
 
-    def _take_out(self, block: nn.Module, inputs: Any, output: Any) -> Any:
+    def _remove(self, block: nn.Module, inputs: Any, output: Any) -> Any:
         if isinstance(output, tuple):
-            return self._take_out(block, inputs, output[0]), *output[1:]
-        return torch.cat([output[:, :1], output[:, 1 + len(self._used()) :]], 1)
+            return self._remove(block, inputs, output[0]), *output[1:]
+        return torch.cat([output[:, :1], output[:, 1 + len(self._active_tokens()) :]], 1)
 
-    def _used(self) -> Tensor:
+    def _active_tokens(self) -> Tensor:
         return self.tried[0] if self.tried else self.tokens
 
 
-class PromptedVit:
-    """Gives a classifier its prompts, and runs it with any others in their place."""
+def mean_and_std(features: Tensor) -> Tensor:
+    """Return the mean and the standard deviation over the samples, (2, width)."""
+    return torch.stack([features.mean(0), features.std(0)])
 
-    def __init__(self, model: Classifier, count: int) -> None:
-        self.model, self._prompts = model, Prompts(model.network, count)
-        blocks, modules = _blocks(model.network), list(model.network.modules())
-        later = modules[modules.index(blocks) + len(list(blocks.modules())) :]
-        last = next((module for module in later if isinstance(module, nn.LayerNorm)), blocks[-1])
-        self._watched = [*(_norms(block)[0] for block in list(blocks)[1:]), last]
-        names = (name for name, _ in model.network.named_parameters())
-        self._has_class_token = any(name.endswith(_CLASS_TOKENS) for name in names)
-        try:
-            with torch.no_grad():
-                blank = torch.zeros(2, 3, *model.size, device=model.device)
-                shapes = [summary.shape for summary in self.run(blank, self.prompts)[1]]
-        except (RuntimeError, ValueError, AssertionError):
-            shapes = []
-        if shapes != [(2, self.prompts.shape[1])] * len(blocks):
-            raise InputError(
-                f"{_NO_VIT}, and this model's blocks cannot take further tokens, as with windows "
-                "or relative positions"
-            )
 
-    @property
-    def prompts(self) -> nn.Parameter:
-        """(count, width): those that the model answers with."""
-        return self._prompts.tokens
-
-    def run(self, images: Tensor, prompts: Tensor) -> tuple[Prediction, list[Tensor]]:
-        """Also returns the class token after each block, as the next LayerNorm gives it.
-
-        In a ViT that has no class token, the mean of the image's tokens stands in.
-        """
-        summaries: list[Tensor] = []
-
-        def note(layer: nn.Module, inputs: Any, output: Any) -> None:
-            tokens = output[0] if isinstance(output, tuple) else output
-            if tokens.ndim == 3 and self._has_class_token:
-                tokens = tokens[:, 0]
-            elif tokens.ndim == 3:
-                first = 1 if layer is self._watched[-1] else 1 + len(prompts)
-                tokens = torch.cat([tokens[:, :1], tokens[:, first:]], 1).mean(1)
-            summaries.append(tokens.to(prompts.dtype, copy=True))
-
-        with ExitStack() as undo:
-            for layer in self._watched:
-                undo.enter_context(layer.register_forward_hook(note))
-            self._prompts.tried.append(prompts)
-            undo.callback(self._prompts.tried.clear)
-            return self.model(images), summaries
+def source_statistics(features: Tensor) -> Tensor:
+    if len(features) < 2:
+        raise InputError("`source_data` needs at least two images, or it has no spread")
+    return mean_and_std(features)
 
 
 def naming_prompts(checkpoint: Checkpoint) -> Checkpoint:
-    """If its weights hold prompts, it names an architecture that has room for them."""
+    """Return a checkpoint whose architecture has room for any prompts among its weights."""
     prompts = [each for name, each in checkpoint.weights.items() if name.endswith("prompts.tokens")]
     if not prompts or checkpoint.arch in (None, _ARCH):
         return checkpoint
@@ -138,6 +155,8 @@ def _prompted_vit(
 
 
 def _blocks(network: nn.Module) -> nn.ModuleList | nn.Sequential:
+    """Return the network's stack of transformer blocks. It must have exactly one."""
+
     def is_block(module: nn.Module) -> bool:
         attends = any("Attention" in type(part).__name__ for part in module.children())
         return attends and bool(_norms(module))
@@ -150,23 +169,9 @@ def _blocks(network: nn.Module) -> nn.ModuleList | nn.Sequential:
     ]
     if len(found) != 1:
         stacks = f"{len(found)} stacks of" if found else "no"
-        raise InputError(f"{_NO_VIT}, and the model has {stacks} transformer blocks")
+        raise InputError(f"{_NEEDS_VIT}, and the model has {stacks} transformer blocks")
     return found[0]
 
 
 def _norms(block: nn.Module) -> list[nn.LayerNorm]:
     return [part for part in block.children() if isinstance(part, nn.LayerNorm)]
-
-
-# MERGED spread.py: The statistics of a batch's features, which FOA and DPCore hold to those of  ...
-
-
-def mean_and_spread(features: Tensor) -> Tensor:
-    """(2, width): the mean over the samples, and the standard deviation."""
-    return torch.stack([features.mean(0), features.std(0)])
-
-
-def source_statistics(features: Tensor) -> Tensor:
-    if len(features) < 2:
-        raise InputError("`source_data` needs at least two images, or it has no spread")
-    return mean_and_spread(features)

@@ -1,4 +1,4 @@
-"""Contrast towards the source's prototypes, which RMT and SANTA share."""
+"""This module holds the contrast towards source prototypes, which RMT and SANTA share."""
 
 from collections.abc import Iterable
 
@@ -15,10 +15,14 @@ from streamtta.models.classifier import Classifier
 
 class ContrastOptions(FlipOptions, OptimizerOptions):
     lr: NonNegativeFloat = 0.01
+    """This is the learning rate."""
     temperature: PositiveFloat = 0.1
+    """This is the temperature of the contrastive loss."""
     contrast_weight: NonNegativeFloat = 1
+    """This is the weight of the contrastive loss."""
     projection_width: Count | None = None
-    """Of a two-layer head before the contrast. The authors use 128, and none on DomainNet-126."""
+    """This adds a two-layer projection head of this width before the contrast; the authors use 128,
+    except on DomainNet-126."""
 
 
 def projection_head(model: Classifier, width: int | None) -> nn.Module:
@@ -30,7 +34,7 @@ def projection_head(model: Classifier, width: int | None) -> nn.Module:
 
 @torch.no_grad()
 def class_means(model: Classifier, batches: Iterable[Labelled]) -> Tensor:
-    """The mean features of each class that has any sample, under batch statistics."""
+    """Return the mean features of each class that has a sample, under batch statistics."""
     sums = torch.zeros(model.classes, model.width, device=model.device)
     counts = torch.zeros(model.classes, 1, device=model.device)
     for images, labels in batches:
@@ -41,5 +45,19 @@ def class_means(model: Classifier, batches: Iterable[Labelled]) -> Tensor:
 
 
 def nearest_prototypes(features: Tensor, prototypes: Tensor) -> Tensor:
-    """For each sample, by cosine."""
+    """Return the prototype that is nearest to each sample, by cosine similarity."""
     return prototypes[(features @ F.normalize(prototypes).T).argmax(1)]
+
+
+def view_contrast(views: Tensor, temperature: float) -> Tensor:
+    """Return the contrastive loss in which the other views of a sample are its positives.
+
+    `views` holds features, (views, batch, width).
+    """
+    count, batch = views.shape[:2]
+    units = F.normalize(views.flatten(0, 1))
+    rows = torch.arange(count * batch, device=views.device)
+    itself = rows[:, None] == rows
+    related = (rows[:, None] % batch == rows % batch) & ~itself
+    similarity = (units @ units.T / temperature).masked_fill(itself, -torch.inf)
+    return -torch.where(related, similarity.log_softmax(1), 0).sum(1).mean() / (count - 1)

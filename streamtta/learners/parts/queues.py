@@ -1,4 +1,4 @@
-"""The queue of keys that instance contrast draws its negatives from."""
+"""This module holds the queues of earlier samples that methods search for neighbours and keys."""
 
 from collections.abc import Callable
 
@@ -10,11 +10,17 @@ from streamtta.learners.base import Target
 from streamtta.learners.parts.state import Stateful
 from streamtta.models.classifier import Classifier, Prediction
 
-# MERGED ring_buffer.py: The bookkeeping of a first-in first-out queue that lives in fixed buffers.
+_BLOCK = 512
+"""A search on the CPU takes the queue in whole blocks of this many entries."""
+_SPARE_NEIGHBOURS = 8
+"""A key lists this many more neighbours than it needs, so that evictions seldom force a search."""
 
 
 class RingBuffer(Stateful):
-    """Slots 0 to `size` - 1 are filled, and `next_slot` holds the oldest entry once all are."""
+    """This does the bookkeeping of a first-in first-out queue in tensors of a fixed size.
+
+    Slots 0 to `size` - 1 are filled. Once all are, `next_slot` holds the oldest entry.
+    """
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
@@ -23,7 +29,7 @@ class RingBuffer(Stateful):
         self.next_slot = 0
 
     def allocate(self, *columns: Tensor) -> tuple[Tensor, ...]:
-        """The slots for a batch of entries, followed by as much of each column as fits."""
+        """Take slots for a batch of entries. Return them, and the rows of each column that fit."""
         columns = tuple(column[-self.capacity :] for column in columns)
         count, start = len(columns[0]), self.next_slot
         self.size = min(self.size + count, self.capacity)
@@ -32,33 +38,11 @@ class RingBuffer(Stateful):
         return slots, *columns
 
 
-# MERGED similarity.py: The product that every search of a queue starts with.
-
-
-_BLOCK = 512
-
-
-def similarities(queries: Tensor, entries: Tensor) -> Tensor:
-    """`queries @ entries.T`. On a CPU, oneDNN's 1 x 1 convolution can take under half the time.
-
-    It builds and keeps a kernel for each shape, so it gets only whole blocks of a growing queue.
-    """
-    if not entries.is_cpu or len(entries) < _BLOCK:
-        return queries @ entries.T
-    whole = len(entries) - len(entries) % _BLOCK
-    as_image = entries[None, :whole, None].permute(0, 3, 1, 2)
-    # The dilation changes no value. Without it, torch passes oneDNN over when it has one thread.
-    blocks = F.conv2d(as_image, queries[:, :, None, None], dilation=2).squeeze((0, 3))
-    if whole == len(entries):
-        return blocks
-    return torch.cat([blocks.T, entries[whole:] @ queries.T]).T
-
-
-# MERGED feature_bank.py: Features and probabilities of earlier samples, for nearest-neighbour searches.
-
-
 class FeatureBank(RingBuffer):
-    """A queue that starts empty; after `fill`, a bank with one entry for each target sample."""
+    """This holds the features and probabilities of earlier samples, to search for neighbours.
+
+    It starts as an empty queue. After `fill`, it is a bank with one entry for each target sample.
+    """
 
     def __init__(self, model: Classifier, capacity: int) -> None:
         super().__init__(capacity)
@@ -69,7 +53,7 @@ class FeatureBank(RingBuffer):
 
     @property
     def directions(self) -> Tensor:
-        """The features at unit length, which is how searches need them."""
+        """These are the features at unit length, which is how searches need them."""
         return self.all_directions[: self.size]
 
     @property
@@ -93,6 +77,8 @@ class FeatureBank(RingBuffer):
 
     @torch.no_grad()
     def fill(self, target: Target, predict: Callable[[Tensor], Prediction]) -> None:
+        """Replace the contents with the prediction for each target sample, in the slot of its
+        id."""
         self.per_sample, self.size, self.capacity = True, target.size, target.size
         self.all_directions, self.all_lengths, self.all_probabilities = (
             column.new_zeros(target.size, column.shape[1])
@@ -103,32 +89,33 @@ class FeatureBank(RingBuffer):
 
     @torch.no_grad()
     def nearest(self, features: Tensor, count: int, own_slots: Tensor | None = None) -> Tensor:
-        """The probabilities of each feature's neighbours by cosine, (batch, count, classes)."""
-        similarity = similarities(features, self.directions)  # a query's length keeps the order
+        """Return the probabilities of each sample's neighbours by cosine, (batch, count, classes).
+
+        `own_slots` says where the samples themselves are stored, so that none is its own neighbour.
+        """
+        similarity = similarities(features, self.directions)  # A query's length changes no rank.
         if own_slots is not None:
             similarity.scatter_(1, own_slots[:, None], -torch.inf)
-        available = self.size - (own_slots is not None)
+        available = self.size if own_slots is None else self.size - 1
         return self.probabilities[similarity.topk(min(count, available), sorted=False).indices]
 
     def vote(self, features: Tensor, neighbours: int) -> Tensor:
-        """Soft voting: the class with the highest mean probability among the neighbours."""
+        """Soft-vote: return the class with the highest mean probability among the neighbours."""
         return self.nearest(features, neighbours).mean(1).argmax(1)
 
     def prototypes(self) -> Tensor:
-        """For each class, the direction of the probability-weighted sum of features."""
+        """Return each class's probability-weighted sum of features, at unit length."""
         return F.normalize((self.probabilities * self.lengths).T @ self.directions)
 
 
-_SPARE_NEIGHBOURS = 8
-
-
 class KeyQueue(RingBuffer):
-    """Unit keys, each marked with the pseudo-labels of its nearest keys, itself included.
+    """This queue holds the keys that instance contrast takes its negatives from.
 
-    Comparing all keys with each other at every step would cost more than the network. So each
-    key lists its neighbours, with a few to spare. Every key that is not on a list is at most as
-    similar as that list's `floor`; a list thus stays exact while keys come and go, and is
-    searched afresh only when evictions leave it too short.
+    A key has unit length, and is marked with the pseudo-labels of its nearest keys, itself
+    included. Comparing all keys with each other at every step would cost more than the network, so
+    each key keeps a list of its neighbours, with a few to spare. No key outside a list is more
+    similar than that list's `floor`. A list therefore stays exact while keys come and go, and the
+    queue is searched again only when evictions leave a list too short.
     """
 
     def __init__(
@@ -150,30 +137,35 @@ class KeyQueue(RingBuffer):
         return self.all_keys[: self.size]
 
     def excluded(self, labels: Tensor) -> Tensor:
-        """Which keys are no negatives for samples with these pseudo-labels, (batch, size)."""
+        """Return a mask, (batch, size), of the keys that are marked with each sample's label."""
         return self.marks[labels, : self.size]
 
     @torch.no_grad()
     def push(self, keys: Tensor, labels: Tensor) -> None:
+        """Add a batch of keys, and update the neighbours and marks of every key that it affects."""
         slots, keys, labels = self.allocate(keys, labels)
         self.all_keys[slots], self.labels[slots] = keys, labels
-        if self._neighbours == 1:  # a key's only neighbour is itself
+        if self._neighbours == 1:  # A key's only neighbour is itself.
             self._mark(slots, slots[:, None])
             return
 
         similarity = similarities(keys, self.keys)
+
+        # The keys that were overwritten leave every list.
         replaced = torch.zeros_like(self.marks[0]).index_fill_(0, slots, True)
         listed = self.near_slots[: self.size]
         evicted = replaced.index_select(0, listed.flatten()).view(listed.shape)
         self.near_similarity[: self.size].masked_fill_(evicted, -torch.inf)
 
+        # An older key's list changes if it lost a neighbour, or if a new key beats its floor.
         gains = similarity.amax(0) > self.floor[: self.size]
         changed = ((gains | evicted.any(1)) & ~replaced[: self.size]).nonzero()[:, 0]
         self._merge(changed, slots, similarity[:, changed].T)
         self._rebuild_lists(slots, similarity)
         last_needed = min(self._neighbours, self.size) - 1
-        if len(short := changed[self.near_similarity[changed, last_needed].isinf()]):
-            self._rebuild_lists(short, self.keys[short] @ self.keys.T)
+        too_short = changed[self.near_similarity[changed, last_needed].isinf()]
+        if len(too_short):
+            self._rebuild_lists(too_short, self.keys[too_short] @ self.keys.T)
         rows = torch.cat([changed, slots])
         self._mark(rows, self.near_slots[rows, : last_needed + 1])
 
@@ -187,11 +179,30 @@ class KeyQueue(RingBuffer):
         self.floor[rows] = floor.maximum(best[:, -1])
 
     def _rebuild_lists(self, rows: Tensor, similarity: Tensor) -> None:
+        """List the neighbours of `rows` anew, given their similarity to every key."""
         best, slots = similarity.topk(min(self._listed, self.size))
         self.near_similarity[rows, : best.shape[1]] = best
         self.near_slots[rows, : best.shape[1]] = slots.int()
         self.floor[rows] = self.near_similarity[rows, -1]
 
     def _mark(self, rows: Tensor, nearest: Tensor) -> None:
+        """Mark the keys in `rows` with the labels of the keys in their `nearest` slots."""
         marks = self.marks.new_zeros(len(self.marks), len(rows))
         self.marks[:, rows] = marks.scatter_(0, self.labels[nearest].T, True)
+
+
+def similarities(queries: Tensor, entries: Tensor) -> Tensor:
+    """Return `queries @ entries.T`.
+
+    On a CPU, oneDNN's 1 x 1 convolution can take under half the time of that product. oneDNN builds
+    and keeps a kernel for each shape, so it is given only whole blocks of a growing queue.
+    """
+    if not entries.is_cpu or len(entries) < _BLOCK:
+        return queries @ entries.T
+    whole = len(entries) - len(entries) % _BLOCK
+    as_image = entries[None, :whole, None].permute(0, 3, 1, 2)
+    # The dilation changes no value. Without it, torch does not use oneDNN on one thread.
+    blocks = F.conv2d(as_image, queries[:, :, None, None], dilation=2).squeeze((0, 3))
+    if whole == len(entries):
+        return blocks
+    return torch.cat([blocks.T, entries[whole:] @ queries.T]).T

@@ -1,4 +1,4 @@
-"""A slow-moving copy of the model, and moves between sets of weights."""
+"""This module makes a mean teacher, and copies and blends sets of weights."""
 
 import copy
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def frozen_copy(model: Network) -> Network:
-    """A copy that no gradient reaches: a teacher, or the source model to compare with.
+    """Return a copy that no gradient reaches, for a teacher or as the source model.
 
     Args:
         model: A learner's classifier, or any network.
@@ -42,13 +42,16 @@ def update_ema(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
 
 @torch.no_grad()
 def move_towards(moved: Iterable[Tensor], goals: Iterable[Tensor], momentum: float) -> None:
+    """Move each tensor towards its goal in place, keeping the share `momentum` of its value."""
     torch._foreach_lerp_(list(moved), list(goals), 1 - momentum)
 
 
 def snapshot(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Return detached copies of the tensors."""
     return [tensor.detach().clone() for tensor in tensors]
 
 
 @torch.no_grad()
 def restore(tensors: Iterable[Tensor], saved: list[Tensor]) -> None:
+    """Copy the saved values into the tensors."""
     torch._foreach_copy_(list(tensors), saved)
