@@ -20,7 +20,7 @@ from streamtta.launch.run import default_out, run
 from streamtta.launch.slurm import Slurm
 from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.marks import describe_samples, hardly_learnt
-from streamtta.results.metrics.scores import MEAN, error_scores
+from streamtta.results.metrics.scores import mean_error
 from streamtta.results.metrics.series import Array
 from streamtta.results.report.tables import Cell, Table
 from streamtta.scenario.document import ScenarioLike, files_of, split_key
@@ -72,7 +72,8 @@ def figures_of(group: Group) -> dict[str, float | None]:
     """Each is a mean over domains, and then over seeds. Without labels there is no error."""
     seeds = list(map(_label_free, group.runs))
     label_free = {name: fmean(seed[name] for seed in seeds) for name in seeds[0]}
-    return {"error": error_scores(group).mean(MEAN), **label_free}
+    errors = [error for error in map(mean_error, group.runs) if error is not None]
+    return {"error": fmean(errors) if errors else None, **label_free}
 
 
 def _label_free(run: Run) -> dict[str, float]:

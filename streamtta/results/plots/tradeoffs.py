@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from streamtta.errors import InputError, unknown
 from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.scores import MEAN, error_scores, ms_per_sample
+from streamtta.results.metrics.scores import mean_error, ms_per_sample
 from streamtta.results.metrics.series import Array
 from streamtta.results.plots.figures import shortened
 from streamtta.results.plots.over_time import names_of
@@ -72,7 +72,8 @@ def sweep_panel(groups: list[Group], key: str) -> Panel:
 
 def _errors(group: Group) -> list[float]:
     """The mean over domains of each seed, in percent."""
-    if not (errors := error_scores(group).values.get(MEAN)):
+    errors = [error for error in map(mean_error, group.runs) if error is not None]
+    if not errors:
         raise InputError(f"no sample of {group.name} has a label, so it has no error to draw")
     return [100 * error for error in errors]
 
