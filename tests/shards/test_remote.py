@@ -120,7 +120,7 @@ def own_cache(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("STREAMTTA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
     monkeypatch.setattr(survey, "LONGEST_GAP", 5)
     write_domain("served", 96)
     yield
@@ -320,10 +320,10 @@ def test_a_shard_that_changed_behind_its_url_is_noticed_and_fetched_again(server
 def test_a_server_that_tells_no_version_is_not_trusted_by_size(server, monkeypatch):
     server.withheld = ["Last-Modified"]
     marks = opened(server.shards).content_marks
-    monkeypatch.setattr(remote, "_THIS_PROCESS", "second")
+    monkeypatch.setattr(download, "_THIS_PROCESS", "second")
     assert opened(server.shards).content_marks == marks
     write_domain("served", 96, label=lambda n: 0 if n >= 80 else n % 4)
-    monkeypatch.setattr(remote, "_THIS_PROCESS", "third")
+    monkeypatch.setattr(download, "_THIS_PROCESS", "third")
     after = opened(server.shards)
     assert differ(marks, after.content_marks)
     assert after.samples["d"].labels[80:].tolist() == [0] * 16
