@@ -37,6 +37,7 @@ SEGMENT_SAMPLES = 16
 EXEMPT = {
     "development.md": "It opens with `make test`, which would run this test again.",
     "glossary.md": "It defines terms, and has no task.",
+    "remote.md": "tests/test_docs_remote.py runs it against a local server.",
     "tutorial-research.md": "tests/studies/test_tutorial.py runs all of it.",
     "tutorial-deploy.md": "A test below runs all of it.",
 }
