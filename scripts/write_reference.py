@@ -113,10 +113,23 @@ def options_page():
     yield METHODS_INTRODUCTION
     for name, method in sorted(methods().items()):
         if method.__module__.startswith("streamtta."):
-            options = rows(method.Options.model_json_schema(), links)
+            options = rows(options_schema(method.Options), links)
             yield f"### `{name}`"
             yield inspect.getdoc(method).partition("\n\n")[0]
             yield key_table(options) if options else "It has no options."
+
+
+def options_schema(options):
+    """Return the JSON Schema of a method's options.
+
+    A class that changes only a default loses the field's docstring, so this takes its base's.
+    """
+    schema = options.model_json_schema()
+    for base in options.__mro__:
+        for key, field in getattr(base, "model_fields", {}).items():
+            if field.description:
+                schema["properties"][key].setdefault("description", field.description)
+    return schema
 
 
 def nested_groups(group, definitions, found=None):
