@@ -1,8 +1,8 @@
-# CCC: continuously changing corruptions, from its own shards.
+# CCC: the published stream of continuously changing corruptions.
 stream: ../streams/ccc.yaml
 model:
   arch: torchvision/resnet50.imagenet1k_v1
-  resize: null  # the images are 224 px already
+  resize: null  # The images are 224 px already.
 learners:
   - source
   - tent

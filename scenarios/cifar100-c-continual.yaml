@@ -1,9 +1,9 @@
 # CIFAR-100-C: the 15 corruptions at severity 5, one after the other.
 stream: ../streams/cifar100-c-continual.yaml
 model:
-  checkpoint: models/Hendrycks2020AugMix_ResNeXt.pt  # RobustBench's
+  checkpoint: models/Hendrycks2020AugMix_ResNeXt.pt  # Download it from RobustBench.
   arch: resnext-29
-learners:  # with the continual benchmark's settings
+learners:  # These have the settings of mariodoebler/test-time-adaptation for CIFAR-100-C.
   - source
   - bn
   - {method: tent, optimizer: adam, lr: 1e-3}

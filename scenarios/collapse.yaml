@@ -11,7 +11,7 @@ model:
   checkpoint: bundled:fashion-mnist/model.pt
 learners:
   - source
-  # The rate is far above the usual one, to bring on the collapse.
+  # The learning rate is far above the usual one, to cause the collapse.
   - &tent {method: tent, optimizer: adam, lr: 0.1}
   - {<<: *tent, name: guarded-tent, guard: true}
 probes: {domains: clean, every: 100, samples: 1000}

@@ -1,4 +1,4 @@
-# `steady` beside the learners that do best on one or other of six Fashion-MNIST streams.
+# `steady` and its strongest rivals on six streams of Fashion-MNIST.
 stream: ../streams/fashion-continual.yaml
 model:
   checkpoint: bundled:fashion-mnist/model.pt

@@ -2,7 +2,7 @@
 stream: ../streams/imagenet-c-cdc.yaml
 model:
   arch: timm/vit_base_patch16_224.augreg2_in21k_ft_in1k
-  resize: null  # the images are 224 px already
+  resize: null  # The images are 224 px already.
 learners:
   - source
   - tent

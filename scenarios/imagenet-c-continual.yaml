@@ -2,5 +2,5 @@
 stream: ../streams/imagenet-c-continual.yaml
 model:
   arch: torchvision/resnet50.imagenet1k_v1
-  resize: null  # the images are 224 px already
+  resize: null  # The images are 224 px already.
 learners: learners/imagenet.yaml

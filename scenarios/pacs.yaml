@@ -1,5 +1,5 @@
-# PACS, continual: photo to art, cartoon, sketch.
+# PACS: a model trained on photos meets art, cartoons and sketches in turn.
 stream: ../streams/pacs-photo.yaml
 model:
-  checkpoint: models/photo.pt  # from `streamtta train`
+  checkpoint: models/photo.pt  # docs/papers.md says how to train it.
 learners: [source, bn, tent, cng-sfda]

@@ -5,5 +5,5 @@ model:
 learners:
   - source
   - bn
-  # This is the method as published, with the light view that is usual on corruptions.
+  # The light view has no random crop, as is usual on corruption benchmarks.
   - {method: cng-sfda, strong_view: light}

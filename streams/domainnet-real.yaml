@@ -1,4 +1,4 @@
-# DomainNet-126 in the continual benchmark's order for a model trained on real.
+# DomainNet-126, in the usual continual order for a model trained on the domain `real`.
 root: data/domainnet-126
 domains:
   $name: {each: {name: [clipart, painting, real, sketch]}, shards: $name}

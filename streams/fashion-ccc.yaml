@@ -1,4 +1,4 @@
-# CCC made from Fashion-MNIST, at which the source model gets 40% right.
+# CCC made from Fashion-MNIST, calibrated so that the source model gets 40% right.
 root: bundled:fashion-mnist
 domains:
   clean: {shards: .}

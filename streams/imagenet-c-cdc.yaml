@@ -5,5 +5,5 @@ domains:
   $kind: {each: {kind: all}, shards: $kind/5}
 sequence:
   - cdc: [{each: {kind: all}, domain: $kind}]
-    samples: 74880  # 78 whole batches of each, so that no batch holds two
+    samples: 74880  # Each corruption gets 78 whole batches, so no batch mixes two.
     dwell: 64

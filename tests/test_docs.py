@@ -193,6 +193,17 @@ def test_the_example_in_a_public_docstring_runs(name):
     assert failed == 0 < tried
 
 
+def test_every_command_in_the_manual_exists_and_takes_the_flags_shown():
+    scripts = [text for page in PAGES for kind, text, _ in blocks(page.read_text()) if kind == "sh"]
+    lines = "".join(scripts).replace("\\\n", "")
+    for name, arguments in re.findall(r"^ *streamtta (\w+)(.*)", lines, re.M):
+        accepted = {"--help"}
+        for parameter in main.commands[name].params:
+            accepted.update(parameter.opts, parameter.secondary_opts)
+        shown = {word for word in shlex.split(arguments, comments=True) if word.startswith("--")}
+        assert shown <= accepted, f"streamtta {name}{arguments}"
+
+
 def test_the_generated_pages_are_up_to_date():
     pages = runpy.run_path(REPOSITORY / "scripts/write_reference.py")["pages"]()
     stale = [path.name for path, text in pages.items() if path.read_text() != text]

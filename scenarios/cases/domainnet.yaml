@@ -1,4 +1,4 @@
-# The seven usual pairs of DomainNet-126, from AdaContrast's checkpoints.
+# These are the seven usual pairs of DomainNet-126's domains, with AdaContrast's checkpoints.
 from-real:
   model.checkpoint: models/best_real_2020.pth.tar
   stream.sequence: [clipart, painting, sketch]

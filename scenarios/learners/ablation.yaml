@@ -1,4 +1,5 @@
-# CNG-SFDA's Table 6 adds one part in each row, and its Table 9 changes the mix-up's weights.
+# Each row of CNG-SFDA's Table 6 adds one loss, so each learner here removes one from the one above.
+# The last two are Table 9, which changes how mix-up is weighted.
 - &whole {method: cng-sfda}
 - &instance {<<: *whole, name: with-instance, prototype_weight: 0}
 - &diversity {<<: *instance, name: with-diversity, instance_weight: 0}

@@ -1,4 +1,4 @@
-# The continual benchmark's settings for CIFAR-10-C.
+# These are the settings of mariodoebler/test-time-adaptation for CIFAR-10-C.
 - source
 - bn
 - {method: tent, optimizer: adam, lr: 1e-3}

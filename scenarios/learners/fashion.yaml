@@ -1,4 +1,4 @@
-# Every default is kept, except for the light strong view that corruption benchmarks use.
+# Every option has its default, except for the light strong view that corruption benchmarks use.
 - source
 - bn
 - tent

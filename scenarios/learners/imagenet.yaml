@@ -1,4 +1,4 @@
-# The continual benchmark's settings for ImageNet-C.
+# These are the settings of mariodoebler/test-time-adaptation for ImageNet-C.
 - source
 - bn
 - tent

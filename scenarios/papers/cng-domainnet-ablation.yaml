@@ -1,4 +1,4 @@
-# Tables 6 and 9 on DomainNet-126.
+# Tables 6 and 9: CNG-SFDA's ablations on DomainNet-126.
 stream: ../../streams/domainnet-real.yaml
 model: {arch: resnet50, resize: 256, crop: 224}
 cases: ../cases/domainnet.yaml

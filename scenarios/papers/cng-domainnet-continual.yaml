@@ -1,4 +1,4 @@
-# Table 7: DomainNet-126's four continual orders.
+# Table 7: continual adaptation on DomainNet-126, from each source domain.
 stream: ../../streams/domainnet-real.yaml
 model: {arch: resnet50, resize: 256, crop: 224}
 cases:

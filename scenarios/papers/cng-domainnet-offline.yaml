@@ -1,4 +1,4 @@
-# Table 3, offline.
+# Table 3, offline: seven pairs of DomainNet-126's domains.
 stream: ../../streams/domainnet-real.yaml
 model: {arch: resnet50, resize: 256, crop: 224}
 cases: ../cases/domainnet.yaml

@@ -1,4 +1,4 @@
-# Tables 6 and 9 on PACS: the losses, and the mix-up's weights.
+# Tables 6 and 9: CNG-SFDA's ablations on PACS.
 stream: ../../streams/pacs-photo.yaml
 cases: ../cases/pacs.yaml
 reset: segment

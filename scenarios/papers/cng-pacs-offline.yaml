@@ -1,4 +1,4 @@
-# Table 4, offline.
+# Table 4, offline: six pairs of PACS's domains.
 stream: ../../streams/pacs-photo.yaml
 cases: ../cases/pacs.yaml
 reset: segment

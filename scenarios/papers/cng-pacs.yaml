@@ -1,4 +1,4 @@
-# Table 4, online: PACS's six pairs, one pass and then a frozen one.
+# Table 4, online: six pairs of PACS's domains.
 stream: ../../streams/pacs-photo.yaml
 cases: ../cases/pacs.yaml
 reset: segment

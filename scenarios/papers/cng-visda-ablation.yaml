@@ -1,4 +1,4 @@
-# Tables 6 and 9 on VisDA-C.
+# Tables 6 and 9: CNG-SFDA's ablations on VisDA-C.
 stream: ../../streams/visda-c.yaml
 model: {checkpoint: models/best_train_2020.pth.tar, arch: resnet101, resize: 256, crop: 224}
 batch_size: 128

@@ -1,4 +1,4 @@
-# Table 2, offline.
+# Table 2, offline: VisDA-C.
 stream: ../../streams/visda-c.yaml
 model: {checkpoint: models/best_train_2020.pth.tar, arch: resnet101, resize: 256, crop: 224}
 batch_size: 128

@@ -1,4 +1,4 @@
-# DomainNet-126's seven pairs.
+# UCon-SFDA on seven pairs of DomainNet-126's domains.
 stream: ../../streams/domainnet-real.yaml
 model: {arch: resnet50, resize: 256, crop: 224}
 cases:

@@ -1,4 +1,4 @@
-# Office-31's six pairs.
+# UCon-SFDA on all six pairs of Office-31's domains.
 stream: ../../streams/office-31.yaml
 model: {arch: resnet50, resize: 256, crop: 224}
 cases:

@@ -1,4 +1,4 @@
-# Office-Home, with 25 of the 65 classes in the targets.
+# UCon-SFDA on Office-Home, with only 25 of the 65 classes in the targets.
 stream: ../../streams/office-home-partial.yaml
 model: {arch: resnet50, resize: 256, crop: 224}
 cases:

@@ -1,4 +1,4 @@
-# Office-Home's twelve pairs.
+# UCon-SFDA on all twelve pairs of Office-Home's domains.
 stream: ../../streams/office-home.yaml
 model: {arch: resnet50, resize: 256, crop: 224}
 cases:

@@ -1,4 +1,4 @@
-# VisDA-RUST: source and target are imbalanced in opposite ways.
+# UCon-SFDA on VisDA-RUST, whose source and target have opposite imbalances.
 stream: ../../streams/visda-rust.yaml
 model: {checkpoint: models/specialCase/seed2019/VISDA-C/T, arch: resnet101, resize: 256, crop: 224}
 epochs: 30

@@ -1,4 +1,4 @@
-# VisDA-C.
+# UCon-SFDA on VisDA-C.
 stream: ../../streams/visda-c.yaml
 model: {checkpoint: models/generalDA/seed2019/VISDA-C/T, arch: resnet101, resize: 256, crop: 224}
 epochs: 30
