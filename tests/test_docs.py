@@ -166,7 +166,6 @@ def make_up_inputs(text):
             make(path)
 
 
-@pytest.mark.xfail(reason="The pages are being rewritten.")
 @pytest.mark.parametrize("page", [p for p in PAGES if p.name not in EXEMPT], ids=lambda p: p.name)
 def test_the_opening_example_runs(page, short_streams):
     text = opening(page)
