@@ -20,7 +20,6 @@ import streamtta
 from benchmarks.common import photo
 from streamtta.vision.corruptions import KINDS, Corruption
 from streamtta.vision.preprocessing import Preprocessing
-from streamtta.vision.render import Original
 from streamtta.vision.workers import render_in_process
 
 
@@ -145,8 +144,10 @@ def _pillow_seconds(files: Files) -> float:
 
 def _render_seconds(corruptions: list[Corruption]) -> float:
     """A worker's part alone, since the cost of shards and cache would flatter the ratios."""
-    originals = [Original(file, None, corruptions, 0) for file in LARGE.contents()[:8]]
-    rendered = render_in_process(originals, Preprocessing(resize=224), (224, 224))
+    sizing = Preprocessing(resize=224), (224, 224)
+    rendered = render_in_process(
+        [(file, None, corruptions, 0, *sizing) for file in LARGE.contents()[:8]]
+    )
     return _per_image([pixels] for pixels in rendered)
 
 

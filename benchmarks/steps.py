@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import streamtta
 from benchmarks.common import peak_gb, write_photos
-from streamtta.adapt.rules import RuledLearner
+from streamtta.adapt.rules import LearnerWithRules
 from streamtta.adapt.saving import write_tensors
 from streamtta.bundled import DATA
 from streamtta.devices import arithmetic, synchronize
@@ -98,7 +98,7 @@ def measure(setup: str, learner: str, device: str, compiled: bool) -> str:
 def _instrument(device: torch.device) -> Counter[str]:
     """Time the parts of each step after the first few, and start with full queues."""
     spent: Any = Counter()
-    learn = RuledLearner.step
+    learn = LearnerWithRules.step
 
     def time_calls(owner: Any, name: str, part: str) -> None:
         original = getattr(owner, name)
@@ -111,18 +111,18 @@ def _instrument(device: torch.device) -> Counter[str]:
 
         setattr(owner, name, timed)
 
-    def learn_with_full_queues(ruled: RuledLearner, batch: streamtta.Batch) -> Any:
+    def learn_with_full_queues(state: LearnerWithRules, batch: streamtta.Batch) -> Any:
         if not spent["steps"]:
-            _fill_queues(ruled.learner, device)
+            _fill_queues(state.learner, device)
         if spent["steps"] == _WARM_STEPS - 1:
             start = time.perf_counter()
-            write_tensors(Path("scratch/state.pt"), ruled.state_dict())
+            write_tensors(Path("scratch/state.pt"), state.state_dict())
             spent["checkpoint"] = time.perf_counter() - start
         spent["steps"] += 1
-        return learn(ruled, batch)
+        return learn(state, batch)
 
-    RuledLearner.step = learn_with_full_queues  # type: ignore[assignment,method-assign]
-    time_calls(RuledLearner, "step", "learning")
+    LearnerWithRules.step = learn_with_full_queues  # type: ignore[assignment,method-assign]
+    time_calls(LearnerWithRules, "step", "learning")
     time_calls(Recorder, "add", "logging")
     time_calls(Classifier, "forward", "network")
     time_calls(torch.autograd, "backward", "network")

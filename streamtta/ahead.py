@@ -1,4 +1,4 @@
-"""Work that runs ahead of whoever needs its results."""
+"""This module does work on threads, ahead of the code that needs the results."""
 
 import threading
 from collections import deque
@@ -13,14 +13,14 @@ _worker = threading.local()
 
 
 def is_abandoned() -> bool:
-    """Whether this thread works for a `map_ahead` that has ended. Long waits should give up."""
+    """Tell whether this thread's `map_ahead` has ended, in which case a long wait should stop."""
     return hasattr(_worker, "ended") and _worker.ended.is_set()
 
 
 def map_ahead(
     work: Callable[[Task], Result], tasks: Iterable[Task], workers: int
 ) -> Generator[Result, None, None]:
-    """`map` on threads. Unlike `Executor.map`, it holds only a few results at a time."""
+    """Map `work` over the tasks on threads. Unlike `Executor.map`, this runs only a few ahead."""
     if workers == 0:
         yield from map(work, tasks)
         return

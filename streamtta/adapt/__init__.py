@@ -1,1 +1,1 @@
-"""One learner under its rules. It sees no labels, and opens no file unless asked."""
+"""This package runs one learner under its rules. It never sees the labels of a stream."""

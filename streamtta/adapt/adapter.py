@@ -1,44 +1,46 @@
-"""An `Adapter` is one live learner, for a server or a loop of the user's own."""
+"""This module defines `Adapter`, through which both a user's code and a run drive a learner."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from streamtta.adapt import saving
-from streamtta.adapt.answer import Answer
 from streamtta.adapt.export import check_export_path, export
 from streamtta.adapt.inputs import (
-    Arguments,
     Images,
     ModelLike,
     SourceBatch,
     SourceData,
     read_arguments,
-    read_recipe,
     read_source_data,
     require_size,
-    study,
-    to_batch,
+    resized_images,
+    study_source_data,
 )
-from streamtta.adapt.rules import RuledLearner
+from streamtta.adapt.recipe import Recipe
+from streamtta.adapt.rules import NO_ANSWER, Answer, LearnerWithRules
 from streamtta.devices import choose_device, reuse_freed_memory, seeded
 from streamtta.errors import InputError, some
 from streamtta.files import PathLike
-from streamtta.learners.base import Batch, Learner
+from streamtta.learners.base import Learner, Target
 from streamtta.learners.parts.state import differing, unsaved_checksums
 from streamtta.migrate.states import upgrade_adapter_state
+from streamtta.models.classifier import Classifier
 from streamtta.models.copies import private_copy
-from streamtta.models.source import SourceModel, open_model
+from streamtta.models.source import open_model
 from streamtta.plugins import load_plugins
+from streamtta.stream.arrangement import Numbers
+from streamtta.vision.decode import PixelRange
 
 
 class Adapter:
-    """A model that adapts as it answers, for a server or a loop of your own.
+    """An adapter is a model that adapts as it answers, for a server or a loop of your own.
 
     Given the batches of a run, it gives that run's predictions. It gathers single images into
     batches, and starts again from the source model if its outputs are not finite. It opens no file
@@ -48,11 +50,11 @@ class Adapter:
         model: A checkpoint's path, a mapping like a scenario's `model`, or an `nn.Module`, which
             is copied.
         learner: A method's name, or a mapping like an entry of `learners`, rules included.
-            The default, `steady`, is the one that is meant to be left on.
-        seed: Fixes the learner's random views.
-        device: `cpu`, `cuda`, `cuda:N` or `mps`. By default a GPU, if there is one.
-        source_data: Source images for a learner that uses them, as `step` takes them or in
-            batches. With their classes, they or each batch are a pair of (images, labels).
+            The default, `steady`, is designed to run unattended.
+        seed: The seed of the learner's random numbers, such as those of its augmentations.
+        device: `cpu`, `cuda`, `cuda:N` or `mps`. The default is a GPU, if there is one.
+        source_data: Source images for a learner that uses them, in a form that `step` takes or
+            as an iterable of batches. To add labels, give (images, labels) pairs instead.
         plugins: Files that register learners or architectures.
         **settings: A scenario's `precision`, `compile` and `deterministic`; any key of its
             `model`, such as `resize`, `crop` and `normalize`; and `pixel_range`, the values of
@@ -67,8 +69,8 @@ class Adapter:
     torch.Size([1])
     """
 
-    _ruled: RuledLearner
-    _unsaved: Sequence[str] = ()
+    _state: LearnerWithRules
+    """This holds all that changes. It exists once the size of the images is known."""
 
     def __init__(
         self,
@@ -82,17 +84,22 @@ class Adapter:
         **settings: Any,
     ) -> None:
         load_plugins(plugins)
-        given = read_arguments(model, learner, seed, settings, source_data is not None)
+        arguments = read_arguments(model, learner, seed, settings, source_data is not None)
         with seeded(torch.device("cpu"), 0):
             network = private_copy(model) if isinstance(model, nn.Module) else None
-            source = open_model(given.model, network)
-        checkpoint = str(given.model.checkpoint) if given.model.checkpoint else None
-        self._set_up(given, source, choose_device(device), network is not None, checkpoint)
+            source = open_model(arguments.model, network)
+        self._set_up(
+            arguments.adapter_config(source, choose_device(device)),
+            from_module=network is not None,
+            checkpoint=str(arguments.model.checkpoint) if arguments.model.checkpoint else None,
+            pixel_range=arguments.pixel_range,
+        )
         if source_data is not None:
-            parts = read_source_data(source_data, self._recipe.source_batch_size, self._read)
-            self._start(parts[0][0].shape[2:], self._numbered(parts))
+            parts = read_source_data(source_data, self._config.source_batch_size, self._resized)
+            first_images, _ = parts[0]
+            self._build_learner(first_images.shape[2:], self._with_ids(parts))
         elif source.preprocessing.size:
-            self._start(source.preprocessing.size)
+            self._build_learner(source.preprocessing.size)
 
     def step(self, images: Images) -> Answer:
         """Answer a batch, and learn from it. Small batches are gathered into full ones first.
@@ -101,48 +108,43 @@ class Adapter:
             images: A uint8 tensor of (batch, 3, height, width), or a list of Pillow images, paths
                 or encoded bytes. A bad image raises `InputError`, and changes nothing.
         """
-        images = self._read(images)
-        with self._lock, self._recipe.seeded(self._ready_for(images).steps, "step"):
-            batch = self._batch(images, self._ruled.samples)
-            return self._recovered(self._ruled.step(batch), batch)
+        return self._next_step(self._resized(images), learn=True)
 
     def predict(self, images: Images) -> Answer:
         """Answer a batch, which is given as for `step`, and learn nothing from it."""
-        images = self._read(images)
-        with self._lock, self._recipe.seeded(self._ready_for(images).steps, "step"):
-            batch = self._batch(images)
-            return self._recovered(self._ruled.predict(batch.images), batch)
+        return self._next_step(self._resized(images), learn=False)
 
     def reset(self) -> None:
         """Forget all that was learnt, and go on as a new adapter would."""
-        with self._lock, self._recipe.seeded("reset"):
+        with self._lock, self._config.seeded("reset"):
             if self._size:
-                self._ruled.reset()
-                self._ruled = self._put_under_rules(self._ruled.learner)
+                self._state.reset()
+                self._put_under_rules(self.learner)
 
     def save(self, path: PathLike) -> None:
         """Write all that `load` needs to `path`. A crash meanwhile leaves the old file whole.
 
         The file holds no image, unless the method itself keeps a bank of them.
         """
-        if self._unsaved:
+        if self._unsaved_attributes:
             raise InputError(
-                f"the learner keeps what it studied of the source in {some(self._unsaved)}, which "
-                "a leading `_` leaves out of its state; rename it"
+                f"the learner keeps what it studied of the source in "
+                f"{some(self._unsaved_attributes)}, which a leading `_` leaves out of its state; "
+                "rename it"
             )
         with self._lock:
-            with self._recipe.seeded("save"):
-                state = self._ruled.state_without_images() if self._size else None
+            with self._config.seeded("save"):
+                state = self._state.state_without_images() if self._size else None
             saving.write_adapter(
                 Path(path),
-                self._recipe,
-                live=self._live,
+                self._config,
+                live=self._from_module,
                 pixel_range=self._pixel_range,
                 checkpoint=self._checkpoint,
                 size=self._size,
                 state=state,
-                # All else that a new learner holds comes from the source model.
-                initial=self._ruled.initial if self._recipe.learner.source_data else None,
+                # Without source data, the initial state can be rebuilt from the source model.
+                initial=self._state.initial_state if self._config.learner.source_data else None,
             )
 
     @classmethod
@@ -154,28 +156,33 @@ class Adapter:
         device: str | torch.device | None = None,
         plugins: Iterable[PathLike] = (),
     ) -> Self:
-        """Carry on from where `save` was called.
+        """Return an adapter that carries on from where `save` was called.
 
         Args:
             path: The file that `save` wrote.
-            model: If the adapter was made from an `nn.Module`: one of the same kind.
+            model: A module of the same kind, if the adapter was made from an `nn.Module`.
             device: As for a new adapter. It may differ from the saved one's.
             plugins: Files that register its learner or architecture, unless they are imported.
         """
         load_plugins(plugins)
-        where = choose_device(device)
-        with saving.naming_lack_of_memory(Path(path)):
+        path, device = Path(path), choose_device(device)
+        with saving.explain_out_of_memory(path):
             with seeded(torch.device("cpu"), 0):
-                file = saving.read_adapter(Path(path))
+                file = saving.read_adapter(path)
                 saved = file.content
-                source = saving.saved_model(saved, model, Path(path))
-            studied = saved["initial"] is not None
+                source = saving.saved_model(saved, model, path)
             settings = saved["arithmetic"] | {"pixel_range": saved["pixel_range"]}
-            given = read_arguments({}, saved["learner"], saved["seed"], settings, studied)
+            studied = saved["initial"] is not None
+            arguments = read_arguments({}, saved["learner"], saved["seed"], settings, studied)
             adapter = cls.__new__(cls)
-            adapter._set_up(given, source, where, saved["live"], saved["checkpoint"])
+            adapter._set_up(
+                arguments.adapter_config(source, device),
+                from_module=saved["live"],
+                checkpoint=saved["checkpoint"],
+                pixel_range=arguments.pixel_range,
+            )
             if saved["size"]:
-                adapter._start(saved["size"], file=file)
+                adapter._build_learner(saved["size"], file=file)
         return adapter
 
     def export(self, path: PathLike) -> None:
@@ -188,81 +195,166 @@ class Adapter:
                 file gets a checkpoint. Only an earlier export is overwritten.
         """
         check_export_path(Path(path), [self._checkpoint] if self._checkpoint else [])
-        with self._lock, self._recipe.seeded("export"):
+        with self._lock, self._config.seeded("export"):
             if not self._size:
                 raise InputError("there is nothing to export before the first step")
-            export(self._ruled, self._recipe.model, self._size, Path(path))
+            export(self._state, self._config.model, self._size, Path(path))
+
+    # The simulator uses the methods below. They are not part of the public API.
+
+    @classmethod
+    def for_run(
+        cls,
+        config: Recipe,
+        size: tuple[int, int],
+        source_data: Iterable[SourceBatch] | None,
+        *,
+        exports: bool,
+        on_model: Callable[[Classifier], None],
+    ) -> Self:
+        """Return an adapter that neither gathers unasked nor recovers from non-finite outputs.
+
+        A run measures the learner at exactly its batch size, and counts such outputs as errors.
+
+        Args:
+            config: The model, learner, rules and seed.
+            size: The height and width of the images.
+            source_data: The batches that the learner studies first, if any.
+            exports: Whether `export` will be called, which needs the recent images to be kept.
+            on_model: This is called with the classifier before the learner can copy it.
+        """
+        adapter = cls.__new__(cls)
+        adapter._set_up(config, live=False, exports=exports)
+        adapter._build_learner(size, source_data, on_model=on_model)
+        return adapter
+
+    def step_at(
+        self,
+        step: int,
+        images: Tensor,
+        ids: Numbers,
+        *,
+        learn: bool = True,
+        reset: bool = False,
+        survey: Target | None = None,
+    ) -> Answer:
+        """Take the step with this number. Every step, live or in a run, goes through here.
+
+        Args:
+            step: The step number, from which the step's random numbers are seeded.
+            images: Resized uint8 images. There are none if a whole batch was unreadable.
+            ids: The number by which the learner knows each image.
+            learn: Whether the learner learns from the images, or only answers.
+            reset: Whether to reset the learner first, as at the start of a segment.
+            survey: The data that the learner surveys first, as at the start of an offline epoch.
+        """
+        with self._lock, self._config.seeded(step, "step"):
+            state = self._state
+            state.steps = step
+            if reset:
+                state.reset()
+            if survey is not None:
+                state.learner.survey(survey)
+            if not len(images):
+                return state.skip_step() if learn else NO_ANSWER
+            batch = self._config.batch(images, ids)
+            answer = state.step(batch) if learn else state.predict(batch.images)
+            if self._live and not answer.confidence.isfinite().all():
+                state.reset()
+                answer = replace(state.predict(batch.images), alarm=True)
+            return answer
+
+    def probe(self, step: int, first_row: int, images: Tensor) -> Answer:
+        """Answer a batch between two steps. Both numbers serve only to seed it."""
+        with self._lock, self._config.seeded(step, "probe", first_row):
+            return self._state.predict(images) if len(images) else NO_ANSWER
+
+    @property
+    def learner(self) -> Learner:
+        return self._state.learner
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that a run needs to resume. Unlike `save`, this keeps the gathered images."""
+        return self._state.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self._config.seeded("load"):
+            self._state.load_state_dict(state)
 
     def _set_up(
         self,
-        given: Arguments,
-        source: SourceModel,
-        device: torch.device,
-        live: bool,
-        checkpoint: str | None,
+        config: Recipe,
+        *,
+        live: bool = True,
+        exports: bool = True,
+        from_module: bool = False,
+        checkpoint: str | None = None,
+        pixel_range: PixelRange | None = None,
     ) -> None:
-        self._recipe, self._lock = read_recipe(given, source, device), threading.RLock()
-        self._live, self._pixel_range = live, given.pixel_range
+        self._config, self._lock = config, threading.RLock()
+        self._live, self._exports = live, exports
+        self._from_module, self._pixel_range = from_module, pixel_range
         self._checkpoint = checkpoint
-        """The source model's file, which no export may overwrite."""
+        """This is the source model's file, which no export may overwrite."""
         self._size: tuple[int, int] | None = None
-        """The images' size. Without a `resize`, the first images tell it."""
+        """Without a `resize`, the size of the images is unknown until the first ones arrive."""
+        self._unsaved_attributes: Sequence[str] = ()
+        """Studying the source data changed these attributes, which `save` would lose."""
 
-    def _start(
+    def _build_learner(
         self,
         size: Sequence[int],
         source_data: Iterable[SourceBatch] | None = None,
         file: saving.StateFile | None = None,
+        on_model: Callable[[Classifier], None] | None = None,
     ) -> None:
         """Build the learner, and let it study `source_data` or carry on from `file`."""
-        recipe, (height, width) = self._recipe, size
+        config, (height, width) = self._config, size
         reuse_freed_memory()
-        with recipe.seeded("start"):
-            learner = recipe.build_learner(recipe.classifier((height, width)))
+        with config.seeded("start"):
+            model = config.classifier((height, width))
+            if on_model:
+                on_model(model)
+            learner = config.build_learner(model)
             if source_data is not None:
                 before = unsaved_checksums(learner)
-                study(learner, source_data)
-                self._unsaved = differing(before, unsaved_checksums(learner))
-            if file and recipe.learner.source_data:
+                study_source_data(learner, source_data)
+                self._unsaved_attributes = differing(before, unsaved_checksums(learner))
+            if file and config.learner.source_data:
                 self._restore(learner, file, "initial", learner)
-            self._ruled, self._size = self._put_under_rules(learner), (height, width)
+            self._put_under_rules(learner)
+            self._size = height, width
             if file:
-                self._restore(self._ruled, file, "state", learner)
-        recipe.compile_networks(learner)
+                self._restore(self._state, file, "state", learner)
+        config.compile_networks(learner)
 
     def _restore(
         self, module: nn.Module, file: saving.StateFile, part: str, learner: Learner
     ) -> None:
         fresh = module.state_dict()
         state = upgrade_adapter_state(file.content, part, fresh, learner)
-        module.load_state_dict(file.placed(state, fresh, self._recipe.device))
+        module.load_state_dict(file.to_device(state, fresh, self._config.device))
 
-    def _put_under_rules(self, learner: Learner) -> RuledLearner:
-        return RuledLearner(learner, self._recipe.rules, resets=True, exports=True, live=True)
+    def _put_under_rules(self, learner: Learner) -> None:
+        rules = self._config.rules
+        self._state = LearnerWithRules(learner, rules, live=self._live, exports=self._exports)
 
-    def _ready_for(self, images: Tensor) -> RuledLearner:
-        settled = self._size and (self._ruled.steps or self._recipe.learner.source_data)
-        if not settled and self._size != images.shape[2:]:
-            self._start(images.shape[2:])
-        require_size(images.shape[2:], self._size or ())
-        return self._ruled
+    def _next_step(self, images: Tensor, learn: bool) -> Answer:
+        """Take a step whose number and ids follow on from the last step's."""
+        with self._lock:
+            size = images.shape[2:]
+            size_is_fixed = self._size and (self._state.steps or self._config.learner.source_data)
+            if not size_is_fixed and self._size != size:
+                self._build_learner(size)
+            require_size(size, self._size or ())
+            ids = self._state.samples + np.arange(len(images))
+            return self.step_at(self._state.steps, images, ids, learn=learn)
 
-    def _recovered(self, answer: Answer, batch: Batch) -> Answer:
-        """If the answer is not finite, reset the learner, and let it answer again."""
-        if answer.confidence.isfinite().all():
-            return answer
-        self._ruled.reset()
-        return replace(self._ruled.predict(batch.images), alarm=True)
+    def _resized(self, images: Images) -> Tensor:
+        return resized_images(images, self._config.model.preprocessing, self._pixel_range)
 
-    def _read(self, images: Images) -> Tensor:
-        return to_batch(images, self._recipe.model.preprocessing, self._pixel_range)
-
-    def _batch(self, images: Tensor, first_id: int = 0) -> Batch:
-        ids = torch.arange(first_id, first_id + len(images), device=self._recipe.device)
-        return self._recipe.batch(images, ids)
-
-    def _numbered(self, parts: list[tuple[Tensor, object]]) -> Iterable[SourceBatch]:
+    def _with_ids(self, source_data: list[tuple[Tensor, object]]) -> Iterator[SourceBatch]:
         count = 0
-        for images, labels in parts:
-            yield self._batch(images, count), labels
+        for images, labels in source_data:
+            yield self._config.batch(images, count + np.arange(len(images))), labels
             count += len(images)

@@ -1,6 +1,6 @@
-"""An export is a frozen model that answers as a learner does now.
+"""This module exports a frozen model that answers as a learner does now.
 
-It is read back and compared with the learner before it is written.
+The export is read back and compared with the learner before it is written.
 """
 
 import copy
@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from streamtta.adapt.rules import SMALL_BATCH, RuledLearner
+from streamtta.adapt.rules import SMALL_BATCH, LearnerWithRules
 from streamtta.adapt.saving import is_torch_file_with
 from streamtta.adapt.statistics import (
     BUFFERS,
@@ -37,9 +37,9 @@ from streamtta.models.source import SourceModel, open_model
 _GRAPHS = (".pt2", ".onnx")
 _MARK = "streamtta_export"
 _TOLERANCE = 1e-3
-"""The share of an image's largest logit by which rounding may move its logits."""
+"""Rounding may move an image's logits by this share of its largest logit."""
 
-Answering = Callable[[Tensor], Tensor]
+_LogitsFunction = Callable[[Tensor], Tensor]
 
 
 def check_export_path(path: Path, inputs: Iterable[PathLike]) -> None:
@@ -56,10 +56,10 @@ def check_export_path(path: Path, inputs: Iterable[PathLike]) -> None:
 
 
 @torch.no_grad()
-def export(ruled: RuledLearner, source: SourceModel, size: tuple[int, int], path: Path) -> None:
+def export(state: LearnerWithRules, source: SourceModel, size: tuple[int, int], path: Path) -> None:
     """Write the frozen model for images of `size`, or raise `InputError` and write nothing."""
     try:
-        content = _checked_content(ruled, source, size, path)
+        content = _checked_content(state, source, size, path)
     except InputError as error:
         raise InputError(f"{path} was not written: {error}") from None
     with atomic_write(path) as file:
@@ -67,26 +67,27 @@ def export(ruled: RuledLearner, source: SourceModel, size: tuple[int, int], path
 
 
 def _checked_content(
-    ruled: RuledLearner, source: SourceModel, size: tuple[int, int], path: Path
+    state: LearnerWithRules, source: SourceModel, size: tuple[int, int], path: Path
 ) -> bytes:
-    learner = ruled.learner
+    """Return the bytes of the file, once they are shown to answer as the learner does."""
+    learner = state.learner
     # Noise joins the recent images, which may all be alike, or be gone after a restart.
     noise = torch.randint(256, (4, 3, *size), dtype=torch.uint8).to(learner.model.device)
-    images = torch.cat([*ruled.recent, noise])[-16:].contiguous()
+    images = torch.cat([*state.recent, noise])[-16:].contiguous()
     trials = images, images[:1]
-    ruled.prepare_export()
-    with _in_float32(learner), fixed_statistics(learner, ruled.statistics):
+    state.prepare_export()
+    with _in_float32(learner), fixed_statistics(learner, state.statistics):
         wanted = [learner.predict(trial).logits.cpu() for trial in trials]
-        passes = {
+        outputs = {
             name: network(images, "batch").logits.cpu()
             for name, network in networks_of(learner).items()
         }
     if not wanted[0].softmax(1).isfinite().all():
         raise InputError("the learner's outputs are not finite")
-    names = _answering_networks(learner, passes, wanted[0])
-    _check_statistics(ruled, images)
+    names = _answering_networks(learner, outputs, wanted[0])
+    _check_statistics(state, images)
 
-    frozen = [_frozen(learner, name, name, ruled.statistics) for name in names]
+    frozen = [_frozen_copy(learner, name, name, state.statistics) for name in names]
     graph = _Graph(frozen).eval()
     if path.suffix.lower() in _GRAPHS:
         content, answer = _as_graph(graph, size, path.suffix.lower())
@@ -95,7 +96,7 @@ def _checked_content(
         student = (
             frozen[names.index("model")]
             if "model" in names
-            else _frozen(learner, "model", names[0], ruled.statistics)
+            else _frozen_copy(learner, "model", names[0], state.statistics)
         )
         content = _as_checkpoint(source, student, frozen)
         answer = _read_back(content, path.name, size) if source.arch else graph
@@ -110,7 +111,7 @@ def _checked_content(
 
 @contextmanager
 def _in_float32(learner: Learner) -> Iterator[None]:
-    """An export computes in float32, so the learner does too while they are compared."""
+    """Make the learner compute in float32, as an export does, so that the two can be compared."""
     with ExitStack() as undo, arithmetic(learner.model.device, "fp32", False):
         for network in networks_of(learner).values():
             undo.callback(setattr, network, "bf16", network.bf16)
@@ -118,14 +119,15 @@ def _in_float32(learner: Learner) -> Iterator[None]:
         yield
 
 
-def _answering_networks(learner: Learner, passes: dict[str, Tensor], wanted: Tensor) -> list[str]:
+def _answering_networks(learner: Learner, outputs: dict[str, Tensor], wanted: Tensor) -> list[str]:
     """Return the fewest of the learner's networks whose mean logits are those of its `predict`."""
 
     def difference(names: tuple[str, ...]) -> float:
-        return round(_difference(mean_logits(passes[name] for name in names), wanted), 6)
+        return round(_difference(mean_logits(outputs[name] for name in names), wanted), 6)
 
-    sizes = (*range(1, min(len(passes), 3)), len(passes))
-    best = min((some for size in sizes for some in combinations(passes, size)), key=difference)
+    sizes = (*range(1, min(len(outputs), 3)), len(outputs))
+    subsets = (names for size in sizes for names in combinations(outputs, size))
+    best = min(subsets, key=difference)
     if not (learner.exportable and difference(best) <= _TOLERANCE):
         raise InputError(
             "no frozen model answers as this learner does, since it does more than run its "
@@ -134,13 +136,13 @@ def _answering_networks(learner: Learner, passes: dict[str, Tensor], wanted: Ten
     return list(best)
 
 
-def _check_statistics(ruled: RuledLearner, images: Tensor) -> None:
+def _check_statistics(state: LearnerWithRules, images: Tensor) -> None:
     """Stop if the learner normalises each batch by itself, and no fixed statistics do as well."""
-    if ruled.rules.gather or not measure_statistics(ruled.learner, [images]):
+    if state.rules.gather or not measure_statistics(state.learner, [images]):
         return
-    if not ruled.statistics or min(ruled.samples, ruled.rules.batch_size) < SMALL_BATCH:
+    if not state.statistics or min(state.samples, state.rules.batch_size) < SMALL_BATCH:
         problem = "it has not seen a full batch to take them from"
-    elif ruled.statistics_are_skewed:
+    elif state.statistics_are_skewed:
         problem = "its last images seem to show only a few classes, whose statistics suit no others"
     else:
         return
@@ -151,13 +153,13 @@ def _check_statistics(ruled: RuledLearner, images: Tensor) -> None:
 
 
 def _difference(found: Tensor, wanted: Tensor) -> float:
-    """Return the largest difference of logits, as a share of their size. A shift is none."""
+    """Return the largest relative difference of logits, ignoring a constant added to a row."""
     found, wanted = (logits.float() - logits.mean(1, True) for logits in (found, wanted))
     shares = (found - wanted).abs().amax(1) / wanted.abs().amax(1).clamp(min=1e-2)
     return float(shares.nan_to_num(1).max())
 
 
-def _frozen(learner: Learner, name: str, measured: str, statistics: Statistics) -> Classifier:
+def _frozen_copy(learner: Learner, name: str, measured: str, statistics: Statistics) -> Classifier:
     """Copy a network to the CPU, and fold in the statistics of the network called `measured`."""
     network = copy.deepcopy(networks_of(learner)[name]).requires_grad_(False).cpu()
     network.bf16 = False
@@ -171,14 +173,16 @@ def _frozen(learner: Learner, name: str, measured: str, statistics: Statistics) 
 
 def _as_checkpoint(source: SourceModel, student: Classifier, answering: list[Classifier]) -> bytes:
     checkpoint = source.checkpoint(student.network, [each.network for each in answering])
-    torch.save({_MARK: True} | to_content(naming_prompts(checkpoint)), buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save({_MARK: True} | to_content(naming_prompts(checkpoint)), buffer)
     return buffer.getvalue()
 
 
-def _read_back(content: bytes, name: str, size: tuple[int, int]) -> Answering:
-    """Open a checkpoint as its user will."""
+def _read_back(content: bytes, name: str, size: tuple[int, int]) -> _LogitsFunction:
+    """Open a checkpoint as its user will, and return a function that answers with it."""
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, name)).write_bytes(content)
+        path = Path(folder, name)
+        path.write_bytes(content)
         try:
             return _Graph([open_model(Model(checkpoint=path)).classifier(size)])
         except InputError as error:
@@ -187,7 +191,7 @@ def _read_back(content: bytes, name: str, size: tuple[int, int]) -> Answering:
 
 
 class _Graph(nn.Module):
-    """Takes resized uint8 images, and gives logits. The crop and the normalisation are inside."""
+    """This module crops and normalises resized uint8 images, and returns their logits."""
 
     def __init__(self, networks: list[Classifier]) -> None:
         super().__init__()
@@ -197,13 +201,14 @@ class _Graph(nn.Module):
         return mean_logits(network(images).logits for network in self.networks)
 
 
-def _as_graph(graph: _Graph, size: tuple[int, int], suffix: str) -> tuple[bytes, Answering]:
+def _as_graph(graph: _Graph, size: tuple[int, int], suffix: str) -> tuple[bytes, _LogitsFunction]:
     """Return the file's content, and a function that answers from that content."""
     example = (torch.zeros(2, 3, *size, dtype=torch.uint8),)
     any_batch = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(graph, example, dynamic_shapes=any_batch)
     if suffix == ".pt2":
-        torch.export.save(program, buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        torch.export.save(program, buffer)
         return buffer.getvalue(), torch.export.load(io.BytesIO(buffer.getvalue())).module()
     try:
         import onnxruntime  # type: ignore[import-untyped]

@@ -1,4 +1,4 @@
-"""This module checks the arguments of `Adapter` as a scenario's keys are checked."""
+"""This module reads what a caller gives to `Adapter`: its arguments, images and source data."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from streamtta.adapt.recipe import Recipe, options_of, with_needed_source_data
-from streamtta.errors import InputError, under
+from streamtta.errors import InputError
 from streamtta.files import PathLike
 from streamtta.learners.base import Batch, Labelled, Learner, studies_labels
 from streamtta.models.config import Model
@@ -26,16 +26,77 @@ from streamtta.stream.labels import UNKNOWN
 from streamtta.vision.decode import PixelRange, UnreadableImageError, as_rgb, decode
 from streamtta.vision.preprocessing import Preprocessing
 
-# MERGED images.py: This module turns the images that a caller has into one uint8 batch.
+ModelLike = PathLike | Mapping[str, Any] | nn.Module
+_OneImage = Image.Image | PathLike | bytes
+Images = Tensor | Sequence[_OneImage] | _OneImage
+_ImagesOrPair = Images | tuple[Images, Tensor | ArrayLike]
+SourceData = _ImagesOrPair | Iterable[_ImagesOrPair]
+SourceBatch = tuple[Batch, Any]
+"""A batch comes with its labels as they were given, or None. A negative label means no label."""
+
+_IMAGE_TYPES = (Image.Image, str, os.PathLike, bytes, bytearray, memoryview)
 
 
-OneImage = Image.Image | PathLike | bytes
-Images = Tensor | Sequence[OneImage] | OneImage
+class Arguments(Arithmetic):
+    """These are the arguments of `Adapter`, which are checked as a scenario's keys are."""
 
-ONE_IMAGE = (Image.Image, str, os.PathLike, bytes, bytearray, memoryview)
+    model: Model
+    learner: LearnerEntry
+    seed: Seed
+    pixel_range: tuple[float, float] | None = None
+
+    def adapter_config(self, model: SourceModel, device: torch.device) -> Recipe:
+        rules = self.learner.rules_over(Rules())
+        return Recipe(model, self.learner, rules, self.arithmetic, self.seed, device)
 
 
-def to_batch(
+def read_arguments(
+    model: ModelLike,
+    learner: str | Mapping[str, Any],
+    seed: int,
+    settings: Mapping[str, Any],
+    has_source_data: bool,
+) -> Arguments:
+    """Check the arguments. Any of `settings` that is not the adapter's own is the model's."""
+    if not isinstance(model, Mapping):
+        model = {} if isinstance(model, nn.Module) else {"checkpoint": model}
+    entry = dict(learner) if isinstance(learner, Mapping) else {"method": learner}
+    own_keys = {*Arithmetic.model_fields, "pixel_range"}
+    values = {key: value for key, value in settings.items() if key in own_keys}
+    values |= {
+        "model": {**model, **{key: settings[key] for key in settings if key not in own_keys}},
+        "learner": {"source_data": True} | entry if has_source_data else entry,
+        "seed": seed,
+    }
+    tree = read_arguments_tree(values, "Adapter")
+    with located(tree):
+        given = Arguments.model_validate(tree.plain())
+        if given.pixel_range and given.pixel_range[0] >= given.pixel_range[1]:
+            raise InputError("give black first, and then a higher white", at=("pixel_range",))
+    with located(tree, "learner"):
+        options_of(given.learner)
+        _refuse_what_needs_the_simulator(given.learner.rules_over(Rules()))
+        if given.learner.source_data and not has_source_data:
+            raise InputError("give the images as `source_data=`", at=("source_data",))
+        if has_source_data and not given.learner.source_data:
+            raise InputError("this contradicts the `source_data=` given", at=("source_data",))
+        with_needed_source_data(given.learner, "give them as `source_data=`")
+    return given
+
+
+def _refuse_what_needs_the_simulator(rules: Rules) -> None:
+    if rules.contradiction:
+        raise InputError(rules.contradiction)
+    if rules.epochs:
+        problem = "an adapter sees each image once; use `run` for offline epochs"
+        raise InputError(problem, at=("epochs",))
+    if rules.score == "frozen":
+        raise InputError("for frozen answers, call `predict` after the steps", at=("score",))
+    if rules.reset == "segment":
+        raise InputError("an adapter sees no segments; call `reset` at each", at=("reset",))
+
+
+def resized_images(
     images: Images, preprocessing: Preprocessing, pixel_range: PixelRange | None = None
 ) -> Tensor:
     """Return the images as (batch, 3, height, width), resized as the model asks."""
@@ -83,20 +144,11 @@ def _open(number: int, image: object, pixel_range: PixelRange | None) -> Image.I
     )
 
 
-# MERGED source_data.py: This module takes source data in the forms that a caller has, and shows it to a learner.
-
-
-Part = Images | tuple[Images, Tensor | ArrayLike]
-SourceData = Part | Iterable[Part]
-SourceBatch = tuple[Batch, Any]
-"""With its labels as they were given, or None. A negative label stands for none."""
-
-
 def read_source_data(
-    given: SourceData, batch_size: int, read: Callable[[Images], Tensor]
+    given: SourceData, batch_size: int, resize: Callable[[Images], Tensor]
 ) -> list[tuple[Tensor, Any]]:
     """Return batches of resized images, each with its labels or None."""
-    parts = [(read(images), labels) for images, labels in _batches(given, batch_size)]
+    parts = [(resize(images), labels) for images, labels in _batches(given, batch_size)]
     if not parts:
         raise InputError("`source_data` holds no images")
     for images, _ in parts:
@@ -104,7 +156,7 @@ def read_source_data(
     return parts
 
 
-def study(learner: Learner, source_data: Iterable[SourceBatch]) -> None:
+def study_source_data(learner: Learner, source_data: Iterable[SourceBatch]) -> None:
     """Show the learner the source data, with the labels only if it asks for them."""
     if studies_labels(type(learner)):
         learner.study_labelled_source(_labelled(source_data, learner.model.classes))
@@ -113,31 +165,31 @@ def study(learner: Learner, source_data: Iterable[SourceBatch]) -> None:
 
 
 def _batches(given: Any, size: int) -> Iterator[tuple[Any, Any]]:
-    """One long tensor or list of images is cut into batches. Batches stay as they are."""
-    images, labels = _split(given)
+    """Yield (images, labels). One tensor or list of images is cut up, and batches are kept whole."""
+    images, labels = _images_and_labels(given)
     if isinstance(images, Tensor) or labels is not None:
-        _require_one_each(images, labels)
+        _require_one_label_each(images, labels)
         for start in range(0, len(images), size):
             span = slice(start, start + size)
             yield images[span], None if labels is None else labels[span]
         return
     samples: list[tuple[Any, Any]] = []
-    for item in [images] if isinstance(images, ONE_IMAGE) else images:
-        if isinstance(item, ONE_IMAGE):
+    for item in [images] if isinstance(images, _IMAGE_TYPES) else images:
+        if isinstance(item, _IMAGE_TYPES):
             samples.append((item, NO_LABEL))
         elif isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Number):
-            samples.append(item)  # as torchvision's data sets give them
+            samples.append(item)  # torchvision's data sets give such pairs.
         else:
-            yield _split(item)
+            yield _images_and_labels(item)
     if samples:
         yield from _batches(tuple(zip(*samples, strict=True)), size)
 
 
-def _split(part: Any) -> tuple[Any, Any]:
-    """The images and labels of a `StreamBatch` or a pair. Anything else has no labels."""
+def _images_and_labels(part: Any) -> tuple[Any, Any]:
+    """Return the images and labels of a `StreamBatch` or a pair. Anything else has no labels."""
     if hasattr(part, "images"):
         return part.images, getattr(part, "labels", None)
-    if isinstance(part, list | tuple) and len(part) == 2 and not isinstance(part[0], ONE_IMAGE):
+    if isinstance(part, list | tuple) and len(part) == 2 and not isinstance(part[0], _IMAGE_TYPES):
         last = part[1]
         listed = isinstance(last, list | tuple | range) and last and _is_label(last[0])
         if listed or getattr(last, "ndim", None) == 1:
@@ -146,13 +198,13 @@ def _split(part: Any) -> tuple[Any, Any]:
 
 
 def _is_label(value: object) -> bool:
-    """A class's name counts too, so that its user is told to give numbers."""
+    """Tell whether a value is a label. A class name counts, so that the error asks for numbers."""
     is_name = isinstance(value, str) and not (Path(value).suffix or Path(value).exists())
     return is_name or isinstance(value, Number)
 
 
 def _labelled(source_data: Iterable[SourceBatch], classes: int) -> Iterator[Labelled]:
-    """Leaves out the samples that have no label, and joins the batches that this makes small."""
+    """Yield the samples that have a label, joining the batches that are left small."""
     found = False
     waiting: list[Labelled] = []
 
@@ -162,8 +214,12 @@ def _labelled(source_data: Iterable[SourceBatch], classes: int) -> Iterator[Labe
         return images, labels
 
     for batch, given in source_data:
-        _require_one_each(batch.images, given)
-        if given is not None and (known := (labels := _class_numbers(given, classes)) >= 0).any():
+        _require_one_label_each(batch.images, given)
+        if given is None:
+            continue
+        labels = _class_numbers(given, classes)
+        known = labels >= 0
+        if known.any():
             found = True
             waiting.append((batch.images[known], labels[known].to(batch.images.device)))
             if sum(len(labels) for _, labels in waiting) >= len(known):
@@ -177,7 +233,7 @@ def _labelled(source_data: Iterable[SourceBatch], classes: int) -> Iterator[Labe
         )
 
 
-def _require_one_each(images: Sequence[Any] | Tensor, labels: Any) -> None:
+def _require_one_label_each(images: Sequence[Any] | Tensor, labels: Any) -> None:
     if labels is not None and len(labels) != len(images):
         raise InputError(f"`source_data` has {len(labels)} labels for {len(images)} images")
 
@@ -191,65 +247,3 @@ def _class_numbers(labels: Any, classes: int) -> Tensor:
                 f"{classes - 1}"
             )
     return torch.tensor([int(label) for label in values])
-
-
-ModelLike = PathLike | Mapping[str, Any] | nn.Module
-
-
-class Arguments(Arithmetic):
-    model: Model
-    learner: LearnerEntry
-    seed: Seed
-    pixel_range: tuple[float, float] | None = None
-
-
-def read_arguments(
-    model: ModelLike,
-    learner: str | Mapping[str, Any],
-    seed: int,
-    settings: Mapping[str, Any],
-    has_source_data: bool,
-) -> Arguments:
-    if not isinstance(model, Mapping):
-        model = {} if isinstance(model, nn.Module) else {"checkpoint": model}
-    entry = dict(learner) if isinstance(learner, Mapping) else {"method": learner}
-    own = {*Arithmetic.model_fields, "pixel_range"}
-    values = {key: value for key, value in settings.items() if key in own}
-    values |= {
-        "model": {**model, **{key: settings[key] for key in settings if key not in values}},
-        "learner": {"source_data": True} | entry if has_source_data else entry,
-        "seed": seed,
-    }
-    tree = read_arguments_tree(values, "Adapter")
-    with located(tree):
-        given = Arguments.model_validate(tree.plain())
-        if given.pixel_range and given.pixel_range[0] >= given.pixel_range[1]:
-            raise InputError("give black first, and then a higher white", at=("pixel_range",))
-    with located(tree, "learner"):
-        options_of(given.learner)
-        _refuse_what_needs_the_simulator(given.learner.rules_over(Rules()))
-        if given.learner.source_data and not has_source_data:
-            raise InputError("give the images as `source_data=`", at=("source_data",))
-        if has_source_data and not given.learner.source_data:
-            raise InputError("this contradicts the `source_data=` given", at=("source_data",))
-        with_needed_source_data(given.learner, "give them as `source_data=`")
-    return given
-
-
-def read_recipe(given: Arguments, model: SourceModel, device: torch.device) -> Recipe:
-    rules = given.learner.rules_over(Rules())
-    return Recipe(model, given.learner, rules, given.arithmetic, given.seed, device)
-
-
-def _refuse_what_needs_the_simulator(rules: Rules) -> None:
-    if rules.contradiction:
-        raise InputError(rules.contradiction)
-    problems = {
-        "epochs": (rules.epochs, "an adapter sees each image once; use `run` for offline epochs"),
-        "score": (rules.score == "frozen", "for frozen answers, call `predict` after the steps"),
-        "reset": (rules.reset == "segment", "an adapter sees no segments; call `reset` at each"),
-    }
-    for key, (applies, problem) in problems.items():
-        if applies:
-            with under(key):
-                raise InputError(problem)

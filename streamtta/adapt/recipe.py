@@ -1,4 +1,4 @@
-"""A `Recipe` holds all that decides a learner's answers: a model, a method, rules and a seed."""
+"""This module holds an adapter's configuration, and checks a learner's entry against its method."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,10 +15,13 @@ from streamtta.models.classifier import Classifier
 from streamtta.models.source import SourceModel
 from streamtta.scenario.schema import Arithmetic, LearnerEntry, Rules
 from streamtta.seeding import derive_seed
+from streamtta.stream.arrangement import Numbers
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """This holds all that decides an adapter's answers, and builds its classifier and learner."""
+
     model: SourceModel
     learner: LearnerEntry
     rules: Rules
@@ -28,7 +31,10 @@ class Recipe:
 
     @contextmanager
     def seeded(self, *purpose: int | str) -> Iterator[None]:
-        """Each step has a seed of its own, so no checkpoint needs a generator's state."""
+        """Set the precision, and seed torch for this purpose, such as one step.
+
+        Since each step has a seed of its own, no checkpoint needs a generator's state.
+        """
         precision, deterministic = self.arithmetic.precision, self.arithmetic.deterministic
         with (
             devices.seeded(self.device, derive_seed(self.seed, *purpose)),
@@ -39,24 +45,36 @@ class Recipe:
 
     @property
     def source_batch_size(self) -> int:
-        """Labelled source data is trained on, so it comes in batches as the learner's do."""
-        gathered = studies_labels(method_named(self.learner.method)) and self.rules.gather
-        return gathered or self.rules.batch_size
+        """Return the batch size of the source data.
+
+        A learner trains on labelled source data, so that comes in the size that it learns at.
+        """
+        if self.rules.gather and studies_labels(method_named(self.learner.method)):
+            return self.rules.gather
+        return self.rules.batch_size
 
     def classifier(self, image_size: tuple[int, int]) -> Classifier:
+        """Return a new copy of the source model, on the device."""
         model = self.model.classifier(image_size).to(self.device)
         model.bf16 = self.arithmetic.precision == "bf16"
         return model
 
-    def batch(self, images: Tensor, ids: Tensor) -> Batch:
-        """Copy the images, since the caller may reuse them, or have made them in inference mode."""
-        return Batch(images.to(self.device, memory_format=torch.channels_last, copy=True), ids)
+    def batch(self, images: Tensor, ids: Numbers) -> Batch:
+        """Return a batch on the device.
+
+        The images are copied, since the caller may reuse them, or have made them in inference mode.
+        """
+        images = images.to(self.device, memory_format=torch.channels_last, copy=True)
+        # Only CUDA may copy without waiting. MPS would read the ids after they are freed.
+        non_blocking = self.device.type == "cuda"
+        return Batch(images, torch.from_numpy(ids).to(self.device, non_blocking=non_blocking))
 
     def compile_networks(self, learner: Learner) -> None:
-        """Compile them if that is asked for. Call it last, since a copy is not compiled."""
-        for module in learner.modules() if self.arithmetic.compile else ():
-            if isinstance(module, Classifier):
-                module.network.compile()
+        """Compile the learner's networks if asked to. Call this last, since a copy loses it."""
+        if self.arithmetic.compile:
+            for module in learner.modules():
+                if isinstance(module, Classifier):
+                    module.network.compile()
 
     def build_learner(self, model: Classifier) -> Learner:
         name = self.learner.method
@@ -73,13 +91,9 @@ def options_of(learner: LearnerEntry) -> LearnerOptions:
         if key not in options.model_fields and key not in getattr(options, "fixed", ()):
             known = [*options.model_fields, *LearnerEntry.model_fields]
             raise InputError(unknown(f"{learner.method} option", key, known), at=(key,))
-    if learner.source_data and not can_use_source_data(learner):
+    if learner.source_data and not studies_source(method_named(learner.method)):
         raise InputError(f"{learner.method} has no use for source data", at=("source_data",))
     return options.model_validate(learner.options)
-
-
-def can_use_source_data(learner: LearnerEntry) -> bool:
-    return studies_source(method_named(learner.method))
 
 
 def with_needed_source_data(learner: LearnerEntry, remedy: str | None) -> LearnerEntry:

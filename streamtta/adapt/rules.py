@@ -1,19 +1,18 @@
-"""The rules decide when a learner answers, learns, waits and is reset.
+"""This module applies the rules, which decide when a learner answers, learns and is reset.
 
-`Adapter` and the simulator each hold one `RuledLearner`, which is why they answer alike.
+Only this module calls a learner's `adapt`, so a live adapter and a run answer alike.
 """
 
 import copy
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from streamtta.adapt.answer import NO_ANSWER, Answer
-from streamtta.adapt.safeguards import Budget, CollapseGuard, ContractWatch
+from streamtta.adapt.safeguards import Budget, CollapseGuard, ContractCheck
 from streamtta.adapt.statistics import (
     CHUNK,
     Statistics,
@@ -27,53 +26,96 @@ from streamtta.learners.base import Batch, Learner
 from streamtta.learners.parts.state import Stateful
 from streamtta.models.classifier import Prediction
 from streamtta.scenario.schema import Guard, Rules
+from streamtta.store.tables import NO_PREDICTION
 
 SMALL_BATCH = 8
 """Fewer images than this are too few for batch statistics, or to learn from."""
-RECENT_IMAGES = 256
-RECENT_BYTES = 64 << 20
+_RECENT_IMAGES = 256
+_RECENT_BYTES = 64 << 20
 
 
-class RuledLearner(Stateful):
-    """A learner with its rules. Its state dict holds all that changes.
+@dataclass(frozen=True)
+class Answer:
+    """An answer is what `Adapter.step` and `Adapter.predict` return, on the adapter's device.
+
+    Args:
+        logits: A tensor of (batch, classes).
+        features: A tensor of (batch, width), which is the input of the model's head.
+        adapted: Whether the learner learnt in this step.
+        reset: Whether `reset_every` reset the learner before this step.
+        alarm: Whether it was reset because its outputs were not finite, or because the guard
+            found it collapsed.
+        diagnostics: What the learner logged, such as its loss.
+
+    >>> import torch
+    >>> answer = streamtta.Answer(torch.tensor([[0.0, 2.0]]), torch.zeros(1, 8))
+    >>> answer.classes, answer.confidence
+    (tensor([1]), tensor([0.8808]))
+    """
+
+    logits: Tensor
+    features: Tensor
+    adapted: bool = False
+    reset: bool = False
+    alarm: bool = False
+    diagnostics: Mapping[str, Tensor | float] = field(default_factory=dict)
+
+    @property
+    def confidence(self) -> Tensor:
+        """Return the probability of each image's predicted class."""
+        return self.logits.float().softmax(1).amax(1)
+
+    @property
+    def classes(self) -> Tensor:
+        """Return each image's predicted class, or -1 where the output is not finite."""
+        return torch.where(self.confidence.isfinite(), self.logits.argmax(1), NO_PREDICTION)
+
+
+NO_ANSWER = Answer(torch.empty(0, 1), torch.empty(0, 1))
+"""A run gets this answer for a step that is not graded, or that has no images."""
+
+
+class LearnerWithRules(Stateful):
+    """This drives a learner according to its rules. Its state dict holds all that changes.
+
+    Saved states store the public attributes by name, so renaming one needs a migration.
 
     Args:
         learner: The learner, after it has studied any source data.
         rules: The rules.
-        resets: Whether to keep a copy of the learner's first state, which a reset needs.
+        live: Whether this serves a live adapter, which gathers small batches unasked and may be
+            reset at any time. In a run, the batch size is literal.
         exports: Whether to keep the recent images, from which an export takes its statistics.
-        live: Whether to gather small batches unasked. In a run, the batch size is literal.
     """
 
-    def __init__(
-        self, learner: Learner, rules: Rules, resets: bool, exports: bool, live: bool = False
-    ) -> None:
+    def __init__(self, learner: Learner, rules: Rules, *, live: bool, exports: bool) -> None:
         super().__init__()
         self.learner = learner
         self.guard = CollapseGuard(learner, rules.guard) if isinstance(rules.guard, Guard) else None
         self.budget = Budget(rules.budget) if rules.budget else None
-        self._rules, self._exports, self._watch = rules, exports, ContractWatch(learner)
+        self._rules, self._exports, self._contract = rules, exports, ContractCheck(learner)
         gathers = live and not learner.takes_single_images
         self._gathers_below = min(SMALL_BATCH, rules.batch_size) if gathers else 0
-        self._initial = copy.deepcopy(learner.state_dict()) if resets else {}
+        self._initial_state = copy.deepcopy(learner.state_dict()) if live or rules.may_reset else {}
         self.steps = 0
         self.samples = 0
         self.updates = 0
-        """The batches offered to the learner. When it gathers, they are fewer than the steps."""
+        """This counts the batches offered to the learner. Gathering makes them fewer than steps."""
         self.last_size = self.largest_size = 0
         self.recent: list[Tensor] = []
         self.recent_count = 0
         self.waiting: list[list[Tensor]] = []
-        """The gathered images and ids that do not fill a batch yet."""
+        """These gathered images and their ids do not fill a batch yet."""
         self.statistics: Statistics = {}
-        """These answer gathered images, and go into an export."""
+        """These BatchNorm statistics are used to answer gathered images, and go into an export."""
         self.statistics_are_stale = True
         self.statistics_are_skewed = False
+        """This is true if the statistics seem to come from only a few classes."""
 
     @property
-    def initial(self) -> dict[str, object]:
-        """The learner's state before its first step."""
-        return self._initial
+    def initial_state(self) -> dict[str, object]:
+        """Return the learner's state before its first step, which a reset restores."""
+        return self._initial_state
 
     @property
     def rules(self) -> Rules:
@@ -81,21 +123,18 @@ class RuledLearner(Stateful):
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Answer:
+        """Answer without learning. A batch that would be gathered gets fixed statistics."""
         if not self._rules.gather and len(images) >= self._gathers_below:
-            return self._predict_as_a_batch(images)
+            return self._predict(images)
         self._refresh_statistics()
-
-        def with_fixed_statistics() -> Prediction:
-            with fixed_statistics(self.learner, self.statistics):
-                return self.learner.predict(images)
-
-        return _answer(self._watch.watched(with_fixed_statistics))
+        return _as_answer(self._contract.call(self._predict_with_fixed_statistics, images))
 
     def step(self, batch: Batch) -> Answer:
+        """Answer the batch, and either learn from it now or gather it for later."""
         size = len(batch.ids)
         # One short batch after a full one is how a segment or a data loader ends.
-        is_last = self.last_size == self.largest_size >= self._gathers_below
-        if self._rules.gather or (size < self._gathers_below and not is_last):
+        follows_full_batch = self.last_size == self.largest_size >= self._gathers_below
+        if self._rules.gather or (size < self._gathers_below and not follows_full_batch):
             answer = self._gathering_step(batch)
         else:
             answer = self._update(batch)
@@ -107,16 +146,18 @@ class RuledLearner(Stateful):
         self.samples += size
         return answer
 
-    def skip(self) -> Answer:
-        """Count a step that has no images, so that `reset_every` keeps its rhythm."""
-        return replace(NO_ANSWER, reset=not self._rules.gather and self._count_update())
+    def skip_step(self) -> Answer:
+        """Count a step that has no images, so that `reset_every` keeps its period."""
+        if self._rules.gather:
+            return NO_ANSWER
+        return replace(NO_ANSWER, reset=self._count_update())
 
     def reset(self) -> None:
         self._reset_learner()
         self.waiting, self.statistics, self.statistics_are_stale = [], {}, False
 
     def get_extra_state(self) -> dict[str, Any]:
-        self._watch.check_all_is_saved()
+        self._contract.check_all_is_saved()
         return super().get_extra_state()
 
     def state_without_images(self) -> dict[str, Any]:
@@ -138,15 +179,19 @@ class RuledLearner(Stateful):
             self.statistics_are_skewed = skewed
 
     def _refresh_statistics(self) -> None:
-        """Measure them on the recent images. After a restart, the saved ones serve meanwhile."""
+        """Measure the statistics on the recent images, if they are stale.
+
+        After a restart, the saved statistics stay in use until enough images have arrived.
+        """
         enough = self.recent_count >= min(self.samples, CHUNK) or not self.statistics
         if self.statistics_are_stale and self.recent and enough and not self._rules.gather:
-            with seeded(self.learner.model.device, 0):  # The step's own draws stay as they are.
-                images = torch.cat(self.recent)[-RECENT_IMAGES:]
+            with seeded(self.learner.model.device, 0):  # This keeps the step's random numbers.
+                images = torch.cat(self.recent)[-_RECENT_IMAGES:]
                 self.statistics = recent_statistics(self.learner, images)
             self.statistics_are_stale = False
 
     def _gathering_step(self, batch: Batch) -> Answer:
+        """Answer at once, and learn from each batch that these images fill."""
         answer = self.predict(batch.images)
         self.statistics_are_stale = False  # They hold until the gathered batch is full.
         for full in self._full_batches(batch):
@@ -154,11 +199,13 @@ class RuledLearner(Stateful):
             self.statistics = measure_statistics(self.learner, [full.images])
             if self._rules.score == "after":
                 answer = self.predict(batch.images)
-            events = {
-                name: getattr(answer, name) or getattr(update, name)
-                for name in ("adapted", "reset", "alarm")
-            }
-            answer = replace(answer, diagnostics=update.diagnostics, **events)
+            answer = replace(
+                answer,
+                adapted=answer.adapted or update.adapted,
+                reset=answer.reset or update.reset,
+                alarm=answer.alarm or update.alarm,
+                diagnostics=update.diagnostics,
+            )
         return answer
 
     def _update(self, batch: Batch) -> Answer:
@@ -167,52 +214,61 @@ class RuledLearner(Stateful):
         if not self.budget:
             answer = self._learn(batch)
         elif self.budget.misses_batch():
-            return replace(self._predict_as_a_batch(batch.images), reset=reset)
+            return replace(self._predict(batch.images), reset=reset)
         else:
             answer = self.budget.charge(lambda: self._learn(batch), self.learner, batch.images)
             answer = replace(answer, diagnostics={**answer.diagnostics, "cost": self.budget.cost})
-        if alarm := bool(self.guard and self.guard.sees_collapse(batch.images, answer.logits)):
+        alarm = bool(self.guard and self.guard.sees_collapse(batch.images, answer.logits))
+        if alarm:
             self._reset_learner()
         return replace(answer, reset=reset, alarm=alarm)
 
     def _learn(self, batch: Batch) -> Answer:
-        current = cache(lambda: self._watch.watched(lambda: self.learner.predict(batch.images)))
-        before = _answer(current()) if self._rules.score == "before" else None
+        """Call the learner's `adapt`, and answer before or after it, as `score` says."""
+        current = cache(lambda: self._contract.call(self.learner.predict, batch.images))
+        answer = _as_answer(current()) if self._rules.score == "before" else None
         diagnostics = {
-            # It is copied, since the learner may go on to change its tensor in place.
+            # Each value is copied, since the learner may go on to change it in place.
             name: value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
             for name, value in (self.learner.adapt(batch, current) or {}).items()
         }
-        needs_answer = self._rules.score == "after" or self.guard
-        answer = before or (self._predict_as_a_batch(batch.images) if needs_answer else NO_ANSWER)
+        if answer is None:
+            needs_answer = self._rules.score == "after" or self.guard
+            answer = self._predict(batch.images) if needs_answer else NO_ANSWER
         return replace(answer, adapted=True, diagnostics=diagnostics)
 
     @torch.no_grad()
-    def _predict_as_a_batch(self, images: Tensor) -> Answer:
-        return _answer(self._watch.watched(lambda: self.learner.predict(images)))
+    def _predict(self, images: Tensor) -> Answer:
+        return _as_answer(self._contract.call(self.learner.predict, images))
+
+    def _predict_with_fixed_statistics(self, images: Tensor) -> Prediction:
+        with fixed_statistics(self.learner, self.statistics):
+            return self.learner.predict(images)
 
     def _count_update(self) -> bool:
-        """Reset the learner if `reset_every` says so, and tell whether it did."""
+        """Count an update, reset the learner if `reset_every` is due, and tell whether it was."""
         period = self._rules.reset_every
-        if due := bool(period and self.updates and self.updates % period == 0):
+        is_due = bool(period and self.updates and self.updates % period == 0)
+        if is_due:
             self._reset_learner()
         self.updates += 1
-        return due
+        return is_due
 
     def _reset_learner(self) -> None:
-        self._watch.check_all_is_saved()
-        self.learner.load_state_dict(self._initial)
+        self._contract.check_all_is_saved()
+        self.learner.load_state_dict(self._initial_state)
         if self.guard:
             self.guard.forget()
 
     def _remember(self, images: Tensor) -> None:
-        limit = min(RECENT_IMAGES, max(RECENT_BYTES // images[0].numel(), CHUNK))
+        limit = min(_RECENT_IMAGES, max(_RECENT_BYTES // images[0].numel(), CHUNK))
         self.recent.append(images[-limit:].clone())  # A view would keep its whole batch alive.
         self.recent_count += len(self.recent[-1])
         while self.recent_count - len(self.recent[0]) >= limit:
             self.recent_count -= len(self.recent.pop(0))
 
     def _full_batches(self, batch: Batch) -> Iterator[Batch]:
+        """Add the batch to the waiting images, and yield each full batch that they now make."""
         size = self._rules.gather or self._rules.batch_size
         self.waiting.append([batch.images, batch.ids])
         while sum(ids.shape[0] for _, ids in self.waiting) >= size:
@@ -221,5 +277,5 @@ class RuledLearner(Stateful):
             yield Batch(images[:size].contiguous(memory_format=torch.channels_last), ids[:size])
 
 
-def _answer(seen: Prediction) -> Answer:
-    return Answer(seen.logits.detach().clone(), seen.features.detach())
+def _as_answer(prediction: Prediction) -> Answer:
+    return Answer(prediction.logits.detach().clone(), prediction.features.detach())

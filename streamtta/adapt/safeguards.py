@@ -1,4 +1,4 @@
-"""This module holds a plugin to the contract while it runs, on the stream's own images."""
+"""This module holds a learner's safeguards: a budget, a collapse guard and a plugin check."""
 
 import copy
 import time
@@ -15,14 +15,15 @@ from streamtta.learners.parts.state import Stateful, differing, saved_checksums,
 from streamtta.models.classifier import Prediction
 from streamtta.scenario.schema import Guard
 
-# MERGED budget.py: A compute budget: the stream does not wait for a slow learner (Alfarra et al., ICML 2024).
-
-
 T = TypeVar("T")
 
 
 class Budget(Stateful):
-    """A batch arrives with every frozen pass. A step that costs k of them misses the next k - 1."""
+    """A budget makes a slow learner miss batches, since the stream does not wait for it.
+
+    One batch arrives in the time of one pass through the frozen model. A step that costs k such
+    passes therefore misses the next k - 1 batches (Alfarra et al., ICML 2024).
+    """
 
     def __init__(self, cost: float | Literal["measured"]) -> None:
         super().__init__()
@@ -32,9 +33,11 @@ class Budget(Stateful):
         self.backlog = 0.0
 
     def misses_batch(self) -> bool:
-        missed = self.backlog >= 1
-        self.backlog -= missed
-        return missed
+        """Let one batch arrive, and tell whether the learner is still too busy to learn from it."""
+        is_busy = self.backlog >= 1
+        if is_busy:
+            self.backlog -= 1
+        return is_busy
 
     def charge(self, update: Callable[[], T], learner: Learner, images: Tensor) -> T:
         """Do the update, and add what it cost to the backlog."""
@@ -50,7 +53,7 @@ class Budget(Stateful):
 
 
 def _warm_up(update: Callable[[], object], learner: Learner) -> None:
-    """The first update at a batch size is many times slower, so do it once and undo it."""
+    """Do the update and undo it, since the first one at a batch size is many times slower."""
     state = copy.deepcopy(learner.state_dict())
     with seeded(learner.model.device, 0):
         update()
@@ -69,32 +72,31 @@ def _now(learner: Learner) -> float:
     return time.perf_counter()
 
 
-# MERGED guard.py: The guard tells without labels that a learner has collapsed.
-
-
 class CollapseGuard(Stateful):
-    """Compares the classes that a learner predicts with those that it would predict unadapted.
+    """This detects, without labels, that a learner has collapsed to a few classes.
 
-    Few classes alone prove nothing, since a stream's classes may come in runs.
+    It compares the diversity of the learner's predictions with that of an unadapted copy's. Low
+    diversity alone proves nothing, since a stream's classes may come in runs.
     """
 
     def __init__(self, learner: Learner, settings: Guard) -> None:
         super().__init__()
         self._settings = settings
-        self._unadapted = [copy.deepcopy(learner)]  # in a list, to stay out of checkpoints
+        self._unadapted = [copy.deepcopy(learner)]  # The list keeps it out of the state dict.
         self.counts = torch.zeros(2, learner.model.classes, device=learner.model.device)
         self.seen = 0
 
     @torch.no_grad()
     def sees_collapse(self, images: Tensor, logits: Tensor) -> bool:
+        """Count the batch's classes, and tell whether the learner has collapsed or gives NaN."""
         both = torch.stack([logits, self._unadapted[0].predict(images).logits])
         self.counts *= (1 - 1 / self._settings.window) ** len(images)
         self.counts.scatter_add_(1, both.argmax(2), torch.ones_like(both[:, :, 0]))
         self.seen += len(images)
+        # The effective number of classes is the exponential of the entropy of their shares.
         adapted, unadapted = torch.special.entr(self.counts / self.counts.sum(1, True)).sum(1).exp()
-        collapsed = (adapted < self._settings.diversity * unadapted) & (
-            self.seen >= self._settings.window / 4
-        )
+        has_seen_enough = self.seen >= self._settings.window / 4
+        collapsed = (adapted < self._settings.diversity * unadapted) & has_seen_enough
         return bool(collapsed | logits.softmax(1).isnan().any())
 
     def forget(self) -> None:
@@ -102,10 +104,10 @@ class CollapseGuard(Stateful):
         self.seen = 0
 
 
-class ContractWatch:
-    """Stops a plugin whose `predict` learns, or whose state would not be saved and reset.
+class ContractCheck:
+    """This stops a plugin whose `predict` learns, or whose state would not be saved and reset.
 
-    The tests hold the built-in learners to the contract, so those are not watched.
+    The tests hold the built-in learners to the contract, so those are not checked.
     """
 
     def __init__(self, learner: Learner) -> None:
@@ -114,17 +116,23 @@ class ContractWatch:
         self._unsaved = unsaved_checksums(learner) if self._is_plugin else {}
         self._calls = 0
 
-    def watched(self, predict: Callable[[], Prediction]) -> Prediction:
-        """Call `predict`. A check reads the whole state, so only calls 1, 2, 4, ... get one."""
+    def call(self, predict: Callable[[Tensor], Prediction], images: Tensor) -> Prediction:
+        """Return `predict(images)`, and check that calls 1, 2, 4, 8 and so on change nothing.
+
+        A check reads the whole state, which is too slow to do at every call.
+        """
         if not self._is_plugin:
-            return predict()
+            return predict(images)
         self._calls += 1
         try:
-            return self._checked(predict) if self._calls.bit_count() == 1 else predict()
+            if self._calls.bit_count() == 1:
+                return self._call_and_compare(predict, images)
+            return predict(images)
         except RuntimeError:
-            if not torch.is_grad_enabled():  # A `predict` that learns fails without gradients.
+            # A `predict` that learns fails without gradients. With them, the check can name it.
+            if not torch.is_grad_enabled():
                 with torch.enable_grad():
-                    self._checked(predict)
+                    self._call_and_compare(predict, images)
             raise
 
     def check_all_is_saved(self) -> None:
@@ -138,9 +146,11 @@ class ContractWatch:
                 "iterator; or give its class `state_dict` and `load_state_dict`"
             )
 
-    def _checked(self, predict: Callable[[], Prediction]) -> Prediction:
+    def _call_and_compare(
+        self, predict: Callable[[Tensor], Prediction], images: Tensor
+    ) -> Prediction:
         before = saved_checksums(self._learner)
-        prediction = predict()
+        prediction = predict(images)
         if changed := differing(before, saved_checksums(self._learner)):
             raise InputError(
                 f"the `predict` of {self._name} changed {some(changed, 3)}, so it would learn from "

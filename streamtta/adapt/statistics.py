@@ -1,9 +1,10 @@
 """This module measures batch statistics on some images, and holds them fixed for others.
 
 A learner that normalises each batch by its own statistics cannot answer a single image well, and
-has nothing to export. Both need statistics from the recent past.
+has no fixed statistics to export. In both cases, statistics of the recent images are used instead.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,19 +18,19 @@ from streamtta.models.classifier import BatchNorm, Classifier
 
 BUFFERS = ("running_mean", "running_var")
 CHUNK = 64
-"""Statistics are measured on so many images at a time."""
+"""Statistics are measured on this many images at a time."""
 
 Statistics = dict[str, Tensor]
-"""For each BatchNorm layer by its name in the learner: mean and variance, (2, channels)."""
+"""This maps the name of each BatchNorm layer to its mean and variance, of shape (2, channels)."""
 
 
 @torch.no_grad()
 def measure_statistics(learner: Learner, batches: Iterable[Tensor]) -> Statistics:
-    """Pool them over the batches, for just those layers that `predict` runs on batch statistics."""
+    """Return the statistics of all the batches, for each layer that uses batch statistics."""
     seen: dict[str, list[Tensor]] = defaultdict(list)
 
     def note(name: str, layer: BatchNorm, values: Tensor) -> None:
-        if values.numel() > values.shape[1]:  # a single value has no variance
+        if values.numel() > values.shape[1]:  # A single value has no variance.
             axes = [0, *range(2, values.ndim)]
             seen[name].append(torch.stack(torch.var_mean(values.float(), axes, correction=0)))
 
@@ -41,18 +42,19 @@ def measure_statistics(learner: Learner, batches: Iterable[Tensor]) -> Statistic
 
 @torch.no_grad()
 def recent_statistics(learner: Learner, images: Tensor) -> Statistics:
-    """Measure them on all the images, or on the last chunk alone if the stream has just changed."""
+    """Return the statistics of all the images, or of the last chunk if the stream just shifted."""
     if not measure_statistics(learner, [images[-2:]]):
         return {}
     latest = measure_statistics(learner, [images[-CHUNK:]])
     if len(images) <= CHUNK:
         return latest
     # Each chunk takes from the whole span, so that chunks differ only by chance.
-    count = -(-len(images) // CHUNK)
+    count = math.ceil(len(images) / CHUNK)
     chunks = [images[start::count] for start in range(count)]
     pooled = measure_statistics(learner, chunks)
 
     def change(chunk: Tensor, own: Statistics) -> float:
+        """Return how far the chunk's answers move when its own statistics replace the pooled."""
         ours, theirs = (_probabilities(learner, each, chunk) for each in (pooled, own))
         return float((ours - theirs).abs().sum(1).mean())
 
@@ -64,13 +66,14 @@ def few_classes_prevail(learner: Learner, statistics: Statistics, images: Tensor
     """Tell, without labels, whether `statistics` describe a few classes and not just a style.
 
     Early layers see an image's style, and late ones its class. Statistics of one class in the late
-    layers spread the answers over all classes, and make them unsure. So the sign is that the
-    source's statistics in the later half give surer answers, among under half as many classes.
+    layers spread the answers over all classes, and make them unsure. So this answers once more with
+    the source's statistics in the later half of the layers. The statistics are skewed if those
+    answers are more confident, and fall into fewer than half as many classes.
     """
     early: Statistics = {}
     for network in networks_of(learner):
         layers = [name for name in statistics if name.startswith(f"{network}.")]
-        early |= {name: statistics[name] for name in layers[: -(-len(layers) // 2)]}
+        early |= {name: statistics[name] for name in layers[: math.ceil(len(layers) / 2)]}
 
     def classes_and_confidence(used: Statistics) -> tuple[float, float]:
         confidence, classes = _probabilities(learner, used, images).max(1)
@@ -98,11 +101,11 @@ def _pooled(variances: Tensor, means: Tensor) -> Tensor:
 
 @contextmanager
 def fixed_statistics(learner: Learner, statistics: Statistics) -> Iterator[None]:
-    """Use these in place of each batch's own. A layer that is not listed uses its running ones."""
+    """Use `statistics` in place of each batch's own. Other layers use their running statistics."""
     with ExitStack() as undo:
 
         def fix(name: str, layer: BatchNorm, values: Tensor) -> None:
-            layer.training = False  # the classifier sets this anew for every pass
+            layer.training = False  # The classifier sets this anew for every pass.
             for buffer, value in zip(BUFFERS, statistics.get(name, ()), strict=False):
                 undo.callback(setattr, layer, buffer, getattr(layer, buffer))
                 setattr(layer, buffer, value)
@@ -115,6 +118,8 @@ def fixed_statistics(learner: Learner, statistics: Statistics) -> Iterator[None]
 def _before_batch_statistics(
     learner: Learner, action: Callable[[str, BatchNorm, Tensor], None]
 ) -> Iterator[None]:
+    """Call `action` with each layer that is about to use batch statistics, and with its input."""
+
     def hook(name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if isinstance(layer, BatchNorm) and layer.training and not layer.track_running_stats:
             action(name, layer, inputs[0])

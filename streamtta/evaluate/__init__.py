@@ -1,1 +1,1 @@
-"""A stream fed to a learner and graded. This package owns labels and domain names."""
+"""This package feeds a stream to an adapter and grades it. It keeps the labels to itself."""

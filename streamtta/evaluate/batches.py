@@ -1,4 +1,4 @@
-"""`batches`: a scenario's stream, for a loop of one's own."""
+"""This module gives a scenario's stream to a loop of the user's own."""
 
 import operator
 from collections.abc import Iterator, Mapping
@@ -32,12 +32,12 @@ from streamtta.vision.preprocessing import Preprocessing
 
 @dataclass(frozen=True)
 class StreamBatch:
-    """One step of a stream, as `batches` gives it.
+    """This is one step of a stream, as `batches` yields it.
 
     Args:
         step: Its number, from 0.
         segment: The number of the segment that it starts in.
-        images: uint8, (batch, 3, height, width); resized, but neither cropped nor normalised.
+        images: A uint8 tensor of (batch, 3, height, width), resized but not cropped or normalised.
         labels: Each image's class as the model numbers it, or -1 for none or an unknown one.
         domains: Each image's domain.
         keys: Each image's key in its shard.
@@ -86,22 +86,24 @@ def batches(
         with under("stream"):
             data = StreamData(settings.stream)
         if not all(ccc.paths for ccc in data.walks.values()):
-            data = ExperimentCache().open(settings).data
-        with under("model"), seeded(cpu, 0):  # building a network draws random numbers
-            wanted = settings_to_open(model, [data])
-            opened = open_model(wanted) if model.checkpoint or model.arch else None
-            opened = opened and opened.for_images(first_sizes(data))
-            sizing = opened.preprocessing if opened else preprocessing_for(model, Preprocessing())
-        with under("stream"):
-            size = image_size(data, sizing)
-        with under("model"), seeded(cpu, 0):
-            if opened:
-                _, mapping, _ = match_classes(opened, model, size, [data])
+            data = ExperimentCache().open(settings).data  # This calibrates the CCC domains.
+        with under("model"), seeded(cpu, 0):  # Building a network draws random numbers.
+            model_settings = settings_to_open(model, [data])
+            if model.checkpoint or model.arch:
+                source = open_model(model_settings).for_images(first_sizes(data))
+                preprocessing = source.preprocessing
             else:
-                mapping = map_without_model(model, data)
-    loader = Loader(sizing, size, None, settings.skip_unreadable, mapping)
+                source, preprocessing = None, preprocessing_for(model, Preprocessing())
+        with under("stream"):
+            size = image_size(data, preprocessing)
+        with under("model"), seeded(cpu, 0):
+            if source:
+                _, class_map, _ = match_classes(source, model, size, [data])
+            else:
+                class_map = map_without_model(model, data)
+    loader = Loader(preprocessing, size, None, settings.skip_unreadable, class_map)
 
-    # Seeds are derived from text, in which a NumPy integer would read otherwise.
+    # Seeds are derived from text, in which a NumPy integer is written differently.
     seed, start = operator.index(seed), operator.index(start)
     tasks = plain_tasks(data, seed, settings.batch_size, start, settings.full_batches)
     workers = 1 if settings.workers is None else settings.workers

@@ -1,4 +1,8 @@
-"""The severities at which pairs of corruptions hold the source model at one accuracy."""
+"""This module calibrates a CCC walk, which fades from one corruption to the next.
+
+For each pair of corruptions, it finds a path of severities along which the source model keeps the
+wanted accuracy.
+"""
 
 import hashlib
 import logging
@@ -20,7 +24,7 @@ from streamtta.stream import plan
 from streamtta.stream.ccc import Ccc, Paths
 from streamtta.stream.data import StreamData
 from streamtta.stream.labels import UNKNOWN
-from streamtta.stream.loader import Loaded, Loader
+from streamtta.stream.loader import LoadedSamples, Loader
 from streamtta.stream.plan import Pick
 from streamtta.vision.corruptions import EVERY_KIND, Corruption
 
@@ -32,7 +36,7 @@ _FORMAT = 1
 _BATCH = 32
 _ROUNDS_ALONE, _ROUNDS_PAIRED = 24, 8
 _POINTS = 7
-"""A path has so many points, with its two ends."""
+"""A path has this many points, including its two ends."""
 _SLACK = 0.05
 """At its strongest, a corruption may leave the model this far above the wanted accuracy."""
 
@@ -47,17 +51,19 @@ class Calibration:
         self._loader, self._device = loader, device
         # Noise goes on last, or a blur would wipe it away.
         self._kinds = [kind for kind in reversed(EVERY_KIND) if kind in ccc.corruptions]
-        about = _FORMAT, ccc.accuracy, ccc.scale, self._kinds, data.digest, model.digest
-        graded = model.preprocessing.as_dict(), model.subset, loader.class_map.names
-        self.digest = hashlib.sha256(repr((about, graded)).encode()).hexdigest()
+        inputs = _FORMAT, ccc.accuracy, ccc.scale, self._kinds, data.digest, model.digest
+        grading = model.preprocessing.as_dict(), model.subset, loader.class_map.names
+        self.digest = hashlib.sha256(repr((inputs, grading)).encode()).hexdigest()
 
     def paths(self) -> Paths:
+        """Return the severities along each pair's path. They are measured once, and cached."""
         table = cached_array("ccc", (self.digest, self._device.type), self._measure)
         paths: Paths = {}
         for one, other in np.argwhere(np.isfinite(table[:, :, 0, 0])):
             points = tuple(map(tuple, table[one, other].round(3).tolist()))
             paths.setdefault(self._kinds[one], {})[self._kinds[other]] = points
-        if weak := [k for k in self._kinds if not any(k in (a, *paths[a]) for a in paths)]:
+        on_a_path = {kind for first, seconds in paths.items() for kind in (first, *seconds)}
+        if weak := [kind for kind in self._kinds if kind not in on_a_path]:
             if "corruptions" in self._ccc.model_fields_set:
                 raise InputError(
                     f"even at severity 5, {some(weak, 20)} cannot bring the model down to this "
@@ -88,6 +94,7 @@ class Calibration:
         return table
 
     def _strong_enough(self, grade: "_Grader") -> list[int]:
+        """Return the indices of the corruptions that alone can reach the wanted accuracy."""
         kinds, wanted = [[], *([kind] for kind in self._kinds)], self._ccc.accuracy
         severities = np.full((len(kinds), 1), 5.0)
         clean, *lowest = np.mean([grade(kinds, severities) for _ in range(12)], axis=0)
@@ -106,7 +113,7 @@ class Calibration:
     def _settle(
         self, grade: "_Grader", kinds: list[list[str]], severities: Array, rounds: int
     ) -> Array:
-        """Scale each row up or down, by less after every batch, as in a Robbins-Monro search."""
+        """Scale each row of severities towards the wanted accuracy, by a Robbins-Monro search."""
         for done in range(rounds):
             excess = grade(kinds, severities) - self._ccc.accuracy
             severities = (severities * np.exp(2.5 / (done + 2) * excess[:, None])).clip(max=5)
@@ -147,11 +154,11 @@ class _Grader:
     def _picks(self, kinds: Sequence[str], severities: list[float]) -> list[Pick]:
         added = [Corruption(*pair, self._scale) for pair in zip(kinds, severities, strict=False)]
         numbers = self._rng.choice(self._numbers, _BATCH).tolist()
-        positions = self._rng.integers(2**62, size=_BATCH).tolist()  # they seed the corruptions
+        positions = self._rng.integers(2**62, size=_BATCH).tolist()  # These seed the corruptions.
         return [
             Pick(position, self._name, number, [*self._own, *added])
             for position, number in zip(positions, numbers, strict=True)
         ]
 
-    def _load(self, picks: list[Pick]) -> Loaded:
+    def _load(self, picks: list[Pick]) -> LoadedSamples:
         return self._loader.load(self._segment, picks)

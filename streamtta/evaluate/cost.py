@@ -1,4 +1,4 @@
-"""What a learner costs: passes through its networks, time and memory."""
+"""This module measures what a learner costs in passes through its networks, time and memory."""
 
 import ctypes
 import re
@@ -13,71 +13,75 @@ from streamtta.learners.base import Learner
 from streamtta.models.classifier import Classifier, Prediction
 
 
-class Meter:
-    """Counts the images that pass through a classifier and its copies, and the wait for them."""
+class CostMeter:
+    """This counts the images that pass through a classifier and its copies, and the waits."""
 
     def __init__(self) -> None:
         self.counts = dict.fromkeys(("samples", "forward", "backward", "waited_seconds"), 0.0)
-        self._on = False
+        self._is_counting = False
 
-    def watch(self, model: Classifier) -> None:
-        # A closure, since copying the model would copy a bound method's counter with it.
-        model.register_forward_hook(lambda _, __, seen: self._note(seen))
+    def attach(self, model: Classifier) -> None:
+        """Count the passes through this model, and through any copy that is made of it later."""
+        # The hook is a closure, since a copy of the model would copy a bound method's meter too.
+        model.register_forward_hook(lambda _, __, prediction: self._count_pass(prediction))
 
-    def waited(self, seconds: float) -> None:
-        """No cost of the learner's, since a stream's first run loads the images for later ones."""
+    def add_wait(self, seconds: float) -> None:
+        """Count a wait for images, which is not charged to the learner.
+
+        A stream's first run waits longest, since it renders the images for the later ones.
+        """
         self.counts["waited_seconds"] += seconds
 
     @contextmanager
     def counting(self, samples: int | None) -> Iterator[None]:
-        """Count the passes made inside as the cost of so many samples, unless that is None."""
-        self._on = samples is not None
+        """Count the passes made inside as the cost of this many samples, unless that is None."""
+        self._is_counting = samples is not None
         self.counts["samples"] += samples or 0
         try:
             yield
         finally:
-            self._on = False
+            self._is_counting = False
 
-    def _note(self, seen: Prediction) -> None:
-        if self._on:
-            images = len(seen.logits)
-            self._add("forward", images)
-            # A backward pass counts once, whether its loss uses the logits, the features or both.
-            if outputs := [each for each in (seen.logits, seen.features) if each.requires_grad]:
-                register_multi_grad_hook(
-                    outputs, lambda _: self._add("backward", images), mode="any"
-                )
+    def summary(self, learner: Learner) -> dict[str, float]:
+        """Return the passes per sample, the wait, the trained parameters and the peak memory."""
+        samples = self.counts["samples"]
+        cost = {kind: self.counts[kind] / samples for kind in ("forward", "backward") if samples}
+        cost["waited_seconds"] = self.counts["waited_seconds"]
+        cost["trained"] = sum(each.numel() for each in learner.parameters() if each.requires_grad)
+        if peak := _peak_memory(learner.model.device):
+            cost["peak_gb"] = peak / 1e9
+        return cost
 
-    def _add(self, kind: str, images: int) -> None:
-        self.counts[kind] += images
+    def _count_pass(self, prediction: Prediction) -> None:
+        if not self._is_counting:
+            return
+        images = len(prediction.logits)
+        self.counts["forward"] += images
+
+        def count_backward(_: object) -> None:
+            self.counts["backward"] += images
+
+        # A backward pass counts once, whether its loss uses the logits, the features or both.
+        outputs = [each for each in (prediction.logits, prediction.features) if each.requires_grad]
+        if outputs:
+            register_multi_grad_hook(outputs, count_backward, mode="any")
 
 
 def reset_peak_memory(device: torch.device) -> None:
-    """So that a run is not charged for the runs before it in the same process."""
+    """Forget the peak so far, so that a run is not charged for earlier runs in its process."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         return
-    with suppress(OSError, AttributeError):  # only Linux has these
+    with suppress(OSError, AttributeError):  # Only Linux has these.
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
 
 
-def peak_memory(device: torch.device) -> float | None:
-    """In bytes: of a GPU's tensors, or of the whole process. Unknown on macOS."""
+def _peak_memory(device: torch.device) -> float | None:
+    """Return the peak bytes of a GPU's tensors or of the whole process, or None on macOS."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     with suppress(OSError):
         if peak := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
             return 1024 * int(peak[1])
     return None
-
-
-def summary(meter: Meter, learner: Learner) -> dict[str, float]:
-    """Passes for each sample learnt from, the wait, the parameters trained and the peak memory."""
-    samples = meter.counts["samples"]
-    spent = {kind: meter.counts[kind] / samples for kind in ("forward", "backward") if samples}
-    spent["waited_seconds"] = meter.counts["waited_seconds"]
-    spent["trained"] = sum(each.numel() for each in learner.parameters() if each.requires_grad)
-    if peak := peak_memory(learner.model.device):
-        spent["peak_gb"] = peak / 1e9
-    return spent

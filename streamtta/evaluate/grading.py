@@ -1,4 +1,4 @@
-"""From a task's answer and its labels to rows of the tables."""
+"""This module joins a task's answer with its labels, and makes rows of the tables from them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,24 +9,26 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from streamtta.adapt.answer import Answer
+from streamtta.adapt.rules import Answer
 from streamtta.errors import InputError
 from streamtta.evaluate.schedule import Task
 from streamtta.store.tables import NO_PREDICTION, STEPS, is_wrong
 from streamtta.stream.labels import UNKNOWN
-from streamtta.stream.loader import Loaded
+from streamtta.stream.loader import LoadedSamples
 
-GRADED_OUTPUTS = ("pseudo_labels", "clean")
-"""Per-sample outputs of `adapt` that are graded here, since no learner may see the labels."""
+_GRADED_OUTPUTS = ("pseudo_labels", "clean")
+"""These outputs of `adapt` are graded here, since no learner may see the labels."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """An outcome is a task that has been played, with its samples and the learner's answer."""
+
     task: Task
-    loaded: Loaded
+    loaded: LoadedSamples
     answer: Answer
     seconds: float
-    """Since the outcome before it."""
+    """This is the time since the previous outcome, including any wait for the images."""
 
     @cached_property
     def labels(self) -> list[int | None]:
@@ -36,8 +38,13 @@ class Outcome:
     def predictions(self) -> list[int]:
         return self.answer.classes.tolist()
 
-    def step_row(self, sample_outputs: Collection[str], graded: bool) -> dict[str, Any]:
-        """`graded` says whether the per-sample outputs are those of this very batch."""
+    def step_row(self, sample_outputs: Collection[str], grade_outputs: bool) -> dict[str, Any]:
+        """Return the row of the steps table.
+
+        Args:
+            sample_outputs: The learner's per-sample outputs, which have no place in this row.
+            grade_outputs: Whether to grade its pseudo-labels. They must belong to this batch.
+        """
         task, answer = self.task, self.answer
         row = {
             "step": task.step,
@@ -55,11 +62,12 @@ class Outcome:
         for name, value in answer.diagnostics.items():
             if name not in sample_outputs and not self._is_graded_output(name):
                 row[name] = _as_number(name, value)
-        if graded and "pseudo_labels" in answer.diagnostics:
+        if grade_outputs and "pseudo_labels" in answer.diagnostics:
             row |= self._grade_pseudo_labels()
         return row
 
     def sample_columns(self) -> dict[str, list[Any]]:
+        """Return the columns of a table of samples. A probe's rows say where the stream stood."""
         task, picks = self.task, self.loaded.picks
         in_stream = task.is_step or task.epoch
         return {
@@ -76,14 +84,15 @@ class Outcome:
             "unknown": [label == UNKNOWN for label in self.loaded.labels],
         }
 
-    def recorded(self, name: str) -> pa.Array | None:
-        """A column for `record`: a float, or a list of floats, for each sample."""
-        own = {"logits": self.answer.logits, "features": self.answer.features}
-        if (value := own.get(name, self.answer.diagnostics.get(name))) is None:
+    def output_column(self, name: str) -> pa.Array | None:
+        """Return an output that `record` names, as a float or a list of floats for each sample."""
+        model_outputs = {"logits": self.answer.logits, "features": self.answer.features}
+        value = model_outputs.get(name, self.answer.diagnostics.get(name))
+        if value is None:
             return None
         values = torch.as_tensor(value).float().cpu()
         if values.shape[:1] != (len(self.labels),):
-            if name in own:  # this step was not graded
+            if name in model_outputs:  # This step was not graded, so it has no answer.
                 return None
             raise InputError(f"the learner's output {name!r} must have a row for each sample")
         flat = pa.array(values.flatten().numpy())
@@ -92,18 +101,18 @@ class Outcome:
         return pa.FixedSizeListArray.from_arrays(flat, values[0].numel()).cast(pa.list_(flat.type))
 
     def _is_graded_output(self, name: str) -> bool:
-        return name in GRADED_OUTPUTS and "pseudo_labels" in self.answer.diagnostics
+        return name in _GRADED_OUTPUTS and "pseudo_labels" in self.answer.diagnostics
 
     def _grade_pseudo_labels(self) -> dict[str, float]:
         outputs = self.answer.diagnostics
         guesses = torch.as_tensor(outputs["pseudo_labels"]).tolist()
         clean = torch.as_tensor(outputs.get("clean", [True] * len(guesses))).bool().tolist()
         rows = {"label": pa.array(self.labels, pa.int64()), "prediction": guesses}
-        verdicts = list(zip(is_wrong(pa.table(rows)).to_pylist(), clean, strict=True))
+        wrong_and_clean = list(zip(is_wrong(pa.table(rows)).to_pylist(), clean, strict=True))
         return {
             "clean_samples": float(sum(clean)),
-            "clean_correct": float(verdicts.count((False, True))),
-            "noisy_correct": float(verdicts.count((False, False))),
+            "clean_correct": float(wrong_and_clean.count((False, True))),
+            "noisy_correct": float(wrong_and_clean.count((False, False))),
         }
 
 

@@ -46,7 +46,7 @@ def without_graded_source_images(experiment: Experiment, seed: int) -> Experimen
 
 def _is_played(source: Samples, data: StreamData, seed: int) -> NDArray[np.bool_]:
     """Return, for each source image, whether the stream plays it."""
-    # Looking into a remote domain downloads all of it, so that needs a shard in common.
+    # Comparing a remote domain downloads all of it, so that is done only if they share a shard.
     domains = [
         samples
         for samples in data.packed.values()
@@ -66,6 +66,7 @@ def _is_played(source: Samples, data: StreamData, seed: int) -> NDArray[np.bool_
 
 
 def _played(data: StreamData, seed: int) -> Iterator[tuple[Samples, int]]:
+    """Yield the domain and the number of each sample that the stream plays."""
     for segment, rows in plan.steps(data, seed, _ROWS_AT_ONCE):
         for pick in segment.picks(rows):
             yield data.samples[pick.domain], pick.number

@@ -1,122 +1,92 @@
-"""This loop feeds a stream to a learner, and keeps the labels from it."""
+"""This module holds the loop that hands a stream's images to an adapter, and keeps the labels."""
 
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from streamtta.adapt.answer import NO_ANSWER, Answer
-from streamtta.adapt.export import export
-from streamtta.adapt.inputs import SourceBatch, study
+from streamtta.adapt.adapter import Adapter
+from streamtta.adapt.inputs import SourceBatch
 from streamtta.adapt.recipe import Recipe
-from streamtta.adapt.rules import RuledLearner
-from streamtta.devices import reuse_freed_memory
-from streamtta.evaluate.cost import Meter
+from streamtta.adapt.rules import Answer
+from streamtta.evaluate.cost import CostMeter
 from streamtta.evaluate.experiment import Experiment
 from streamtta.evaluate.grading import Outcome
-from streamtta.evaluate.loading import LoadedTask, load_tasks, watched
+from streamtta.evaluate.loading import LoadedTasks, load_tasks, warn_if_loading_is_slow
 from streamtta.evaluate.schedule import Survey, Task, plain_tasks
-from streamtta.learners.base import Batch, Learner, Target
+from streamtta.learners.base import Batch, Target
 from streamtta.seeding import derive_seed
 from streamtta.stream.arrangement import Numbers
-from streamtta.vision.views import to_device
+from streamtta.stream.plan import Segment
 
 
 class Simulation:
-    """Drives a learner as an `Adapter` does, and adds boundaries, probes and epochs."""
+    """A simulation holds an `Adapter`, plays tasks to it, and measures what it costs.
 
-    def __init__(self, recipe: Recipe, experiment: Experiment, workers: int, exports: bool) -> None:
-        self._recipe, self._loader, self._workers = recipe, experiment.loader, workers
-        self.meter = Meter()
-        reuse_freed_memory()
-        with recipe.seeded("start"):
-            model = recipe.classifier(experiment.loader.size)
-            self.meter.watch(model)  # This comes before the learner copies it as a teacher.
-            learner = recipe.build_learner(model)
-            if recipe.learner.source_data and experiment.source_data:
-                seed = derive_seed(recipe.seed, "source data")
-                tasks = plain_tasks(experiment.source_data, seed, recipe.source_batch_size)
-                study(learner, self._labelled_batches(tasks))
-            self._ruled = RuledLearner(learner, recipe.rules, recipe.rules.may_reset, exports)
-        recipe.compile_networks(learner)
+    Args:
+        config: The adapter's model, learner, rules and seed.
+        experiment: The opened data and model.
+        workers: The number of processes that load images.
+        exports: Whether the adapter will be exported at the end.
+    """
 
-    @property
-    def learner(self) -> Learner:
-        return self._ruled.learner
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._ruled.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        with self._recipe.seeded("load"):
-            self._ruled.load_state_dict(state)
-
-    def export(self, path: Path) -> None:
-        """Write what `Adapter.export` would, or raise `InputError`."""
-        with self._recipe.seeded("export"):
-            export(self._ruled, self._recipe.model, self._loader.size, path)
+    def __init__(self, config: Recipe, experiment: Experiment, workers: int, exports: bool) -> None:
+        self._config, self._loader, self._workers = config, experiment.loader, workers
+        self.meter = CostMeter()
+        source_data = None
+        if config.learner.source_data and experiment.source_data:
+            seed = derive_seed(config.seed, "source data")
+            tasks = plain_tasks(experiment.source_data, seed, config.source_batch_size)
+            source_data = self._labelled_batches(tasks)
+        self.adapter = Adapter.for_run(
+            config, self._loader.size, source_data, exports=exports, on_model=self.meter.attach
+        )
 
     def play(self, tasks: Iterable[Task]) -> Generator[Outcome, None, None]:
-        clock = asked = time.perf_counter()
+        """Load each task's images, let the adapter answer, and yield the outcome."""
+        answered_at = asked_at = time.perf_counter()
         with closing(self._load(tasks)) as arrivals:
             for task, loaded, images in arrivals:
                 if task.is_step:
-                    self.meter.waited(time.perf_counter() - asked)
-                self._ruled.steps = task.step  # graded passes and empty batches count too
+                    self.meter.add_wait(time.perf_counter() - asked_at)
                 with self.meter.counting(len(images) if task.learns else None):
-                    answer = self._do(task, images, task.ids[loaded.kept])
-                earlier, clock = clock, time.perf_counter()
-                yield Outcome(task, loaded, answer, clock - earlier)
-                asked = time.perf_counter()
+                    answer = self._answer(task, images, task.ids[loaded.kept])
+                previous, answered_at = answered_at, time.perf_counter()
+                yield Outcome(task, loaded, answer, seconds=answered_at - previous)
+                asked_at = time.perf_counter()
 
-    def _do(self, task: Task, images: Tensor, ids: Numbers) -> Answer:
+    def _answer(self, task: Task, images: Tensor, ids: Numbers) -> Answer:
         if not task.is_step:
-            with self._recipe.seeded(task.step, "probe", int(task.rows[0])):
-                return self._ruled.predict(images) if len(images) else NO_ANSWER
-        with self._recipe.seeded(task.step, "step"):
-            self._prepare(task)
-            if not len(images):  # No image of this batch was readable.
-                return self._ruled.skip() if task.learns else NO_ANSWER
-            batch = self._recipe.batch(images, _on_device(ids, images))
-            return self._ruled.step(batch) if task.learns else self._ruled.predict(batch.images)
+            return self.adapter.probe(task.step, int(task.rows[0]), images)
+        survey = self._target(task.segment, task.survey) if task.survey else None
+        return self.adapter.step_at(
+            task.step, images, ids, learn=task.learns, reset=task.reset, survey=survey
+        )
 
-    def _prepare(self, task: Task) -> None:
-        """Do what comes before a segment or an epoch, with the seed of its first step."""
-        if task.reset:
-            self._ruled.reset()
-        if task.survey:
-            self._ruled.learner.survey(self._target(task, task.survey))
-
-    def _target(self, task: Task, survey: Survey) -> Target:
-        size, batch_size = len(survey.rows), self._recipe.rules.batch_size
-        parts = np.split(np.arange(size), range(batch_size, size, batch_size))
-        tasks = [Task(task.segment, survey.rows[ids], offline_ids=ids) for ids in parts]
-        return Target(size, survey.epoch, survey.steps, lambda: self._batches(tasks))
-
-    def _load(self, tasks: Iterable[Task]) -> Generator[LoadedTask, None, None]:
-        device = self._recipe.device
+    def _load(self, tasks: Iterable[Task]) -> LoadedTasks:
+        device = self._config.device
         take_turns = device.type == "cpu"  # There, loading would take cores from the learner.
         arrivals = load_tasks(tasks, self._loader, device, self._workers, take_turns)
-        return watched(arrivals, self._workers)
+        return warn_if_loading_is_slow(arrivals, self._workers)
 
-    def _batches(self, tasks: Iterable[Task]) -> Iterator[Batch]:
-        """Yield a survey's batches. The wait for them is no cost of the learner's."""
-        asked = time.perf_counter()
+    def _target(self, segment: Segment, survey: Survey) -> Target:
+        """Return the whole segment, without labels, for the learner to survey."""
+        size, batch_size = len(survey.rows), self._config.rules.batch_size
+        parts = np.split(np.arange(size), range(batch_size, size, batch_size))
+        tasks = [Task(segment, survey.rows[ids], offline_ids=ids) for ids in parts]
+        return Target(size, survey.epoch, survey.steps, lambda: self._survey_batches(tasks))
+
+    def _survey_batches(self, tasks: Iterable[Task]) -> Iterator[Batch]:
+        """Yield a survey's batches. The wait for them is not charged to the learner."""
+        asked_at = time.perf_counter()
         for batch, _ in self._labelled_batches(tasks):
-            self.meter.waited(time.perf_counter() - asked)
+            self.meter.add_wait(time.perf_counter() - asked_at)
             yield batch
-            asked = time.perf_counter()
+            asked_at = time.perf_counter()
 
     def _labelled_batches(self, tasks: Iterable[Task]) -> Iterator[SourceBatch]:
         for task, loaded, images in self._load(tasks):
             if len(images):
-                yield Batch(images, _on_device(task.ids[loaded.kept], images)), loaded.labels
-
-
-def _on_device(ids: Numbers, images: Tensor) -> Tensor:
-    return to_device(torch.from_numpy(ids), images.device)
+                yield self._config.batch(images, task.ids[loaded.kept]), loaded.labels

@@ -1,4 +1,7 @@
-"""A run as a sequence of tasks, one for each batch. Resuming skips to a task's number."""
+"""This module cuts a stream's plan into tasks, one for each batch that a run loads.
+
+The sequence of tasks is always the same, so a run resumes by skipping those that it has done.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -15,42 +18,48 @@ from streamtta.stream.plan import Pick, Segment
 
 @dataclass(frozen=True)
 class Survey:
-    """An offline epoch is about to start. The sample with id `n` stands in row `rows[n]`."""
+    """A survey lets the learner look at a whole segment, before an offline epoch."""
 
     rows: Numbers
+    """The sample with the id `n` is in the segment's row `rows[n]`."""
     epoch: int
+    """This is the epoch that is about to start, from 0."""
     steps: int
+    """This counts the steps of all epochs together."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """Some rows of a segment, and what to do with them."""
+    """A task names the rows of a segment that make one batch, and says what to do with them."""
 
     segment: Segment
     """For a probe, this is a segment of the probed domain, and not of the stream."""
     rows: range | Numbers
     step: int = 0
-    """A probe is no step, and carries the number of the next."""
+    """The step number starts at 0. Probes do not advance it, and use the next step's."""
     segment_number: int = 0
     position: int = 0
-    """With `segment_number`: how far the stream has come."""
+    """With `segment_number`, this says how far the stream has come, even during a probe."""
     offline_ids: Numbers | None = None
     reset: bool = False
+    """If this is true, the learner is reset before the batch."""
     survey: Survey | None = None
     learns: bool = False
     graded: bool = False
+    """If this is true, the answers go into the table of predictions."""
     probed: bool = False
+    """If this is true, the answers go into the table of probes."""
     epoch: int | None = None
-    """Offline, from 1."""
-    more: tuple[tuple[Segment, range], ...] = ()
-    """With `full_batches`: the rows of later segments that fill the batch."""
+    """Offline epochs are numbered from 1 here."""
+    later_parts: tuple[tuple[Segment, range], ...] = ()
+    """With `full_batches`, these rows of later segments fill the batch."""
 
     @property
     def size(self) -> int:
-        return len(self.rows) + sum(len(rows) for _, rows in self.more)
+        return len(self.rows) + sum(len(rows) for _, rows in self.later_parts)
 
     def picks(self) -> list[Pick]:
-        parts = (self.segment, self.rows), *self.more
+        parts = (self.segment, self.rows), *self.later_parts
         return [pick for segment, rows in parts for pick in segment.picks(rows)]
 
     @property
@@ -59,7 +68,7 @@ class Task:
 
     @property
     def ids(self) -> Numbers:
-        """What the learner knows the samples by. Online, that is their position."""
+        """Return the ids that the learner is given. Online, they are the samples' positions."""
         if self.offline_ids is None:
             return self.segment.start + self.rows[0] + np.arange(self.size)
         return self.offline_ids
@@ -68,14 +77,14 @@ class Task:
 def plain_tasks(
     data: StreamData, seed: int, batch_size: int, start: int = 0, full_batches: bool = False
 ) -> Iterator[Task]:
-    """One pass over a stream, from step `start` on."""
+    """Yield the tasks of one pass over a stream from step `start` on, without rules or probes."""
     if full_batches:
         batches = plan.full_steps(data, seed, batch_size, start)
     else:
         batches = ([part] for part in plan.steps(data, seed, batch_size, start))
-    for step, ((segment, rows), *more) in enumerate(batches, start):
+    for step, ((segment, rows), *later_parts) in enumerate(batches, start):
         position = segment.start + rows.start
-        yield Task(segment, rows, step, segment.number, position, more=tuple(more))
+        yield Task(segment, rows, step, segment.number, position, later_parts=tuple(later_parts))
 
 
 def probe_seed(run_seed: int) -> int:
@@ -85,6 +94,8 @@ def probe_seed(run_seed: int) -> int:
 
 @dataclass(frozen=True)
 class Schedule:
+    """A schedule yields all the tasks of a run in order: its steps, and the probes between them."""
+
     data: StreamData
     seed: int
     rules: Rules
@@ -93,38 +104,45 @@ class Schedule:
 
     def __iter__(self) -> Iterator[Task]:
         every = self.probes.every if self.probes else "end"
-        step = updates = position = number = probed_at = 0
-        yield from self._probes(step, number, position)
-        for tasks, ended in self._stretches():
+        step = updates = position = segment_number = probed_at = 0
+        yield from self._probes(step, segment_number, position)
+        for tasks, ended_segment in self._groups():
             for task in tasks:
                 yield replace(task, step=step)
-                step, updates = step + task.is_step, updates + task.learns
+                step += task.is_step
+                updates += task.learns
                 position = task.position + task.size
-                number = task.more[-1][0].number if task.more else task.segment_number
+                segment_number = _last_segment(task).number
                 if isinstance(every, int) and task.learns and updates % every == 0:
-                    yield from self._probes(probed_at := step, number, position)
-            if every == "segment" and ended is not None:
-                yield from self._probes(probed_at := step, ended, position)
+                    probed_at = step
+                    yield from self._probes(step, segment_number, position)
+            if every == "segment" and ended_segment is not None:
+                probed_at = step
+                yield from self._probes(step, ended_segment, position)
         if probed_at != step:
-            yield from self._probes(step, number, position)
+            yield from self._probes(step, segment_number, position)
 
     @property
     def passes(self) -> int:
-        """How often the steps go through the stream."""
-        return self.rules.epochs + 1 if self.rules.epochs else 1 + (self.rules.score == "frozen")
+        """Return how many times the steps go through the stream."""
+        if self.rules.epochs:
+            return self.rules.epochs + 1
+        return 2 if self.rules.score == "frozen" else 1
 
-    def _stretches(self) -> Iterator[tuple[Iterable[Task], int | None]]:
-        """Tasks, and the number of the segment that ends with them, if one does."""
+    def _groups(self) -> Iterator[tuple[Iterable[Task], int | None]]:
+        """Yield groups of tasks, each with the number of the segment that it ends, or None."""
         if not self.rules.full_batches:
             for segment in plan.segments(self.data, self.seed):
                 yield self._segment(segment), segment.number
             return
         for task in plain_tasks(self.data, self.seed, self.rules.batch_size, full_batches=True):
-            last, stop = task.more[-1][0] if task.more else task.segment, task.position + task.size
-            ended = last.number - 1 if task.more else None
-            if last.start + last.reach(stop - last.start + 1) == stop:
-                ended = last.number
-            yield [replace(task, learns=True, graded=True)], ended
+            last = _last_segment(task)
+            rows_played = task.position + task.size - last.start
+            if last.reach(rows_played + 1) == rows_played:  # The segment has no further row.
+                ended_segment = last.number
+            else:
+                ended_segment = last.number - 1 if task.later_parts else None
+            yield [replace(task, learns=True, graded=True)], ended_segment
 
     def _segment(self, segment: Segment) -> Iterator[Task]:
         reset = self.rules.reset == "segment" and segment.number > 0
@@ -139,6 +157,7 @@ class Schedule:
             yield from self._pass(segment, graded=True)
 
     def _offline(self, segment: Segment) -> Iterator[Task]:
+        """Yield each epoch's shuffled steps, and after them a pass that scores the epoch."""
         epochs, spans = self.rules.epochs, list(segment.spans(self.rules.batch_size))
         # The ids are shuffled, since the stream's order could betray the classes.
         rows = rng_for(self.seed, "ids", segment.number).permutation(segment.size)
@@ -163,7 +182,11 @@ class Schedule:
             position = segment.start + rows.start
             yield Task(segment, rows, position=position, learns=learns, graded=graded)
 
-    def _probes(self, step: int, number: int, position: int) -> Iterator[Task]:
+    def _probes(self, step: int, segment_number: int, position: int) -> Iterator[Task]:
         for data in self.probe_data:
             for task in plain_tasks(data, probe_seed(self.seed), self.rules.batch_size):
-                yield Task(task.segment, task.rows, step, number, position, probed=True)
+                yield Task(task.segment, task.rows, step, segment_number, position, probed=True)
+
+
+def _last_segment(task: Task) -> Segment:
+    return task.later_parts[-1][0] if task.later_parts else task.segment

@@ -1,1 +1,1 @@
-"""One run on disk: its identity, its tables, and resuming it."""
+"""This package carries out one run in its folder, and resumes a run that was stopped."""

@@ -1,4 +1,4 @@
-"""Taking over a run's folder: to start it, resume it or redo it."""
+"""This module locks a run's folder, prepares it for a start or a resume, and updates run.json."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,16 +20,17 @@ from streamtta.store.record import EarlierPart, Record, differences, same_behavi
 from streamtta.store.tables import SCHEMAS, parts_of
 
 REDO = "it is to be redone"
-"""As a record's `outdated`. An outdated run is deleted only when its turn comes."""
-MODEL = "model.pt"
+"""`--redo` gives this reason in a record's `outdated`. The run is deleted when its turn comes."""
+MODEL_FILE = "model.pt"
 
 
 class LockedError(InputError):
-    pass
+    """Another process is writing the run's folder."""
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock, or raise `LockedError` at once if another process has it."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock", timeout=0)
     try:
@@ -55,7 +56,7 @@ def claim(job: Job, experiment: Experiment) -> Record | None:
     remove_partial_files(job.folder)
 
     device, scenario = devices.choose_device(job.device), job.scenario
-    # A resumed run keeps its number of threads, on which the last bits depend.
+    # A resumed run keeps its number of threads, since rounding depends on it.
     threads = scenario.threads or (earlier and earlier.record.threads) or job.threads
     update = {
         "device": str(device),
@@ -67,7 +68,7 @@ def claim(job: Job, experiment: Experiment) -> Record | None:
         },
     }
     record = record.model_copy(update=update)
-    if earlier and (job.folder / resume.NAME).exists():
+    if earlier and (job.folder / resume.STATE_FILE).exists():
         # The stored record still describes the steps so far, until `record_resumption` adds to it.
         update_record(job.folder, status="running", error=None)
     else:
@@ -76,7 +77,10 @@ def claim(job: Job, experiment: Experiment) -> Record | None:
 
 
 def record_resumption(folder: Path, record: Record, step: int) -> None:
-    """Write the record of a run that resumes at `step`. It keeps how earlier steps were made."""
+    """Write the record of a run that resumes at `step`.
+
+    If the behaviour, device or arithmetic has changed, the record keeps those of the earlier steps.
+    """
     stored = _stored_record(folder)
     parts = stored.earlier_parts
     unchanged = (
@@ -102,7 +106,8 @@ def _stored_record(folder: Path) -> Record:
 
 def _clear(folder: Path) -> None:
     """Delete what a run wrote, and nothing that the user put beside it."""
-    for name in "run.json", resume.NAME, MODEL:  # the record first, so half a run is never a run
+    # The record goes first, so that a half-deleted run is never taken for a whole one.
+    for name in "run.json", resume.STATE_FILE, MODEL_FILE:
         (folder / name).unlink(missing_ok=True)
     for table in SCHEMAS:
         for part in parts_of(folder / table):

@@ -1,4 +1,4 @@
-"""One run, wired together. Plain runs, `--jobs` and Slurm all come through `execute`."""
+"""This module carries out one run. Plain runs, `--jobs` and Slurm all come through `execute`."""
 
 import logging
 import signal
@@ -16,16 +16,23 @@ import torch
 
 from streamtta import devices
 from streamtta.errors import InputError
-from streamtta.evaluate import cost
+from streamtta.evaluate.cost import reset_peak_memory
 from streamtta.evaluate.experiment import Experiment, ExperimentCache
 from streamtta.evaluate.leakage import without_graded_source_images
 from streamtta.evaluate.loop import Simulation
 from streamtta.evaluate.schedule import Schedule
 from streamtta.plugins import load_plugins
 from streamtta.runs import resume
-from streamtta.runs.claim import MODEL, LockedError, claim, locked, record_resumption, update_record
+from streamtta.runs.claim import (
+    MODEL_FILE,
+    LockedError,
+    claim,
+    locked,
+    record_resumption,
+    update_record,
+)
 from streamtta.runs.job import Job
-from streamtta.runs.recorder import Recorder, Tally
+from streamtta.runs.recorder import Recorder, RunProgress
 from streamtta.shards.download import (
     DownloadCancelledError,
     allow_downloads,
@@ -39,44 +46,14 @@ from streamtta.store.tables import SCHEMAS
 
 log = logging.getLogger(__name__)
 
-
-# MERGED signals.py: Stopping between two steps instead of within one.
-
-
-# submitit warns of a time limit or a pre-emption with SIGUSR2.
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
-
-
-@contextmanager
-def deferred_stops() -> Iterator[list[int]]:
-    """Collect stop signals, and on leaving deliver the first. A second Ctrl-C does not wait."""
-    received: list[int] = []
-    if threading.current_thread() is not threading.main_thread():
-        yield received
-        return
-
-    def defer(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-        cancel_downloads()  # or a stalled one would keep the step from ending
-
-    usual = {number: signal.signal(number, defer) for number in _STOPS}
-    try:
-        yield received
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-        if received:  # The signal may end the process without running its exit handlers.
-            stop_fetching_ahead()
-        allow_downloads()
-    if received:
-        signal.raise_signal(received[0])
-        raise SystemExit(128 + received[0])  # its usual handler let it pass
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+"""submitit warns of a time limit or a pre-emption with SIGUSR2."""
 
 
 @dataclass(frozen=True)
 class Update:
+    """This tells a progress bar how many samples a run has played."""
+
     run: str
     done: int
     total: int | None
@@ -85,6 +62,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Failure:
+    """This says why a run failed, and whether the user's input was at fault."""
+
     message: str
     bad_input: bool = False
 
@@ -95,18 +74,52 @@ Listener = Callable[[Update], None]
 def execute(
     job: Job, listener: Listener | None = None, cache: ExperimentCache | None = None
 ) -> Failure | None:
-    """Do a run, or the rest of it. Without a `cache`, this is a process of its own."""
+    """Do a run or the rest of it, and return its failure, if any.
+
+    A caller without a `cache` is a new process, so the job's plugins are loaded first.
+    """
     try:
         if cache is None:
             load_plugins(job.plugins)
         with locked(job.folder):
             experiment = (cache or ExperimentCache(job.network)).open(job.scenario)
-            with deferred_stops() as stops:
+            with _deferred_stop_signals() as stops:
                 if record := claim(job, experiment):
                     _run_and_mark(job, record, experiment, listener, stops)
-    except Exception as error:  # one failed run must not stop the others
+    except Exception as error:  # One failed run must not stop the others.
         return _failure(error)
     return None
+
+
+@contextmanager
+def _deferred_stop_signals() -> Iterator[list[int]]:
+    """Collect stop signals in a list, so that a run can stop between steps and not within one.
+
+    The first signal is delivered on leaving. A second Ctrl-C interrupts at once.
+    """
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        cancel_downloads()  # A stalled download would keep the step from ending.
+
+    previous_handlers = {number: signal.signal(number, defer) for number in _STOP_SIGNALS}
+    try:
+        yield received
+    finally:
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
+        if received:  # The signal may end the process without running its exit handlers.
+            stop_fetching_ahead()
+        allow_downloads()
+    if received:
+        signal.raise_signal(received[0])
+        raise SystemExit(128 + received[0])  # The signal's own handler did not end the process.
 
 
 def _failure(error: Exception) -> Failure:
@@ -119,18 +132,19 @@ def _failure(error: Exception) -> Failure:
 def _run_and_mark(
     job: Job, record: Record, experiment: Experiment, listener: Listener | None, stops: list[int]
 ) -> None:
+    """Do the run, and write in run.json whether it finished, stopped or failed."""
     try:
         with devices.torch_threads(record.threads):
             ending = _run(job, record, experiment, listener, stops)
     except DownloadCancelledError:
         ending = {"status": "stopped"}
     except Exception as error:
-        with suppress(OSError):  # on a full disk it stays `running`, which is unfinished too
+        with suppress(OSError):  # On a full disk it stays `running`, which is unfinished too.
             update_record(job.folder, status="failed", error=_failure(error).message)
         raise
     update_record(job.folder, **ending)
     if ending["status"] == "finished":
-        (job.folder / resume.NAME).unlink(missing_ok=True)
+        (job.folder / resume.STATE_FILE).unlink(missing_ok=True)
     else:
         log.info(f"{job} is saved; the same command carries on from here")
 
@@ -142,7 +156,7 @@ def _run(
     scenario, device = job.scenario, torch.device(record.device)
     if job.learner.source_data:
         experiment = without_graded_source_images(experiment, job.seed)
-    cost.reset_peak_memory(device)
+    reset_peak_memory(device)
     workers = devices.default_workers(device) if scenario.workers is None else scenario.workers
     simulation = Simulation(
         job.recipe(experiment, device), experiment, workers, scenario.save_model
@@ -150,25 +164,25 @@ def _run(
     schedule = Schedule(
         experiment.data, job.seed, job.rules, scenario.probes, experiment.probe_data
     )
-    tally = resume.load_state(job.folder, simulation, schedule)
-    recorder = Recorder(job, tally)
-    _check_earlier_rows(Run(job.folder, record), tally)
-    if (job.folder / resume.NAME).exists():
-        record_resumption(job.folder, record, tally.rows.get("steps", 0))
+    progress = resume.load_state(job.folder, simulation, schedule)
+    recorder = Recorder(job, progress)
+    _check_earlier_rows(Run(job.folder, record), progress)
+    if (job.folder / resume.STATE_FILE).exists():
+        record_resumption(job.folder, record, progress.rows.get("steps", 0))
     total = experiment.data.size and experiment.data.size * schedule.passes
 
     def show_progress() -> None:
         if listener:
-            rate = tally.errors / tally.graded if tally.graded else None
-            listener(Update(str(job), tally.stepped, total, rate))
+            rate = progress.errors / progress.graded if progress.graded else None
+            listener(Update(str(job), progress.stepped, total, rate))
 
     def save() -> None:
         recorder.flush()
-        resume.save_state(job.folder, simulation, tally)
+        resume.save_state(job.folder, simulation, progress)
 
     show_progress()
     saved_at = time.monotonic()
-    with closing(simulation.play(islice(schedule, tally.tasks, None))) as outcomes:
+    with closing(simulation.play(islice(schedule, progress.tasks, None))) as outcomes:
         try:
             for outcome in outcomes:
                 recorder.add(outcome)
@@ -180,31 +194,32 @@ def _run(
                     saved_at = time.monotonic()
                 show_progress()
         except DownloadCancelledError:
-            if not job.rules.epochs:  # offline, it may have been within a survey
+            if not job.rules.epochs:  # Offline, a survey may have been left half done.
                 save()
             raise
         except Exception:
-            with suppress(Exception):  # keep the results so far, and the first error
+            with suppress(Exception):  # Keep the rows so far, and report the first error.
                 recorder.flush()
             raise
     recorder.flush()
     show_progress()
-    if not tally.rows.get("predictions"):
+    if not progress.rows.get("predictions"):
         raise InputError("no image of the stream is readable")
-    spent = cost.summary(simulation.meter, simulation.learner)
+    cost = simulation.meter.summary(simulation.adapter.learner)
     if scenario.save_model:
         _save_model(job, simulation)
-    return {"status": "finished", "rows": tally.rows, "cost": spent}
+    return {"status": "finished", "rows": progress.rows, "cost": cost}
 
 
-def _check_earlier_rows(run: Run, tally: Tally) -> None:
-    if missing := run.missing_rows(tally.rows):
+def _check_earlier_rows(run: Run, progress: RunProgress) -> None:
+    """Stop if the folder lacks rows that the checkpoint counts, and recount those that it has."""
+    if missing := run.missing_rows(progress.rows):
         raise InputError(f"it cannot resume, since {missing}; start it anew with --redo")
-    tally.rows = {table: count for table in SCHEMAS if (count := run.count_rows(table))}
+    progress.rows = {table: count for table in SCHEMAS if (count := run.count_rows(table))}
 
 
 def _save_model(job: Job, simulation: Simulation) -> None:
     try:
-        simulation.export(job.folder / MODEL)
-    except InputError as error:  # its predictions are a result all the same
+        simulation.adapter.export(job.folder / MODEL_FILE)
+    except InputError as error:  # The run's predictions are valid without a model.
         log.warning(f"{job}: {error}")

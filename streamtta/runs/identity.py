@@ -1,4 +1,10 @@
-"""What a run's `run.json` says of it, by which a later run is told to be the same or not."""
+"""This module makes a run's record, by which `run` tells whether a stored run is the same one.
+
+The record holds the settings, and digests of the data, the weights and the code. The digests of
+code keep an edited method from being skipped as finished. They leave libraries out, since an
+upgrade must not outdate a run. Where a digest depends on the version of Python or of a library, so
+does its name, and the digests of two versions are then not compared.
+"""
 
 import ast
 import dis
@@ -32,168 +38,16 @@ from streamtta.store.record import Hashes, Record, RunSettings, current_behaviou
 from streamtta.stream.data import StreamData
 from streamtta.stream.definition import Stream
 
-# MERGED code.py: Digests of the code behind a run, so that an edited method is not skipped as f ...
-#
-# Libraries are left out, since upgrading them must not outdate a run. Where a digest depends on the
-# version of Python or a library, so does its name, and runs of two versions are then not compared.
-
-
+_VERSIONED_PACKAGES = ("streamtta", "torch", "numpy", "pillow", "scipy")
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
-_BUILT_IN = ("streamtta.learners.", "streamtta.vision.")
+_BUILT_IN_PACKAGES = ("streamtta.learners.", "streamtta.vision.")
 _EDITION = 3
 """A release that edits the built-in learners raises this. Their code is compared only within one
 edition, so that a user's edit is noticed and an upgrade is not taken for one."""
 
 
-def plugin_file(method: type) -> str | None:
-    """Return a digest of the file that defines a plugin's learner."""
-    if not is_ours(method):
-        with suppress(OSError, TypeError):  # a class typed into a notebook has no file
-            return _digest([Path(inspect.getfile(method)).read_bytes().hex()])
-    return None
-
-
-def of_learner(method: type) -> dict[str, str]:
-    """For a plugin: each module of the user's that it imports, and its code as it is loaded."""
-    if is_ours(method):
-        return {}
-    package = method.__module__.partition(".")[0]
-
-    def is_users(name: str, path: Path) -> bool:
-        top = name.partition(".")[0]
-        return top != "streamtta" and (top == package or not is_installed(path))
-
-    modules = _imported(method.__module__, is_users)
-    modules.pop(method.__module__, None)
-    found = {f"the plugin's module {name}": digest for name, digest in modules.items()}
-    return found | {f"the learner's code ({_PYTHON})": _digest(_loaded(method, set()))}
-
-
-def of_network(network: nn.Module, versions: dict[str, str]) -> dict[str, str]:
-    """For a network that the user put together, since the same weights fit many."""
-    parts, seen = [], set[int]()
-    for name, module in network.named_modules():
-        if not is_ours(type(module)):
-            fixed = {
-                key: module._buffers[key] for key in sorted(module._non_persistent_buffers_set)
-            }
-            public = {key: value for key, value in vars(module).items() if key[0] != "_"}
-            parts += [name, type(module).__name__, *_loaded(type(module), seen)]
-            for key, value in (fixed | public | {"training": None}).items():
-                if isinstance(value, torch.Tensor) and value.numel() <= 64:
-                    value = value.flatten().tolist()
-                parts += [key, *_loaded(tuple(value) if isinstance(value, list) else value, seen)]
-    libraries = ", ".join(map(" ".join, versions.items()))
-    return {f"the model's code ({_PYTHON}, {libraries})": _digest(parts)}
-
-
-def of_built_in(method: type) -> dict[str, str]:
-    """Digest the built-in code that a learner runs, if this is a clone that a user might edit."""
-    if is_installed(Path(__file__)):
-        return {}
-    ours = next(kind for kind in method.__mro__ if is_ours(kind))
-    modules = _imported(ours.__module__, lambda name, _: name.startswith(_BUILT_IN))
-    name = f"the built-in learner's code ({_PYTHON}, edition {_EDITION})"
-    return {name: _digest(sorted(modules.values()))}
-
-
-def is_ours(thing: Any) -> bool:
-    return bool(thing.__module__.startswith("streamtta."))
-
-
-def _is_users(thing: Any) -> bool:
-    if not isinstance(thing.__module__, str) or is_ours(thing):
-        return False
-    file = getattr(sys.modules.get(thing.__module__), "__file__", None)
-    builtin = thing.__module__.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
-    return not builtin and not (file and is_installed(Path(file)))
-
-
-def _imported(start: str, wanted: Callable[[str, Path], bool]) -> dict[str, str]:
-    """The digests of a module and of the wanted ones that it imports, however indirectly."""
-    found: dict[str, str] = {}
-    seen, pending = set(), [start]
-    while pending:
-        if (name := pending.pop()) in seen:
-            continue
-        seen.add(name)
-        if (path := _file_of(name)) and (name == start or wanted(name, path)):
-            package = name if path.stem == "__init__" else name.rpartition(".")[0]
-            with suppress(OSError, SyntaxError):
-                found[name], imports = _parse(path.read_bytes(), package)
-                pending += imports
-    return found
-
-
-def _file_of(name: str) -> Path | None:
-    file = getattr(sys.modules.get(name), "__file__", None)
-    if name not in sys.modules and "." not in name:  # a function may import it later
-        spec: ModuleSpec | None = importlib.util.find_spec(name)
-        file = spec and spec.origin
-    return Path(file) if file and file.endswith(".py") else None
-
-
-@lru_cache(maxsize=256)
-def _parse(source: bytes, package: str) -> tuple[str, tuple[str, ...]]:
-    """A digest that ignores comments and layout, and the names that might be imported modules."""
-    tree, names = ast.parse(source), []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value.value = ""  # a docstring
-    return _digest([ast.unparse(tree)]), tuple(names)
-
-
-def _loaded(thing: Any, seen: set[int]) -> Iterator[str]:
-    """The bytecode and constants that a class or function reaches. A notebook's have no file."""
-    thing = getattr(thing, "fget", None) or thing if isinstance(thing, property) else thing
-    if isinstance(thing, FunctionType | staticmethod | classmethod):
-        thing = inspect.unwrap(thing)  # type: ignore[arg-type]
-    if isinstance(thing, bool | int | float | str):
-        yield repr(thing)
-    elif isinstance(thing, tuple | frozenset):
-        parts = ["".join(_loaded(part, seen)) for part in thing]
-        yield from parts if isinstance(thing, tuple) else sorted(parts)
-    elif isinstance(thing, CodeType):
-        yield from (thing.co_code.hex(), *thing.co_names)
-        yield from _loaded(thing.co_consts, seen)
-    elif isinstance(thing, type | FunctionType) and id(thing) not in seen and _is_users(thing):
-        seen.add(id(thing))
-        yield from _loaded(_members(thing), seen)
-
-
-def _members(thing: type | FunctionType) -> tuple[Any, ...]:
-    if isinstance(thing, type):
-        unused = ("__doc__", "__module__", "__qualname__", "__firstlineno__")
-        return (*thing.__bases__, *(v for k, v in vars(thing).items() if k not in unused))
-    captured = []
-    for cell in thing.__closure__ or ():
-        with suppress(ValueError):  # a variable that has no value yet
-            captured.append(cell.cell_contents)
-    names = [name for name in _global_names(thing.__code__) if not name.startswith("__")]
-    return (thing.__code__, thing.__defaults__, *captured, *map(thing.__globals__.get, names))
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    steps = dis.get_instructions(code)
-    yield from (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _global_names(inner)
-
-
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
-
-
-_VERSIONED = ("streamtta", "torch", "numpy", "pillow", "scipy")
-
-
 def record_for(job: Job, experiment: Experiment) -> Record:
+    """Return the record of a job that has not started, as it will be stored in run.json."""
     scenario, method = job.scenario, method_named(job.learner.method)
     source_data = experiment.source_data if job.learner.source_data else None
     settings = {
@@ -211,9 +65,9 @@ def record_for(job: Job, experiment: Experiment) -> Record:
     hashes = {
         "stream": experiment.data.digest,
         "weights": experiment.model.digest,
-        "probes": experiment.probe_data and _digest_of(*(d.digest for d in experiment.probe_data)),
+        "probes": experiment.probe_data and _digest(each.digest for each in experiment.probe_data),
         "source_data": source_data and source_data.digest,
-        "code": plugin_file(method),
+        "code": _plugin_file_digest(method),
     }
     defaults = {name: field.default for name, field in method.Options.model_fields.items()}
     record = Record(
@@ -223,9 +77,9 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         sweep=job.swept,
         settings=RunSettings.model_validate(settings),
         hashes=Hashes.model_validate({key: digest for key, digest in hashes.items() if digest}),
-        fingerprint=_digest_of(experiment.data.digest, str(job.seed)),
+        fingerprint=_digest([experiment.data.digest, str(job.seed)]),
         class_names=experiment.class_names,
-        versions={"python": platform.python_version(), **_versions(_VERSIONED)},
+        versions={"python": platform.python_version(), **_versions(_VERSIONED_PACKAGES)},
         defaults=to_jsonable_python(defaults, fallback=str),
         evidence=_evidence(method, experiment, source_data),
         behaviour=current_behaviour(*_versioned_parts(method, source_data is not None)),
@@ -238,7 +92,8 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         published=scenario.model_dump(mode="json")["published"],
         data=_without_secrets(experiment.data.stream),
     )
-    return Record.model_validate_json(record.model_dump_json())  # as it will be read back
+    # Going through JSON makes the record comparable with one that was read from a file.
+    return Record.model_validate_json(record.model_dump_json())
 
 
 def _versioned_parts(method: type, uses_source_data: bool) -> list[str]:
@@ -246,7 +101,7 @@ def _versioned_parts(method: type, uses_source_data: bool) -> list[str]:
 
     A plugin's results also depend on the built-in method that it most directly extends.
     """
-    built_in = {kind: name for name, kind in methods().items() if is_ours(kind)}
+    built_in = {kind: name for name, kind in methods().items() if _is_built_in(kind)}
     nearest = [built_in[kind] for kind in method.__mro__ if kind in built_in][:1]
     return [*nearest, SOURCE_DATA] if uses_source_data else nearest
 
@@ -254,35 +109,187 @@ def _versioned_parts(method: type, uses_source_data: bool) -> list[str]:
 def _evidence(
     method: type, experiment: Experiment, source_data: StreamData | None
 ) -> dict[str, str]:
-    read = [("stream's", experiment.data), *(("probes'", data) for data in experiment.probe_data)]
-    read += [("source's", source_data)] if source_data else []
+    """Return further digests, each under the name by which a message reports its change."""
+    used = [("stream's", experiment.data), *(("probes'", data) for data in experiment.probe_data)]
+    if source_data:
+        used.append(("source's", source_data))
     remote = {
         f"the {whose} remote data ({what})": mark
-        for whose, data in read
+        for whose, data in used
         for what, mark in data.content_marks.items()
     }
-    model, evidence = experiment.model, remote | of_learner(method) | of_built_in(method)
+    model, evidence = experiment.model, remote | _plugin_digests(method) | _built_in_digests(method)
     evidence["the mapping of classes"] = experiment.class_map.digest
     if model.arch is None or is_registered(model.arch):
         libraries = _versions(("torch", "torchvision", "timm", "transformers"))
-        evidence |= of_network(model.network, libraries)
+        evidence |= _network_digests(model.network, libraries)
     return evidence
 
 
 def _without_secrets(stream: Stream) -> dict[str, Any]:
-    """Run folders get shared, and a URL may hold a password or a signature."""
+    """Return the stream without its URLs' passwords or signatures, since run folders get shared."""
     definition = stream.model_dump(mode="json", exclude_unset=True, context=WITHOUT_SECRETS)
     return definition | {"root": str(stream.root)}
-
-
-def _digest_of(*parts: str) -> str:
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
 @cache
 def _versions(packages: tuple[str, ...]) -> dict[str, str]:
     found = {}
     for name in packages:
-        with suppress(PackageNotFoundError):  # a clone runs without being installed
+        with suppress(PackageNotFoundError):  # A clone runs without being installed.
             found[name] = version(name)
     return found
+
+
+def _plugin_file_digest(method: type) -> str | None:
+    """Return a digest of the file that defines a plugin's learner."""
+    if not _is_built_in(method):
+        with suppress(OSError, TypeError):  # A class typed into a notebook has no file.
+            return _digest([Path(inspect.getfile(method)).read_bytes().hex()])
+    return None
+
+
+def _plugin_digests(method: type) -> dict[str, str]:
+    """Digest a plugin's loaded code, and each module of the user's that it imports."""
+    if _is_built_in(method):
+        return {}
+    package = method.__module__.partition(".")[0]
+
+    def is_users(name: str, path: Path) -> bool:
+        top = name.partition(".")[0]
+        return top != "streamtta" and (top == package or not is_installed(path))
+
+    modules = _module_digests(method.__module__, is_users)
+    modules.pop(method.__module__, None)
+    found = {f"the plugin's module {name}": digest for name, digest in modules.items()}
+    return found | {f"the learner's code ({_PYTHON})": _digest(_code_parts(method, set()))}
+
+
+def _network_digests(network: nn.Module, versions: dict[str, str]) -> dict[str, str]:
+    """Digest the layers of a network that the user built, since the same weights fit many."""
+    parts, seen = [], set[int]()
+    for name, module in network.named_modules():
+        if not _is_built_in(type(module)):
+            unsaved_buffers = {
+                key: module._buffers[key] for key in sorted(module._non_persistent_buffers_set)
+            }
+            public = {key: value for key, value in vars(module).items() if key[0] != "_"}
+            parts += [name, type(module).__name__, *_code_parts(type(module), seen)]
+            for key, value in (unsaved_buffers | public | {"training": None}).items():
+                if isinstance(value, torch.Tensor) and value.numel() <= 64:
+                    value = value.flatten().tolist()
+                parts += [
+                    key,
+                    *_code_parts(tuple(value) if isinstance(value, list) else value, seen),
+                ]
+    libraries = ", ".join(map(" ".join, versions.items()))
+    return {f"the model's code ({_PYTHON}, {libraries})": _digest(parts)}
+
+
+def _built_in_digests(method: type) -> dict[str, str]:
+    """Digest the built-in code that a learner runs, if this is a clone that a user might edit."""
+    if is_installed(Path(__file__)):
+        return {}
+    ours = next(kind for kind in method.__mro__ if _is_built_in(kind))
+    modules = _module_digests(ours.__module__, lambda name, _: name.startswith(_BUILT_IN_PACKAGES))
+    name = f"the built-in learner's code ({_PYTHON}, edition {_EDITION})"
+    return {name: _digest(sorted(modules.values()))}
+
+
+def _is_built_in(thing: Any) -> bool:
+    return bool(thing.__module__.startswith("streamtta."))
+
+
+def _is_users(thing: Any) -> bool:
+    """Tell whether a class or function comes from the user's own code, and not from a library."""
+    if not isinstance(thing.__module__, str) or _is_built_in(thing):
+        return False
+    file = getattr(sys.modules.get(thing.__module__), "__file__", None)
+    builtin = thing.__module__.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
+    return not builtin and not (file and is_installed(Path(file)))
+
+
+def _module_digests(start: str, wanted: Callable[[str, Path], bool]) -> dict[str, str]:
+    """Return the digests of a module and of the wanted ones that it imports, even indirectly."""
+    found: dict[str, str] = {}
+    seen, pending = set(), [start]
+    while pending:
+        if (name := pending.pop()) in seen:
+            continue
+        seen.add(name)
+        if (path := _file_of(name)) and (name == start or wanted(name, path)):
+            package = name if path.stem == "__init__" else name.rpartition(".")[0]
+            with suppress(OSError, SyntaxError):
+                found[name], imports = _parse(path.read_bytes(), package)
+                pending += imports
+    return found
+
+
+def _file_of(name: str) -> Path | None:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if name not in sys.modules and "." not in name:  # A function may import it later.
+        spec: ModuleSpec | None = importlib.util.find_spec(name)
+        file = spec and spec.origin
+    return Path(file) if file and file.endswith(".py") else None
+
+
+@lru_cache(maxsize=256)
+def _parse(source: bytes, package: str) -> tuple[str, tuple[str, ...]]:
+    """Return a digest that ignores comments and layout, and the names of possible imports."""
+    tree, names = ast.parse(source), []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""  # This is a docstring.
+    return _digest([ast.unparse(tree)]), tuple(names)
+
+
+def _code_parts(thing: Any, seen: set[int]) -> Iterator[str]:
+    """Yield the bytecode and constants that a class or function reaches.
+
+    This works on loaded code, since code that was typed into a notebook has no file.
+    """
+    if isinstance(thing, property) and thing.fget:
+        thing = thing.fget
+    if isinstance(thing, FunctionType | staticmethod | classmethod):
+        thing = inspect.unwrap(thing)  # type: ignore[arg-type]
+    if isinstance(thing, bool | int | float | str):
+        yield repr(thing)
+    elif isinstance(thing, tuple | frozenset):
+        parts = ["".join(_code_parts(part, seen)) for part in thing]
+        yield from parts if isinstance(thing, tuple) else sorted(parts)
+    elif isinstance(thing, CodeType):
+        yield from (thing.co_code.hex(), *thing.co_names)
+        yield from _code_parts(thing.co_consts, seen)
+    elif isinstance(thing, type | FunctionType) and id(thing) not in seen and _is_users(thing):
+        seen.add(id(thing))
+        yield from _code_parts(_members(thing), seen)
+
+
+def _members(thing: type | FunctionType) -> tuple[Any, ...]:
+    """Return a class's bases and attributes, or a function's code and the values that it uses."""
+    if isinstance(thing, type):
+        unused = ("__doc__", "__module__", "__qualname__", "__firstlineno__")
+        return (*thing.__bases__, *(v for k, v in vars(thing).items() if k not in unused))
+    captured = []
+    for cell in thing.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            captured.append(cell.cell_contents)
+    names = [name for name in _global_names(thing.__code__) if not name.startswith("__")]
+    return (thing.__code__, thing.__defaults__, *captured, *map(thing.__globals__.get, names))
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    steps = dis.get_instructions(code)
+    yield from (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _global_names(inner)
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""One run to be done: a learner and a seed at one point of a scenario."""
+"""This module defines a job, which describes one run that is to be done."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from streamtta.learners.registry import method_named
 from streamtta.scenario.schema import LearnerEntry, Rules, Scenario
 
 MODEL_OUTPUTS = ("logits", "features")
+"""A scenario can `record` these outputs for any learner."""
 
 
 def run_folder(out: Path, label: str, seed: int) -> Path:
@@ -21,21 +22,26 @@ def run_folder(out: Path, label: str, seed: int) -> Path:
 
 @dataclass(frozen=True)
 class Job:
-    """It is pickled to other processes and nodes, so its paths are absolute."""
+    """A job is one learner with one seed, at one point of a scenario's sweep.
+
+    It is pickled to other processes and nodes, so its paths are absolute.
+    """
 
     scenario: Scenario
     learner: LearnerEntry
     seed: int
     label: str
     place: int
+    """This is the learner's position in tables and plots."""
     swept: dict[str, str]
+    """These are the swept keys, with their values at this point."""
     out: Path
     device: str | None = None
     threads: int | None = None
     plugins: tuple[Path, ...] = ()
     network: nn.Module | None = None
     heading: str = ""
-    """Tells it from the same learner's runs in other folders, in progress and errors."""
+    """In messages, this prefix distinguishes the job from the learner's jobs in other folders."""
 
     def __str__(self) -> str:
         return f"{self.heading}{self.label}, seed {self.seed}"
@@ -54,10 +60,10 @@ class Job:
 
     @property
     def recorded(self) -> list[str]:
-        """What this learner has of the scenario's `record`."""
+        """Return the outputs in the scenario's `record` that this learner has."""
         # Under `gather`, a learner's outputs belong to samples that were answered earlier.
-        has = MODEL_OUTPUTS + (() if self.rules.gather else self.sample_outputs)
-        return [name for name in dict.fromkeys(self.scenario.record) if name in has]
+        available = MODEL_OUTPUTS + (() if self.rules.gather else self.sample_outputs)
+        return [name for name in dict.fromkeys(self.scenario.record) if name in available]
 
     def recipe(self, experiment: Experiment, device: torch.device) -> Recipe:
         arithmetic = self.scenario.arithmetic

@@ -1,45 +1,46 @@
-"""A run's checkpoint holds its state, and how far it has come."""
+"""This module saves and loads a run's checkpoint, which holds its state and its progress."""
 
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 
-from streamtta.adapt.saving import StateFile, naming_lack_of_memory, write_tensors
+from streamtta.adapt.saving import StateFile, explain_out_of_memory, write_tensors
 from streamtta.evaluate.loop import Simulation
 from streamtta.evaluate.schedule import Schedule
 from streamtta.files import check_format
 from streamtta.migrate.states import upgrade_run_state
-from streamtta.runs.recorder import Tally
+from streamtta.runs.recorder import RunProgress
 
-FORMAT = 3
-NAME = "state.pt"
+_FORMAT = 3
+STATE_FILE = "state.pt"
 
 
-def save_state(folder: Path, simulation: Simulation, tally: Tally) -> None:
-    """Call this once the rows up to here are written. On resuming, later rows are dropped."""
+def save_state(folder: Path, simulation: Simulation, progress: RunProgress) -> None:
+    """Write the checkpoint. Flush the rows first, since a resumed run will not make them again."""
     content = {
-        "format": FORMAT,
-        "tally": asdict(tally),
+        "format": _FORMAT,
+        "tally": asdict(progress),
         "passes": simulation.meter.counts,
-        "state": simulation.state_dict(),
+        "state": simulation.adapter.state_dict(),
     }
-    write_tensors(folder / NAME, content)
+    write_tensors(folder / STATE_FILE, content)
 
 
-def load_state(folder: Path, simulation: Simulation, schedule: Schedule) -> Tally:
-    """Put `simulation` into the saved state, if there is one, and return how far it has come."""
-    path = folder / NAME
+def load_state(folder: Path, simulation: Simulation, schedule: Schedule) -> RunProgress:
+    """Put `simulation` into the saved state, if there is one, and return the run's progress."""
+    path = folder / STATE_FILE
     if not path.exists():
-        return Tally()
+        return RunProgress()
 
     def count_updates(tasks: int) -> int:
         return sum(task.learns for task in islice(schedule, tasks))
 
-    file, fresh = StateFile(path, "start anew with --redo"), simulation.state_dict()
-    content = upgrade_run_state(file.content, fresh, simulation.learner, count_updates)
-    check_format(path, content["format"], FORMAT)
-    with naming_lack_of_memory(path):
-        state = file.placed(content["state"], fresh, simulation.learner.model.device)
-        simulation.load_state_dict(state)
+    adapter = simulation.adapter
+    file, fresh = StateFile(path, "start anew with --redo"), adapter.state_dict()
+    content = upgrade_run_state(file.content, fresh, adapter.learner, count_updates)
+    check_format(path, content["format"], _FORMAT)
+    with explain_out_of_memory(path):
+        state = file.to_device(content["state"], fresh, adapter.learner.model.device)
+        adapter.load_state_dict(state)
     simulation.meter.counts |= content["passes"]
-    return Tally(**content["tally"])
+    return RunProgress(**content["tally"])

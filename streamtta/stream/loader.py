@@ -2,11 +2,10 @@
 
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, starmap
 
 import numpy as np
 import pyarrow as pa
@@ -19,76 +18,62 @@ from streamtta.shards.index import Row
 from streamtta.shards.shard import Shard
 from streamtta.stream.data import StreamData
 from streamtta.stream.labels import ClassMap
-from streamtta.stream.pixel_cache import PixelCache, Slot
+from streamtta.stream.pixel_cache import PixelCache
 from streamtta.stream.plan import Pick, Segment
 from streamtta.vision.corruptions import Corruption
 from streamtta.vision.decode import PixelRange, UnreadableImageError, size_of
 from streamtta.vision.preprocessing import Preprocessing
-from streamtta.vision.render import Original, Rendered, render, renderer_version
-
-Renderer = Callable[[Iterable[Original], Preprocessing, tuple[int, int]], Iterator[Rendered]]
+from streamtta.vision.render import render, renderer_version
+from streamtta.vision.workers import RenderArguments, render_in_process
 
 
 @dataclass
-class Effort:
-    """What it took to load some samples."""
+class LoadStats:
+    """These say where the time went while some samples were loaded."""
 
     seconds: float = 0
-    files: float = 0
-    """The seconds spent on shards and the cache, and not on decoding or corrupting."""
+    file_seconds: float = 0
+    """This part of `seconds` went to shards and the cache, and not to decoding or corrupting."""
     cache_is_full: bool = False
 
-    def __add__(self, later: "Effort") -> "Effort":
-        return Effort(self.seconds + later.seconds, self.files + later.files, later.cache_is_full)
+    def __add__(self, later: "LoadStats") -> "LoadStats":
+        file_seconds = self.file_seconds + later.file_seconds
+        return LoadStats(self.seconds + later.seconds, file_seconds, later.cache_is_full)
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """The readable samples among some picks."""
+class LoadedSamples:
+    """These are the readable samples among some picks. Each list has one item for each."""
 
     images: NDArray[np.uint8]
-    """The pixels, of shape (samples, height, width, 3)."""
+    """The pixels have the shape (samples, height, width, 3)."""
     labels: list[int]
-    """The labels as the model numbers them, or `NO_LABEL`, or `UNKNOWN`."""
+    """A label is the number of a model's output, or `NO_LABEL`, or `UNKNOWN`."""
     keys: list[str]
     picks: list[Pick]
     kept: list[int]
-    """Their places among the picks that were asked for."""
-    shards: list[str] = field(default_factory=list)
-    """The file name of each one's shard. With its key, that traces it where keys repeat."""
-    domains: list[str] = field(default_factory=list)
-    """Each sample's domain as the results name it, which may come from a log's column."""
-    log: pa.Table | None = None
-    """Their rows, if the stream plays a log."""
-    effort: Effort = field(default_factory=Effort)
-
-
-class _Sample(NamedTuple):
-    pick: Pick
-    shard: Shard
-    row: Row
-    pixel_range: PixelRange | None
-
-    @property
-    def slot(self) -> Slot:
-        pick, _, row, pixel_range = self
-        return pick.position, zlib.crc32(_treatment(pixel_range, *pick.corruptions), row.sum)
-
-    def error(self, problem: str) -> InputError:
-        return InputError(f"sample {self.row.key.decode()!r} of {self.shard} {problem}")
+    """These are the samples' indices among the picks that were asked for."""
+    shards: list[str]
+    """A shard's file name identifies a sample where keys repeat."""
+    domains: list[str]
+    """A domain is named as in the results, so the name may come from a log's column."""
+    log: pa.Table | None
+    """If the stream plays a log, these are the samples' rows of it."""
+    stats: LoadStats
 
 
 @dataclass(frozen=True)
 class Loader:
+    """A loader turns picks into pixels of `size`, and into labels as the model numbers them."""
+
     preprocessing: Preprocessing
     size: tuple[int, int]
     classes: int | None = None
     skip_unreadable: bool = False
     class_map: ClassMap = field(default_factory=ClassMap)
-    """It turns the shards' labels into the model's outputs."""
 
     def cache_for(self, data: StreamData, seed: int) -> PixelCache:
-        """Return the pixel cache for picks that stand where this stream's plan puts them."""
+        """Return the pixel cache for the picks of this stream's plan with this seed."""
         code = renderer_version(), ImageFile.LOAD_TRUNCATED_IMAGES
         return PixelCache((code, data.digest, seed, self.preprocessing), self.size)
 
@@ -97,112 +82,129 @@ class Loader:
         segment: Segment,
         picks: list[Pick],
         cache: PixelCache | None = None,
-        renderer: Renderer = render,
-    ) -> Loaded:
-        data, began = segment.data, time.perf_counter()
-        samples = _find(data, picks)
-        images = np.empty((len(picks), *self.size, 3), np.uint8)
-        slots = [sample.slot for sample in samples] if cache else []
-        absent = cache.read(slots, images) if cache else list(range(len(picks)))
+        use_process: bool = False,
+    ) -> LoadedSamples:
+        """Take the picks' pixels from the cache, and render those that it lacks.
 
-        effort, unreadable = Effort(files=time.perf_counter() - began), set[int]()
-        groups = _by_shard(samples, absent)
-        originals = _read(segment, ([samples[place] for place in own] for own in groups), effort)
-        rendered = renderer(originals, self.preprocessing, self.size)
-        for place, pixels in zip(chain(*groups), rendered, strict=True):
+        With `use_process`, a worker process does the rendering.
+        """
+        data, began = segment.data, time.perf_counter()
+        found = [data.samples[pick.domain].find(pick.number) for pick in picks]
+        images = np.empty((len(picks), *self.size, 3), np.uint8)
+        slots, missing = [], list(range(len(picks)))
+        if cache:
+            slots = [
+                (pick.position, _input_checksum(data, pick, shard, row))
+                for pick, (shard, row) in zip(picks, found, strict=True)
+            ]
+            missing = cache.read(slots, images)
+        stats = LoadStats(file_seconds=time.perf_counter() - began)
+
+        by_shard: dict[Shard, list[int]] = {}  # A batch opens each shard only once.
+        for index in missing:
+            by_shard.setdefault(found[index][0], []).append(index)
+        calls = chain.from_iterable(
+            self._read(segment, shard, [(picks[i], found[i][1]) for i in indices], stats)
+            for shard, indices in by_shard.items()
+        )
+        rendered = render_in_process(calls) if use_process else starmap(render, calls)
+        unreadable = set()
+        for index, pixels in zip(chain(*by_shard.values()), rendered, strict=True):
             if isinstance(pixels, UnreadableImageError):
                 if not self.skip_unreadable:
-                    raise samples[place].error(
-                        f"is unreadable ({pixels}); pack it again, or set `skip_unreadable: true`"
-                    )
-                unreadable.add(place)
+                    advice = "pack it again, or set `skip_unreadable: true`"
+                    raise _sample_error(*found[index], f"is unreadable ({pixels}); {advice}")
+                unreadable.add(index)
             elif pixels.shape[:2] != self.size:
-                raise samples[place].error(_sizes_differ(pixels.shape, self.size))
+                raise _sample_error(*found[index], _sizes_differ(pixels.shape, self.size))
             else:
-                images[place] = pixels
+                images[index] = pixels
+
         rendered_at = time.perf_counter()
         if cache:
-            cache.write(slots, images, (place for place in absent if place not in unreadable))
-            effort.cache_is_full = cache.is_full
-        effort.files += time.perf_counter() - rendered_at
-        effort.seconds = time.perf_counter() - began
+            cache.write(slots, images, (index for index in missing if index not in unreadable))
+            stats.cache_is_full = cache.is_full
+        stats.file_seconds += time.perf_counter() - rendered_at
+        stats.seconds = time.perf_counter() - began
 
-        kept = [place for place in range(len(picks)) if place not in unreadable]
-        samples, picks = [samples[place] for place in kept], [picks[place] for place in kept]
-        return Loaded(
-            images[kept] if unreadable else images,
-            self._labels(data, samples),
-            [sample.row.key.decode() for sample in samples],
-            picks,
-            kept,
-            [sample.shard.name for sample in samples],
-            [data.domain_of(pick.domain, pick.number, pick.nearest) for pick in picks],
-            data.log_rows([pick.domain for pick in picks], [pick.number for pick in picks]),
-            effort,
+        kept = [index for index in range(len(picks)) if index not in unreadable]
+        picks, found = [picks[index] for index in kept], [found[index] for index in kept]
+        return LoadedSamples(
+            images=images[kept] if unreadable else images,
+            labels=self._labels(data, picks, found),
+            keys=[row.key.decode() for _, row in found],
+            picks=picks,
+            kept=kept,
+            shards=[shard.name for shard, _ in found],
+            domains=[data.domain_of(pick.domain, pick.number, pick.nearest) for pick in picks],
+            log=data.log_rows([pick.domain for pick in picks], [pick.number for pick in picks]),
+            stats=stats,
         )
 
-    def _labels(self, data: StreamData, samples: list[_Sample]) -> list[int]:
-        names = {sample.pick.domain for sample in samples}
-        relabellings = {name: self.class_map.outputs_for(data.samples[name]) for name in names}
-        labels = [
-            relabellings[pick.domain].get(row.label, row.label) for pick, _, row, _ in samples
-        ]
-        for sample, label in zip(samples, labels, strict=True):
+    def _read(
+        self, segment: Segment, shard: Shard, wanted: list[tuple[Pick, Row]], stats: LoadStats
+    ) -> Iterator[RenderArguments]:
+        """Read some files of one shard, and yield the arguments of `render` for each."""
+        data, began = segment.data, time.perf_counter()
+        picks, rows = zip(*wanted, strict=True)
+        files = data.samples[picks[0].domain].images(shard, list(rows))
+        for file, pick in zip(files, picks, strict=True):
+            stats.file_seconds += time.perf_counter() - began
+            seed = derive_seed(segment.seed, "corruption", pick.position) if pick.corruptions else 0
+            pixel_range = _pixel_range(data, pick, shard)
+            yield file, pixel_range, pick.corruptions, seed, self.preprocessing, self.size
+            began = time.perf_counter()
+
+    def _labels(
+        self, data: StreamData, picks: list[Pick], found: list[tuple[Shard, Row]]
+    ) -> list[int]:
+        domains = {pick.domain for pick in picks}
+        outputs = {name: self.class_map.outputs_for(data.samples[name]) for name in domains}
+        labels = []
+        for pick, (shard, row) in zip(picks, found, strict=True):
+            label = outputs[pick.domain].get(row.label, row.label)
             if self.classes is not None and label >= self.classes:
-                raise sample.error(f"has label {label}, but the model has {self.classes} classes")
+                problem = f"has label {label}, but the model has {self.classes} classes"
+                raise _sample_error(shard, row, problem)
+            labels.append(label)
         return labels
 
 
-def _find(data: StreamData, picks: list[Pick]) -> list[_Sample]:
-    samples = []
-    for pick in picks:
-        shard, row = data.samples[pick.domain].find(pick.number)
-        samples.append(
-            _Sample(pick, shard, row, data.pixel_ranges[pick.domain] or shard.pixel_range)
-        )
-    return samples
-
-
-@lru_cache(maxsize=256)
-def _treatment(pixel_range: PixelRange | None, *corruptions: Corruption) -> bytes:
-    return repr((pixel_range, corruptions)).encode()
-
-
-def _by_shard(samples: list[_Sample], places: list[int]) -> list[list[int]]:
-    """Group the places by shard, so that a batch opens each shard once."""
-    groups: dict[Shard, list[int]] = {}
-    for place in places:
-        groups.setdefault(samples[place].shard, []).append(place)
-    return list(groups.values())
-
-
-def _read(segment: Segment, groups: Iterable[list[_Sample]], effort: Effort) -> Iterator[Original]:
-    began = time.perf_counter()
-    for group in groups:
-        domain, shard = segment.data.samples[group[0].pick.domain], group[0].shard
-        images = domain.images(shard, [sample.row for sample in group])
-        for image, (pick, _, _, pixel_range) in zip(images, group, strict=True):
-            effort.files += time.perf_counter() - began
-            seed = derive_seed(segment.seed, "corruption", pick.position) if pick.corruptions else 0
-            yield Original(image, pixel_range, pick.corruptions, seed)
-            began = time.perf_counter()
-
-
 def image_size(data: StreamData, preprocessing: Preprocessing) -> tuple[int, int]:
-    """(height, width) after resizing; without that, the one of each domain's first image."""
+    """Return the height and width after resizing, or else those that the first images share."""
     if preprocessing.size:
         return preprocessing.size
     size = None
     for name, samples in data.packed.items():
         with under("domains", name):
             for number in range(samples.reach(16)):
-                if (found := size_of(samples.read(number).image)) is None:
-                    continue  # the run reports or skips it
-                if found != (size := size or found):
+                found = size_of(samples.read(number).image)
+                if found is None:
+                    continue  # The run reports or skips an unreadable image.
+                size = size or found
+                if found != size:
                     raise InputError(f"domain {name!r} {_sizes_differ(found, size)}")
     if size is None:
         raise InputError("none of the first images is readable", at=("domains",))
     return size
+
+
+def _pixel_range(data: StreamData, pick: Pick, shard: Shard) -> PixelRange | None:
+    return data.pixel_ranges[pick.domain] or shard.pixel_range
+
+
+def _input_checksum(data: StreamData, pick: Pick, shard: Shard, row: Row) -> int:
+    """Return a checksum of what a pick's pixels are made from: file, range and corruptions."""
+    return zlib.crc32(_repr_bytes(_pixel_range(data, pick, shard), *pick.corruptions), row.sum)
+
+
+@lru_cache(maxsize=256)
+def _repr_bytes(pixel_range: PixelRange | None, *corruptions: Corruption) -> bytes:
+    return repr((pixel_range, corruptions)).encode()
+
+
+def _sample_error(shard: Shard, row: Row, problem: str) -> InputError:
+    return InputError(f"sample {row.key.decode()!r} of {shard} {problem}")
 
 
 def _sizes_differ(found: tuple[int, ...], usual: tuple[int, ...]) -> str:

@@ -1,8 +1,8 @@
-"""A stream's finished pixels on disk, so that only its first learner decodes and corrupts them.
+"""This module caches a stream's pixels on disk, so that only its first learner renders them.
 
-A file holds a stretch of the stream: a checksum for each position, and then each one's pixels.
-The checksum covers the pixels and what they were made from. What a kill, a full disk or two
-writers leave half done therefore counts as absent, and nothing needs a lock.
+A file holds consecutive positions of the stream: first a checksum for each, and then their pixels.
+The checksum covers the pixels and what they were made from. If a kill, a full disk or two writers
+leave an entry half written, it therefore counts as missing, and nothing needs a lock.
 """
 
 import errno
@@ -19,77 +19,81 @@ from numpy.typing import NDArray
 
 from streamtta.cache import PIXELS, cache_file, make_room
 
-VERSION = 2
+_VERSION = 2
 _FILE_BYTES = 64 << 20
 _FILE_SAMPLES = 4096
 _SPARE_BYTES = 2e9
-"""The disk space that is left free, because the runs' results may need it."""
+"""This much disk space is left free, because the runs' results may need it."""
 _SUM = np.dtype("<u8")
 
 Images = NDArray[np.uint8]
 Slot = tuple[int, int]
-"""A position in the stream, and a 32-bit checksum of what the pixels there are made from."""
+"""A slot is a position in the stream, and a 32-bit checksum of what its pixels are made from."""
 
 
 class PixelCache:
-    """The pixels of the stream, seed and preprocessing in `identity`. Threads may share it."""
+    """This caches the pixels of one stream, seed and preprocessing. Threads may share it."""
 
     def __init__(self, identity: object, size: tuple[int, int]) -> None:
         self._image_bytes = math.prod(size) * 3
         self._per_file = min(max(_FILE_BYTES // self._image_bytes, 1), _FILE_SAMPLES)
-        self._stem = cache_file(PIXELS, (VERSION, identity, size, self._per_file), "")
+        self._stem = cache_file(PIXELS, (_VERSION, identity, size, self._per_file), "")
         self._used: set[int] = set()
         self._reserved: set[int] = set()
         self.is_full = False
-        """Whether it has stopped taking more."""
+        """This is true once the cache has stopped making new files."""
 
     def read(self, slots: Sequence[Slot], images: Images) -> list[int]:
-        """Fill `images` with what is there, and return the places of the others."""
+        """Fill `images` with the cached pixels, and return the indices of the missing ones."""
         found = set[int]()
-        for number, first, places in self._stretches(slots, range(len(slots))):
+        for number, first, indices in self._adjacent_runs(slots, range(len(slots))):
             with suppress(OSError, ValueError), open(self._path(number), "rb") as file:
                 file.seek(first * _SUM.itemsize)
-                sums = np.frombuffer(file.read(len(places) * _SUM.itemsize), _SUM).tolist()
+                sums = np.frombuffer(file.read(len(indices) * _SUM.itemsize), _SUM).tolist()
                 if not any(sums):
                     continue
                 file.seek(self._offset(first))
-                length = file.readinto(images[places.start : places.stop].data)
-                whole = places[: length // self._image_bytes]  # fewer, in a file that was cut
+                length = file.readinto(images[indices.start : indices.stop].data)
+                whole = indices[: length // self._image_bytes]  # The file may have been cut.
                 pairs = zip(whole, sums, self._checksums(slots, images, whole), strict=False)
-                found.update(place for place, stored, due in pairs if stored == due)
+                found.update(index for index, stored, actual in pairs if stored == actual)
                 if number not in self._used:
                     self._used.add(number)
-                    os.utime(file.fileno())
-        return [place for place in range(len(slots)) if place not in found]
+                    os.utime(file.fileno())  # The least recently used files are deleted first.
+        return [index for index in range(len(slots)) if index not in found]
 
-    def write(self, slots: Sequence[Slot], images: Images, places: Iterable[int]) -> None:
-        """Keep the images at these places, if there is room."""
-        for number, first, some in self._stretches(slots, places):
+    def write(self, slots: Sequence[Slot], images: Images, indices: Iterable[int]) -> None:
+        """Store the images at these indices, if there is room."""
+        for number, first, run in self._adjacent_runs(slots, indices):
             try:
                 if not self._has_room(number):
                     continue
-                sums = np.array(self._checksums(slots, images, some), _SUM)
+                sums = np.array(self._checksums(slots, images, run), _SUM)
                 with open(self._path(number), "r+b") as file:
                     file.seek(self._offset(first))
-                    file.write(images[some.start : some.stop].data)
+                    file.write(images[run.start : run.stop].data)
                     file.seek(first * _SUM.itemsize)
                     file.write(sums.data)
-            except FileNotFoundError:  # another process needed the room
+            except FileNotFoundError:  # Another process deleted the file to make room.
                 self._reserved.discard(number)
             except OSError as error:
-                self._stop(give_back=error.errno in (errno.ENOSPC, errno.EDQUOT))
+                self._stop(delete_files=error.errno in (errno.ENOSPC, errno.EDQUOT))
 
     def _has_room(self, number: int) -> bool:
-        """A file counts at its full size from the start, so that writers need not agree."""
+        """Reserve this file if that is still to be done, and tell whether it may be written.
+
+        A file has its full size from the start, so that several writers need not coordinate.
+        """
         if number not in self._reserved and not self.is_full:
             path = self._path(number)
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)  # the user may have cleared it
-            path.touch(0o600)  # the images may be private
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)  # The user may have cleared it.
+            path.touch(0o600)  # The images may be private.
             size = self._offset(self._per_file)
             with path.open("ab") as file:
                 if file.tell() < size:
                     file.truncate(size)
-            # A stream that is too long keeps its start. Dropping that would leave no hit at all.
+            # A stream that is too long keeps its start. If its later files replaced the earlier
+            # ones, the next learner would find nothing.
             if make_room([PIXELS], spared=self._stem.name, at_least=size - self._disk_room()):
                 self._reserved.add(number)
             else:
@@ -101,34 +105,36 @@ class PixelCache:
         disk = shutil.disk_usage(self._stem.parent)
         return disk.free - min(_SPARE_BYTES, disk.total / 10)
 
-    def _stop(self, give_back: bool) -> None:
-        self.is_full, reserved, self._reserved = True, self._reserved, set()
-        for number in list(reserved) if give_back else ():  # a quota gives no warning
+    def _stop(self, delete_files: bool) -> None:
+        """Stop writing. A quota is reached without warning, so the results may need the space."""
+        reserved, self._reserved = self._reserved, set()
+        self.is_full = True
+        for number in list(reserved) if delete_files else ():
             with suppress(OSError):
                 self._path(number).unlink()
 
-    def _stretches(
-        self, slots: Sequence[Slot], places: Iterable[int]
+    def _adjacent_runs(
+        self, slots: Sequence[Slot], indices: Iterable[int]
     ) -> Iterator[tuple[int, int, range]]:
-        """Yield each run of adjacent slots: its file, its first row there, and its places."""
+        """Yield the file number, first row and indices of each run of adjacent slots in one file."""
         spans: list[list[int]] = []
         following = None
-        for place in places:
-            position = slots[place][0]
-            if (place, position) == following and position % self._per_file:
+        for index in indices:
+            position = slots[index][0]
+            if (index, position) == following and position % self._per_file:
                 spans[-1][1] += 1
             else:
-                spans.append([place, place + 1])
-            following = place + 1, position + 1
+                spans.append([index, index + 1])
+            following = index + 1, position + 1
         for start, stop in spans:
             yield *divmod(slots[start][0], self._per_file), range(start, stop)
 
-    def _checksums(self, slots: Sequence[Slot], images: Images, places: range) -> list[int]:
-        """Return a checksum for each place. None is 0, which an unwritten part reads as."""
+    def _checksums(self, slots: Sequence[Slot], images: Images, indices: range) -> list[int]:
+        """Return a checksum for each index. It is never 0, as an unwritten one is."""
         flat, size = images.data.cast("B"), self._image_bytes
         return [
-            (slots[place][1] << 32 | zlib.crc32(flat[place * size : (place + 1) * size])) or 1
-            for place in places
+            (slots[index][1] << 32 | zlib.crc32(flat[index * size : (index + 1) * size])) or 1
+            for index in indices
         ]
 
     def _path(self, number: int) -> Path:

@@ -1,11 +1,9 @@
-"""From an image's file to the pixels that a learner gets: decoded, resized and corrupted."""
+"""This module decodes, resizes and corrupts an image's file into the pixels that a learner gets."""
 
 import hashlib
 import platform
-from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import PIL
@@ -18,49 +16,44 @@ from streamtta.vision.preprocessing import Preprocessing
 
 Rendered = NDArray[np.uint8] | UnreadableImageError
 
-# Read on import, since a file that is edited later is not the code that runs.
-_HERE = Path(__file__).parent
-_FILES = (
-    "render.py",
-    "decode.py",
-    "preprocessing.py",
-    "corruptions.py",
-    "filters.py",
-    "../seeding.py",
+_SOURCE_FILES = (
+    "vision/render.py",
+    "vision/decode.py",
+    "vision/preprocessing.py",
+    "vision/corruptions.py",
+    "vision/filters.py",
+    "seeding.py",
 )
-_CODE = hashlib.sha256(
-    b"".join(path.read_bytes() for files in _FILES for path in sorted(_HERE.glob(files)))
+"""These files decide the pixels, so an edit of any of them outdates the pixel cache."""
+
+# They are read on import, since a file that is edited later is not the code that runs.
+_SOURCE_DIGEST = hashlib.sha256(
+    b"".join((Path(__file__).parents[1] / name).read_bytes() for name in _SOURCE_FILES)
 ).hexdigest()
 
 
-class Original(NamedTuple):
-    data: bytes
-    pixel_range: PixelRange | None
-    corruptions: list[Corruption]
-    seed: int
-
-
 def render(
-    originals: Iterable[Original], preprocessing: Preprocessing, size: tuple[int, int]
-) -> Iterator[Rendered]:
-    """Each one's pixels, or why it has none. Without a `resize`, they may not be of `size`."""
-    for original in originals:
-        try:
-            yield _pixels(original, preprocessing, size)
-        except UnreadableImageError as error:
-            yield error
+    file: bytes,
+    pixel_range: PixelRange | None,
+    corruptions: list[Corruption],
+    seed: int,
+    preprocessing: Preprocessing,
+    size: tuple[int, int],
+) -> Rendered:
+    """Return an image's pixels, or the error that says why it is unreadable.
 
-
-def _pixels(
-    original: Original, preprocessing: Preprocessing, size: tuple[int, int]
-) -> NDArray[np.uint8]:
-    image = decode(original.data, original.pixel_range)
-    if original.corruptions:
+    `seed` seeds the corruptions. `size` is the height and width that the stream's images should
+    have. Without a `resize`, the pixels may have another, which the caller must check.
+    """
+    try:
+        image = decode(file, pixel_range)
+    except UnreadableImageError as error:
+        return error
+    if corruptions:
         # Corrupt at the lower of the two sizes: shrinking afterwards would average noise away.
         if min(image.size) > min(size):
             image = preprocessing.resized(image)
-        rng = np.random.default_rng(original.seed)
-        pixels = corrupt(np.asarray(image), original.corruptions, rng)
+        pixels = corrupt(np.asarray(image), corruptions, np.random.default_rng(seed))
         if pixels.shape[:2] == size:
             return pixels
         image = Image.fromarray(pixels)
@@ -69,9 +62,9 @@ def _pixels(
 
 @cache
 def renderer_version() -> str:
-    """A digest of what the last bit of a pixel depends on: code, libraries and instruction set."""
+    """Return a digest of all that the exact pixels depend on: code, libraries and processor."""
     import scipy
 
     libraries = np.__version__, scipy.__version__, PIL.__version__, features.version("jpg")
     processor = platform.machine(), np.show_config("dicts").get("SIMD Extensions")
-    return hashlib.sha256(repr((_CODE, libraries, processor)).encode()).hexdigest()
+    return hashlib.sha256(repr((_SOURCE_DIGEST, libraries, processor)).encode()).hexdigest()

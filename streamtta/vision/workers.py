@@ -1,8 +1,8 @@
 """This module runs `render` in other processes.
 
-Threads would not do, since they take turns with each other and with the network. The workers
-are plain subprocesses. Those of `multiprocessing` would either fork a program that has threads, or
-run its main module again, which a script without a guard does not survive.
+Threads would be too slow, since they share the GIL with each other and with the learner. The
+workers are plain subprocesses. Those of `multiprocessing` would either fork a program that has
+threads, or run its main module again, which breaks a script without a `__main__` guard.
 """
 
 import atexit
@@ -23,34 +23,51 @@ from PIL import ImageFile
 
 from streamtta.errors import InputError
 from streamtta.vision.decode import UnreadableImageError
-from streamtta.vision.preprocessing import Preprocessing
-from streamtta.vision.render import Original, Rendered, render, renderer_version
+from streamtta.vision.render import Rendered, render, renderer_version
 
+RenderArguments = tuple[Any, ...]
+"""These are the arguments of one call of `render`, of which the first is the image's file."""
 _Packed = tuple[tuple[int, ...], bytes] | UnreadableImageError
 
-_BUFFER_BYTES = 1 << 16  # within a socket's own buffer, so that a worker seldom waits to send
+_BUFFER_BYTES = 1 << 16
+"""This fits within a socket's own buffer, so that a worker seldom waits to send."""
 _GROUP_BYTES = 16 << 20
 _ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
-    # Or glibc would hand each image's arrays back to the system, and fault them in again.
+    # Without these, glibc hands each image's arrays back to the system, and faults them in again.
     **dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(32 << 20)),
 }
 
+_idle: list["_Worker"] = []
+"""Idle workers are kept for the next run, since one takes a third of a second to start."""
+
+
+def render_in_process(calls: Iterable[RenderArguments]) -> Iterator[Rendered]:
+    """Yield what `render` returns for each call. Each calling thread gets a process of its own."""
+    for group in _groups(calls):
+        worker = _take_worker()
+        try:
+            yield from worker.render(group)
+        except BaseException:  # The worker's next caller would get the rest of these images.
+            worker.stop()
+            raise
+        _idle.append(worker)
+
 
 class _Worker:
-    """It ends when its socket closes, and so does not outlive a program that is killed."""
+    """A worker ends when its socket closes, so it does not outlive a program that is killed."""
 
     def __init__(self) -> None:
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            ours.settimeout(None)  # whatever default the program has set
+            ours.settimeout(None)  # The program may have set a default timeout.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(paths)},
-                start_new_session=True,  # out of Ctrl-C's reach
+                start_new_session=True,  # This keeps Ctrl-C from reaching it.
             )
             self._channel = _channel(ours)
         try:
@@ -62,11 +79,11 @@ class _Worker:
             self.stop()
             raise
 
-    def render(self, originals: list[Original], *settings: object) -> Iterator[Rendered]:
-        with suppress(ConnectionError):  # `_receive` reports it
-            pickle.dump((ImageFile.LOAD_TRUNCATED_IMAGES, originals, settings), self._channel, 5)
+    def render(self, calls: list[RenderArguments]) -> Iterator[Rendered]:
+        with suppress(ConnectionError):  # `_receive` reports it.
+            pickle.dump((ImageFile.LOAD_TRUNCATED_IMAGES, calls), self._channel, protocol=5)
             self._channel.flush()
-        return (_unpacked(self._receive()) for _ in originals)
+        return (_unpacked(self._receive()) for _ in calls)
 
     @property
     def is_alive(self) -> bool:
@@ -83,30 +100,15 @@ class _Worker:
             return pickle.load(self._channel)
         except (EOFError, pickle.UnpicklingError, ConnectionError):
             status = self._process.wait()
-            advice = "; if memory ran out, lower `workers`" * (status == -signal.SIGKILL)
-            raise OSError(f"a loading process ended with status {status}{advice}") from None
+            problem = f"a loading process ended with status {status}"
+            if status == -signal.SIGKILL:
+                problem += "; if memory ran out, lower `workers`"
+            raise OSError(problem) from None
 
 
-_idle: list[_Worker] = []
-"""They wait for the next run, since one takes a third of a second to start."""
-
-
-def render_in_process(
-    originals: Iterable[Original], preprocessing: Preprocessing, size: tuple[int, int]
-) -> Iterator[Rendered]:
-    """Do as `render` does. Each thread that calls this at one time gets a process of its own."""
-    for group in _groups(originals):
-        worker = _free_worker()
-        try:
-            yield from worker.render(group, preprocessing, size)
-        except BaseException:  # its next caller would get the rest of these images
-            worker.stop()
-            raise
-        _idle.append(worker)
-
-
-def _free_worker() -> _Worker:
-    with suppress(IndexError):
+def _take_worker() -> _Worker:
+    """Return an idle worker that is still alive, or start a new one."""
+    with suppress(IndexError):  # No worker is idle.
         while not (worker := _idle.pop()).is_alive:
             worker.stop()
         return worker
@@ -118,20 +120,21 @@ def _free_worker() -> _Worker:
         ) from None
 
 
-def _groups(originals: Iterable[Original]) -> Iterator[list[Original]]:
+def _groups(calls: Iterable[RenderArguments]) -> Iterator[list[RenderArguments]]:
     """Split a batch, so that its large files are not in memory all at once."""
-    group, held = [], 0
-    for original in originals:
-        group.append(original)
-        if (held := held + len(original.data)) > _GROUP_BYTES:
+    group, group_bytes = [], 0
+    for arguments in calls:
+        group.append(arguments)
+        group_bytes += len(arguments[0])
+        if group_bytes > _GROUP_BYTES:
             yield group
-            group, held = [], 0
+            group, group_bytes = [], 0
     if group:
         yield group
 
 
 def _packed(rendered: Rendered) -> _Packed:
-    """Pickling a small array as such takes a fifth as long as decoding it."""
+    """Return an array's shape and bytes. Pickling a small array adds a fifth to its decoding."""
     return (rendered.shape, rendered.tobytes()) if isinstance(rendered, np.ndarray) else rendered
 
 
@@ -155,6 +158,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 def _serve() -> None:
+    """Render images for the parent process until it closes the socket."""
     # Slurm signals all of a job's processes, and the run needs this one to finish its step.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR2:
         signal.signal(number, signal.SIG_IGN)
@@ -164,10 +168,10 @@ def _serve() -> None:
         pickle.dump(renderer_version(), channel)
         while True:
             channel.flush()
-            ImageFile.LOAD_TRUNCATED_IMAGES, originals, settings = pickle.load(channel)
+            ImageFile.LOAD_TRUNCATED_IMAGES, calls = pickle.load(channel)
             try:
-                for rendered in render(originals, *settings):
-                    pickle.dump(_packed(rendered), channel, 5)
+                for arguments in calls:
+                    pickle.dump(_packed(render(*arguments)), channel, protocol=5)
             except InputError as error:
                 pickle.dump(error, channel)
 

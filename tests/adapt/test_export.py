@@ -58,7 +58,7 @@ def test_the_networks_that_answer_are_exported_and_the_student_keeps_its_place(w
     adapter.export("frozen.pt")
     frozen, live = (each.predict(images) for each in (Adapter("frozen.pt", "source"), adapter))
     torch.testing.assert_close(frozen.logits, live.logits, atol=0.01, rtol=0.01)
-    student, stored = adapter._ruled.learner.model.network, torch.load("frozen.pt")["state_dict"]
+    student, stored = adapter.learner.model.network, torch.load("frozen.pt")["state_dict"]
     assert all(torch.equal(stored[name], weights) for name, weights in student.named_parameters())
     again = Adapter("frozen.pt", "cng-sfda")
     again.step(images), again.save("state.pt")
@@ -245,4 +245,4 @@ def test_a_plugins_option_keeps_its_name_though_a_later_rule_has_it(world):
     adapter.save("state.pt")
     adapter = Adapter.load("state.pt")
     assert adapter.step(random_images(8)).adapted
-    assert adapter._ruled.learner.options.gather == "moss"
+    assert adapter.learner.options.gather == "moss"

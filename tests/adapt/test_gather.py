@@ -5,6 +5,7 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 from helpers import CNG, REPOSITORY, encoded, random_images, rows
@@ -17,9 +18,9 @@ from streamtta import Adapter
 def test_single_images_teach_as_their_full_batch_would(world, learner):
     images = random_images(8)
     whole, singly = (Adapter(world / "model.pt", learner | x) for x in ({}, {"gather": 8}))
-    for _ in range(7):  # the seed is that of the step on which the batch fills
-        whole._ready_for(images).steps += 1
-    expected = whole.step(images).diagnostics
+    # The batch fills at step 7, so the learner uses that step's seed.
+    whole.predict(images)
+    expected = whole.step_at(7, images, np.arange(8)).diagnostics
     answers = [singly.step(image[None]) for image in images]
     assert [answer.adapted for answer in answers] == [False] * 7 + [True]
     torch.testing.assert_close(answers[-1].diagnostics, expected, atol=0, rtol=0)

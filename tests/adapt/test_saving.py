@@ -56,7 +56,7 @@ def test_a_save_overwrites_neither_the_model_nor_a_foreign_file(world):
 def devices_on_loading(fresh):
     """The `meta` device stands in for a GPU."""
     file = StateFile(Path("state.pt"), "")
-    placed = file.placed(file.content, fresh, torch.device("meta"))
+    placed = file.to_device(file.content, fresh, torch.device("meta"))
     return placed["counts"].device.type, placed["bank"][0].device.type
 
 

@@ -165,7 +165,7 @@ def test_a_run_records_its_cost_and_arithmetic_and_moves_no_generator(scenario):
 
 def test_the_wait_for_images_is_no_cost_of_the_learners(scenario, monkeypatch):
     clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
-    load_tasks, do = loop.load_tasks, loop.Simulation._do
+    load_tasks, do = loop.load_tasks, loop.Simulation._answer
 
     def slow_loading(*arguments):
         for arrival in load_tasks(*arguments):
@@ -178,7 +178,7 @@ def test_the_wait_for_images_is_no_cost_of_the_learners(scenario, monkeypatch):
 
     monkeypatch.setattr(loop, "time", clock)
     monkeypatch.setattr(loop, "load_tasks", slow_loading)
-    monkeypatch.setattr(loop.Simulation, "_do", one_second_of_work)
+    monkeypatch.setattr(loop.Simulation, "_answer", one_second_of_work)
     results = run(scenario | {"learners": ["source"], "probes": {"domains": ["c"]}}, "out")
     assert set(results.steps()["seconds"].to_pylist()) == {6}
     (only,) = find_runs(Path("out"))

@@ -1,4 +1,5 @@
 import errno
+import re
 import shutil
 from pathlib import Path
 
@@ -16,7 +17,7 @@ FILE_BYTES = 8 * (8 + 12 * 12 * 3)
 
 @pytest.fixture(autouse=True)
 def small_cache(in_a_fresh_folder, monkeypatch):
-    """Three files for the 20 samples of `d`."""
+    """The 20 samples of the domain `d` fill three files of this cache."""
     monkeypatch.setenv("STREAMTTA_CACHE", "cache")
     monkeypatch.setattr(pixel_cache, "_FILE_SAMPLES", 8)
     write_domain("d", 20)
@@ -24,7 +25,7 @@ def small_cache(in_a_fresh_folder, monkeypatch):
 
 @pytest.fixture
 def play(monkeypatch):
-    """It returns a stream's pixels, and the number of images that were decoded for them."""
+    """This function returns a stream's pixels, and the number of images that were decoded for them."""
     decode, decoded = render.decode, []
     monkeypatch.setattr(render, "decode", lambda *given: decoded.append(1) or decode(*given))
 
@@ -40,10 +41,10 @@ def play(monkeypatch):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """One item for each image that runs render. The check of labels before them is left out."""
+    """This list gets an item for each image that a run decodes. The label check is skipped."""
     monkeypatch.setattr("streamtta.launch.run.refuse_permuted_labels", lambda *_: None)
-    pixels, calls = render._pixels, []
-    monkeypatch.setattr(render, "_pixels", lambda *given: calls.append(1) or pixels(*given))
+    decode, calls = render.decode, []
+    monkeypatch.setattr(render, "decode", lambda *given: calls.append(1) or decode(*given))
     return calls
 
 
@@ -88,6 +89,13 @@ def test_nothing_is_served_after_a_change(play, change, monkeypatch):
     elif change == "code":
         monkeypatch.setattr("streamtta.stream.loader.renderer_version", lambda: "later")
     assert play(**change if isinstance(change, dict) else {})[1] == 20
+
+
+def test_the_digest_of_the_code_covers_every_module_that_rendering_imports():
+    package = Path(streamtta.__file__).parent
+    sources = "".join((package / name).read_text() for name in render._SOURCE_FILES)
+    modules = set(re.findall(r"from streamtta\.(\S+) import", sources)) - {"errors"}
+    assert {f"{module.replace('.', '/')}.py" for module in modules} <= set(render._SOURCE_FILES)
 
 
 def test_a_position_serves_only_what_it_was_made_from():
