@@ -32,7 +32,7 @@ Images = Tensor | Sequence[_OneImage] | _OneImage
 _ImagesOrPair = Images | tuple[Images, Tensor | ArrayLike]
 SourceData = _ImagesOrPair | Iterable[_ImagesOrPair]
 SourceBatch = tuple[Batch, Any]
-"""A batch comes with its labels as they were given, or None. A negative label means no label."""
+"""A batch comes with its labels as they were given, or None. A negative label is missing."""
 
 _IMAGE_TYPES = (Image.Image, str, os.PathLike, bytes, bytearray, memoryview)
 
@@ -165,7 +165,7 @@ def study_source_data(learner: Learner, source_data: Iterable[SourceBatch]) -> N
 
 
 def _batches(given: Any, size: int) -> Iterator[tuple[Any, Any]]:
-    """Yield (images, labels). One tensor or list of images is cut up, and batches are kept whole."""
+    """Yield (images, labels). A tensor or list of images is cut up, and batches stay whole."""
     images, labels = _images_and_labels(given)
     if isinstance(images, Tensor) or labels is not None:
         _require_one_label_each(images, labels)

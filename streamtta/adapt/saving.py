@@ -38,7 +38,7 @@ def write_adapter(path: Path, config: Recipe, **rest: Any) -> None:
     write_tensors(path, content | rest)
 
 
-def read_adapter(path: Path) -> StateFile:
+def read_adapter(path: Path) -> "StateFile":
     """Read a file that `write_adapter` wrote, and upgrade its settings."""
     file = StateFile(path, "give the file that `Adapter.save` wrote")
     if not isinstance(file.content, dict) or _FORMAT_KEY not in file.content:

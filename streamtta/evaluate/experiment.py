@@ -164,7 +164,7 @@ def settings_to_open(settings: Model, all_data: list[StreamData]) -> Model:
 def match_classes(
     model: SourceModel, settings: Model, size: Size, all_data: list[StreamData]
 ) -> tuple[SourceModel, ClassMap, int]:
-    """Return the model with its final `subset`, the class_map, and the number of its outputs."""
+    """Return the model with its final `subset`, the class map, and the number of its outputs."""
     data, count = _first_class_list(all_data), model.classifier(size).classes
     total = replace(model, subset=None).classifier(size).classes if model.subset else count
     names = _names_of_outputs(model, total, data)

@@ -116,7 +116,7 @@ class PixelCache:
     def _adjacent_runs(
         self, slots: Sequence[Slot], indices: Iterable[int]
     ) -> Iterator[tuple[int, int, range]]:
-        """Yield the file number, first row and indices of each run of adjacent slots in one file."""
+        """Yield the file number, first row and indices of each run of adjacent slots."""
         spans: list[list[int]] = []
         following = None
         for index in indices:

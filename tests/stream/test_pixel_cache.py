@@ -25,7 +25,7 @@ def small_cache(in_a_fresh_folder, monkeypatch):
 
 @pytest.fixture
 def play(monkeypatch):
-    """This function returns a stream's pixels, and the number of images that were decoded for them."""
+    """This function returns a stream's pixels, and how many images were decoded for them."""
     decode, decoded = render.decode, []
     monkeypatch.setattr(render, "decode", lambda *given: decoded.append(1) or decode(*given))
 
