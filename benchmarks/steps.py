@@ -21,8 +21,9 @@ from streamtta.learners.parts.queues import FeatureBank, KeyQueue
 from streamtta.models.architectures import untrained
 from streamtta.models.checkpoints import Checkpoint, write_checkpoint
 from streamtta.models.classifier import BatchNorm, Classifier
+from streamtta.models.config import Model
 from streamtta.models.networks import BottleneckNet
-from streamtta.models.source import load_source_model
+from streamtta.models.source import open_model
 from streamtta.runs.recorder import Recorder
 from streamtta.store.folder import find_runs
 from streamtta.vision.preprocessing import Preprocessing
@@ -143,7 +144,7 @@ def _fill_queues(learner: streamtta.Learner, device: torch.device) -> None:
 
 
 def _floor(learner: str, side: int, device: torch.device, rounds: int) -> float:
-    network = load_source_model(None, Path("model.pt")).network
+    network = open_model(Model(checkpoint=Path("model.pt"))).network
     network.to(device, memory_format=torch.channels_last).train(learner != "source")  # type: ignore[call-overload]
     for module in network.modules():
         for parameter in module.parameters(recurse=False):

@@ -19,7 +19,7 @@ from streamtta.evaluate.experiment import (
 )
 from streamtta.evaluate.loading import load_tasks
 from streamtta.evaluate.schedule import plain_tasks
-from streamtta.models.source import open_model, preprocessing_for
+from streamtta.models.source import open_model
 from streamtta.scenario.document import ScenarioLike
 from streamtta.scenario.load import load_points
 from streamtta.scenario.tree import located
@@ -93,7 +93,7 @@ def batches(
                 source = open_model(model_settings).for_images(first_sizes(data))
                 preprocessing = source.preprocessing
             else:
-                source, preprocessing = None, preprocessing_for(model, Preprocessing())
+                source, preprocessing = None, model.applied_to(Preprocessing())
         with under("stream"):
             size = image_size(data, preprocessing)
         with under("model"), seeded(cpu, 0):
