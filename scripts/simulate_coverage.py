@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.signal import lfilter
 
-from streamtta.results.metrics.comparison import not_beaten
+from streamtta.results.metrics.comparison import significant_gains
 from streamtta.results.metrics.intervals import Design, Samples
 
 CLASSES = 10
@@ -107,7 +107,7 @@ def all_bold(learners, seeds, trials):
         best, *others = sorted(wrong[1:], key=np.mean)
         design = Design(samples)
         leads = {n: design.gain(other.astype(np.int8) - best) for n, other in enumerate(others)}
-        found.append(len(not_beaten(leads)) == len(others))
+        found.append(not significant_gains(leads))
     return np.mean(found)
 
 

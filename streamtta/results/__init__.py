@@ -1,1 +1,1 @@
-"""Run folders, and all that is computed from them. Nothing here imports torch."""
+"""This package analyses stored runs: it scores, reports and plots them. It never imports torch."""

@@ -15,10 +15,10 @@ FIGURE_MARKS = {
     ".pdf": {"Creator": "streamtta"},
     ".svg": {"Creator": "streamtta"},
 }
-"""A figure is saved with this metadata."""
+"""A figure is saved with this metadata, by which it is later recognised."""
 
-# Each pattern matches from the file's start, so a document that quotes a report is not one.
-_REPORTS = {
+# Each pattern matches from the file's start, so a document that only quotes a report fails it.
+_REPORT_PATTERNS = {
     ".md": rb"\A(> .*\n\n)*(> .* and left out: .*\n\Z|# .*\n\n## (Does adapting help\?"
     rb"|Does a learner beat .*\?|Error by stream, %)\n|# Beside the published figures\n\n## )",
     ".csv": rb"\Astream,learner,protocol,table,column,value,deviation,n\n",
@@ -34,7 +34,7 @@ _is_marked_figure = holds(
 
 
 def is_report(path: Path) -> bool:
-    return holds(_REPORTS[path.suffix.lower()])(path)
+    return holds(_REPORT_PATTERNS[path.suffix.lower()])(path)
 
 
 def is_verdicts(path: Path) -> bool:
@@ -46,6 +46,7 @@ def is_figure(path: Path) -> bool:
 
 
 def check_figure_path(path: Path) -> None:
+    """Refuse a path that has no figure's suffix, or that holds a file of the user's."""
     if path.suffix.lower() not in FIGURE_MARKS:
         raise InputError(f"the suffix of {path} must be .png, .pdf or .svg")
     check_output(path, is_figure)

@@ -1,14 +1,14 @@
-"""These functions keep users' text as text, in a terminal, a table or a plot."""
+"""These functions escape names that users chose, so that none acts as a command or as markup."""
 
 import re
 from pathlib import Path
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-"""They move the cursor, break the line or reverse the direction of the text after them."""
+"""These move the cursor, break the line or reverse the direction of the text after them."""
 
 
 def readable(text: str) -> str:
-    """Return a file name or an argument as it was typed. The C locale leaves it undecoded."""
+    """Return a file name as valid text. Bytes that are not UTF-8 become replacement characters."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
@@ -18,13 +18,13 @@ def printable(text: str) -> str:
 
 
 def csv_cell(text: str) -> str:
-    """Return the text on one line, so that no spreadsheet runs it as a formula."""
+    """Escape control characters, and quote text that a spreadsheet would run as a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def render_page(template: Path, **values: object) -> str:
-    """Fill in an HTML template. No value is taken for markup."""
+    """Fill in an HTML template, and escape every value."""
     import jinja2  # Every command imports this module, and few of them write a page.
 
     page = template.read_text(encoding="utf-8")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import REPOSITORY
 
-from streamtta.results.metrics.comparison import not_beaten
+from streamtta.results.metrics.comparison import significant_gains
 from streamtta.results.metrics.intervals import Design, Gain, Samples, Spread, judge
 
 simulation = runpy.run_path(str(REPOSITORY / "scripts/simulate_coverage.py"))

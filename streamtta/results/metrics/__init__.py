@@ -1,1 +1,5 @@
-"""Figures computed from stored runs: errors, gains and verdicts."""
+"""This package computes errors, gains and verdicts from stored runs.
+
+Start with `definitions`, which lists the metrics. `scores` measures them on one run, and `frame`
+collects them in a data frame. `evidence` compares each learner with its baseline.
+"""

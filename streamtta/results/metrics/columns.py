@@ -1,4 +1,4 @@
-"""The samples of a run, grouped by a column of its predictions."""
+"""This module divides a run's samples by the values of a column, as `report --by` does."""
 
 from collections.abc import Sequence
 
@@ -13,50 +13,58 @@ from streamtta.store.folder import Run
 from streamtta.store.tables import PREDICTIONS
 
 CLASS = "label"
-"""The column whose groups are the classes."""
+"""This column of the predictions holds each sample's class."""
 
 _MAX_VALUES = 2000
-_PERIODS = {"hour": "%H:00", "day": "%Y-%m-%d", "weekday": "%u %a", "month": "%Y-%m"}
-_NO_GROUPS = (*(name for name in PREDICTIONS.names if name not in ("domain", "segment")), "unknown")
+_PERIOD_FORMATS = {"hour": "%H:00", "day": "%Y-%m-%d", "weekday": "%u %a", "month": "%Y-%m"}
+_NOT_FOR_GROUPING = {*PREDICTIONS.names, "unknown"} - {"domain", "segment"}
 
 
 def find_column(run: Run, name: str) -> str:
-    """The column that `--by` means, in any case. A log's own comes before one of ours."""
+    """Return the column that `--by` names, ignoring case.
+
+    If a log's column has the same name as one of streamtta's, the log's is chosen.
+    """
     schema = next(run.parts("predictions")).schema
-    names = [
+    columns = [
         field.name
         for field in schema
-        if field.name not in _NO_GROUPS
+        if field.name not in _NOT_FOR_GROUPING
         and (pa.types.is_string(field.type) or pa.types.is_integer(field.type))
     ]
-    names += [*(_PERIODS if "time" in schema.names else ()), CLASS]
-    spellings = {"class": CLASS} | {each.casefold(): each for each in reversed(names)}
+    if "time" in schema.names:
+        columns.extend(_PERIOD_FORMATS)
+    columns.append(CLASS)
+    spellings = {"class": CLASS} | {column.casefold(): column for column in reversed(columns)}
     wanted = name.strip().casefold()
-    if found := spellings.get(f"log.{wanted}", spellings.get(wanted)):
-        if found != CLASS and (count := len(pc.unique(column_of(run, found)))) > _MAX_VALUES:
-            raise InputError(
-                f"--by: {name!r} has {count:,} values, and {_MAX_VALUES:,} is the most"
-            )
-        return found
-    if wanted == "time" and wanted in schema.names:
-        raise InputError(f"--by: times are grouped by {', '.join(_PERIODS)}; name one of these")
-    raise InputError(f"--by: {unknown('column', name, dict.fromkeys(names))}")
+    found = spellings.get(f"log.{wanted}", spellings.get(wanted))
+    if not found:
+        if wanted == "time" and "time" in schema.names:
+            periods = ", ".join(_PERIOD_FORMATS)
+            raise InputError(f"--by: times are grouped by {periods}; name one of these")
+        raise InputError(f"--by: {unknown('column', name, dict.fromkeys(columns))}")
+    if found != CLASS and (count := len(pc.unique(column_of(run, found)))) > _MAX_VALUES:
+        raise InputError(f"--by: {name!r} has {count:,} values, and {_MAX_VALUES:,} is the most")
+    return found
 
 
 def column_of(run: Run, name: str) -> pa.ChunkedArray:
-    """As text, for every sample. A column of the log comes before a period of that name."""
-    rows = run.table("predictions", [name, *["time"] * (name in _PERIODS)])
+    """Return each sample's value as text.
+
+    A period such as `day` is computed from the time, unless the log has a column of that name.
+    """
+    rows = run.table("predictions", [name, "time"] if name in _PERIOD_FORMATS else [name])
     if name in rows.column_names:
         values = rows[name].cast(pa.string())
     else:
-        values = pc.strftime(rows["time"], _PERIODS[name])
+        values = pc.strftime(rows["time"], _PERIOD_FORMATS[name])
     return pc.if_else(pc.equal(values.fill_null(""), ""), "(empty)", values)
 
 
-def split(values: Sequence[pa.ChunkedArray]) -> dict[str, Array]:
-    """The rows that have each value, with the arrays laid end to end."""
-    whole = pa.chunked_array([chunk for each in values for chunk in each.chunks], pa.string())
-    names = pa.array(natsorted(pc.unique(whole).to_pylist()), pa.string())
-    codes = pc.index_in(whole, names).to_numpy()
+def split(arrays: Sequence[pa.ChunkedArray]) -> dict[str, Array]:
+    """Concatenate the arrays, and return the numbers of the rows that have each value."""
+    joined = pa.chunked_array([chunk for array in arrays for chunk in array.chunks], pa.string())
+    values = pa.array(natsorted(pc.unique(joined).to_pylist()), pa.string())
+    codes = pc.index_in(joined, values).to_numpy()
     rows = np.split(codes.argsort(kind="stable"), np.bincount(codes).cumsum()[:-1])
-    return dict(zip(names.to_pylist(), rows, strict=False))
+    return dict(zip(values.to_pylist(), rows, strict=False))

@@ -1,6 +1,6 @@
-"""The learners of one task, compared sample by sample."""
+"""This module compares the learners of one task, sample by sample."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
@@ -14,15 +14,17 @@ from streamtta.results.metrics.series import Array
 from streamtta.store.folder import Run, wrong_of
 
 ALPHA = 0.05
+"""This is the significance level of a report's tests."""
 
-Rival = TypeVar("Rival")
+_Name = TypeVar("_Name")
 
 
-class Mean(NamedTuple):
-    """Which error is compared. `column` is `domain`, `segment` or `label`.
+class Averaging(NamedTuple):
+    """This says how errors are averaged before they are compared.
 
-    With a `value`, it is the error on those samples; without, the mean over the column's values.
-    With neither, it is the mean over samples.
+    `Averaging()` is the mean over all samples. `Averaging("domain")` is the mean over domains, and
+    `Averaging("domain", "fog")` is the mean over the samples of one domain. The column may also be
+    `segment` or `label`.
     """
 
     column: str | None = None
@@ -30,93 +32,116 @@ class Mean(NamedTuple):
 
 
 class Comparison:
-    """Runs of one task and seed met the same samples in the same order, so they pair up."""
+    """A comparison pairs the graded samples of a task's learners.
+
+    Runs with the same task and seed met the same samples in the same order.
+    """
 
     def __init__(self, groups: Sequence[Group]) -> None:
-        self.groups = groups
-        self.wrong = {
+        self.groups = list(groups)
+        self.runs = {run.record.seed: run for group in groups for run in group.runs}
+        """This holds one run for each seed, from which to read the columns that all runs share."""
+        self._wrong = {
             group: {run.record.seed: wrong_of(run) for run in group.runs} for group in groups
         }
-        self.runs = runs = {run.record.seed: run for group in groups for run in group.runs}
-        table = pa.concat_tables(_graded_samples(runs[seed]) for seed in sorted(runs))
-        domains, images = (pc.unique(table[name]) for name in ("domain", "image"))
+        table = pa.concat_tables(_graded_samples(self.runs[seed]) for seed in sorted(self.runs))
+        domains, images = pc.unique(table["domain"]), pc.unique(table["image"])
         self._domains: list[str] = domains.to_pylist()
-        self._samples = Samples(
+        self.samples = Samples(
             table["seed"].to_numpy(),
             table["segment"].to_numpy(),
             pc.index_in(table["domain"], domains).to_numpy(),
             table["label"].to_numpy(),
             pc.index_in(table["image"], images).to_numpy(),
         )
-        self._sizes = dict(zip(*np.unique(self._samples.seed, return_counts=True), strict=True))
+        self._sizes = dict(zip(*np.unique(self.samples.seed, return_counts=True), strict=True))
 
     def shared_seeds(self, one: Group, other: Group) -> tuple[int, ...]:
-        ours, theirs = self.wrong[one], self.wrong[other]
-        return tuple(
-            seed
-            for seed in sorted(ours.keys() & theirs.keys())
-            if len(ours[seed]) == len(theirs[seed]) == self._sizes.get(seed)
-        )
+        """Return the seeds for which both learners were graded on all the samples."""
+        return tuple(seed for seed in self._whole_seeds(one) if seed in self._whole_seeds(other))
 
     def samples_of(self, seeds: tuple[int, ...]) -> Samples:
-        return self._samples.take(np.isin(self._samples.seed, seeds))
+        return self.samples.take(np.isin(self.samples.seed, seeds))
 
-    def gains(self, mean: Mean) -> Callable[[Group, Group], Gain | None]:
-        """Gives the gain of one learner over another, or None if one has no such sample."""
-        design_for = cache(partial(self._design, mean))
+    def paired_errors(self, one: Group, other: Group) -> Iterator[tuple[int, Array, Array]]:
+        """Yield each shared seed, with a mask of each learner's wrong predictions."""
+        for seed in self.shared_seeds(one, other):
+            yield seed, self._wrong[one][seed], self._wrong[other][seed]
 
-        def mean_of(values: dict[int, Array]) -> Gain | None:
-            seeds = tuple(
-                seed for seed in sorted(values) if len(values[seed]) == self._sizes.get(seed)
-            )
-            if not (found := design_for(seeds)):
+    def sample_gains(self, learner: Group, baseline: Group) -> Array:
+        """Return the baseline's error less the learner's on each sample of the shared seeds."""
+        pairs = self.paired_errors(learner, baseline)
+        return np.concatenate([theirs.astype(np.int8) - ours for _, ours, theirs in pairs])
+
+    def gain_function(self, averaging: Averaging) -> Callable[[Group, Group], Gain | None]:
+        """Return a function that gives the gain of one learner over another.
+
+        The function returns None if either learner has no sample to average. It reuses the costly
+        sampling design for all pairs that have the same seeds.
+        """
+        design_for = cache(partial(self._design, averaging))
+
+        def average(values: Array, seeds: tuple[int, ...]) -> Gain | None:
+            design, rows = design_for(seeds)
+            return design.gain(values[rows]) if design else None
+
+        def error(group: Group) -> Gain | None:
+            if not (seeds := self._whole_seeds(group)):
                 return None
-            design, rows = found
-            return design.gain(np.concatenate([values[seed] for seed in seeds])[rows])
+            return average(np.concatenate([self._wrong[group][seed] for seed in seeds]), seeds)
 
-        def gain(one: Group, other: Group) -> Gain | None:
-            ours, theirs = self.wrong[one], self.wrong[other]
-            if seeds := self.shared_seeds(one, other):
-                return mean_of({seed: theirs[seed].astype(np.int8) - ours[seed] for seed in seeds})
-            our_error, their_error = mean_of(ours), mean_of(theirs)
-            return their_error.less(our_error) if our_error and their_error else None
+        def gain(learner: Group, baseline: Group) -> Gain | None:
+            if seeds := self.shared_seeds(learner, baseline):
+                return average(self.sample_gains(learner, baseline), seeds)
+            ours, theirs = error(learner), error(baseline)
+            return theirs.unpaired_difference(ours) if ours and theirs else None
 
         return gain
 
-    def leaders(self, mean: Mean, errors: dict[Group, float]) -> set[Group]:
-        """The learner with the least error, and all that cannot be told from it."""
-        best, gain = min(errors, key=errors.__getitem__), self.gains(mean)
-        leads = {group: gain(best, group) for group in errors if group is not best}
-        return {best, *not_beaten(leads)}
+    def leaders(self, best: Group, groups: Iterable[Group], averaging: Averaging) -> set[Group]:
+        """Return the best learner, and those of `groups` that are not significantly worse."""
+        gain = self.gain_function(averaging)
+        leads = {group: gain(best, group) for group in groups if group is not best}
+        return {best, *leads} - significant_gains(leads)
 
-    def _design(self, mean: Mean, seeds: tuple[int, ...]) -> tuple[Design, Array] | None:
-        samples = self.samples_of(seeds)
-        rows, over = np.arange(len(samples.seed)), None
-        if mean.column and mean.value is None:
-            over = getattr(samples, mean.column)
-        elif mean.column:
-            code = self._domains.index(mean.value) if isinstance(mean.value, str) else mean.value
-            rows = np.flatnonzero(getattr(samples, mean.column) == code)
-        return (Design(samples.take(rows), over), rows) if len(rows) else None
+    def _whole_seeds(self, group: Group) -> tuple[int, ...]:
+        """Return the seeds for which a learner was graded on all the samples."""
+        wrong = self._wrong[group]
+        return tuple(seed for seed in sorted(wrong) if len(wrong[seed]) == self._sizes.get(seed))
+
+    def _design(self, averaging: Averaging, seeds: tuple[int, ...]) -> tuple[Design | None, Array]:
+        """Return the sampling design and the rows to average. Without rows there is no design."""
+        samples, (column, value) = self.samples_of(seeds), averaging
+        rows, mean_over = np.arange(len(samples.seed)), None
+        if column and value is None:
+            mean_over = getattr(samples, column)
+        elif column:
+            code = self._domains.index(value) if isinstance(value, str) else value
+            rows = np.flatnonzero(getattr(samples, column) == code)
+        return Design(samples.take(rows), mean_over) if len(rows) else None, rows
+
+
+def significant_gains(gains: dict[_Name, Gain | None]) -> set[_Name]:
+    """Return the names of the gains that are significantly above 0, by Holm's procedure.
+
+    A gain that is None is never significant, but it counts towards the number of tests.
+    """
+    undecided = dict(gains)
+    while undecided:
+        alpha = ALPHA / len(undecided)
+        passed = [name for name, g in undecided.items() if g and g.value > g.margin(alpha)]
+        if not passed:
+            break
+        for name in passed:
+            del undecided[name]
+    return gains.keys() - undecided.keys()
 
 
 def _graded_samples(run: Run) -> pa.Table:
-    """Return the samples that have a label. A log's image goes by its path, and others by key."""
+    """Return the samples that have a label. An image is identified by its log's path, or by key."""
     rows = run.table("predictions", ["segment", "domain", "label", "key", "path"])
     rows = rows.filter(pc.is_valid(rows["label"]))
     image = pc.coalesce(*(rows[name] for name in ("path", "key") if name in rows.column_names))
     seeds = pa.repeat(pa.scalar(run.record.seed, pa.int64()), len(rows))
     rows = rows.select(["segment", "domain", "label"])
     return rows.append_column("image", image).append_column("seed", seeds)
-
-
-def not_beaten(leads: dict[Rival, Gain | None]) -> list[Rival]:
-    """Holm's procedure, given the lead of the best learner over each of the others."""
-    standing = list(leads)
-    while beaten := {
-        rival
-        for rival in standing
-        if (lead := leads[rival]) and lead.value > lead.margin(ALPHA / len(standing))
-    }:
-        standing = [rival for rival in standing if rival not in beaten]
-    return standing

@@ -1,5 +1,6 @@
-"""Accuracy and what a learner logs, against the epoch or the step."""
+"""This module computes curves of accuracy, or of what a learner logs, over epochs or steps."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,66 +15,82 @@ SHARES = {
     "pseudo_label_accuracy": "pseudo-label accuracy",
     "clean_share": "clean share",
 }
-"""These are shown in percent, under these names."""
+"""These diagnostics are shown in percent, under these captions."""
 
-_POINTS = 100
-_NO_MEASURE = ("step", "segment", "segment_name", "position")
+_DEFAULT_POINTS = 100
+_NOT_DIAGNOSTICS = ("step", "segment", "segment_name", "position")
 
 
-class Course(NamedTuple):
+class DiagnosticCurve(NamedTuple):
     at: Array
-    """Epochs from 1 for an offline run, and steps for an online one."""
+    """These are epochs, counted from 1, for an offline run. For an online run they are steps."""
     values: Array
 
 
 def diagnostics_of(run: Run) -> list[str]:
-    logged = [name for name in next(run.parts("steps")).column_names if name not in _NO_MEASURE]
-    return ["accuracy", *["pseudo_label_accuracy"] * ("clean_correct" in logged), *logged]
+    """List the names that a curve can be computed for."""
+    logged = [
+        name for name in next(run.parts("steps")).column_names if name not in _NOT_DIAGNOSTICS
+    ]
+    if "clean_correct" in logged:
+        return ["accuracy", "pseudo_label_accuracy", *logged]
+    return ["accuracy", *logged]
 
 
-def course(run: Run, name: str, window: int | None) -> Course | None:
-    """Each point is the mean over an epoch, or over the steps of about `window` samples."""
+def course(run: Run, name: str, window: int | None) -> DiagnosticCurve | None:
+    """Return a diagnostic's curve, or None if the run has no values for it.
+
+    Each point is the mean over an epoch, or over the steps that hold about `window` samples.
+    """
     if name not in diagnostics_of(run):
         return None
     steps, epochs = run.table("steps"), run.record.settings.epochs
-    if name == "accuracy":
-        rows = graded(run, ["epoch"], "probes").drop_null() if epochs else graded(run, ["step"])
-        at, weights = rows.column(0).to_numpy(), np.ones(len(rows))
-        totals = 1 - rows["wrong"].to_numpy().astype(float)
+    at, totals, weights = _weighted_values(run, steps, name)
+    usable = np.isfinite(totals) & (weights > 0)
+    if epochs:
+        span = 1
+        usable &= at <= epochs  # The graded pass after the last epoch is left out.
+    elif window:
+        span = max(round(window / _read_floats(steps, "samples").mean()), 1)
     else:
-        at = _epochs(steps, epochs) if epochs else steps["step"].to_numpy()
-        weights = _numbers(steps, "samples")
-        if name == "pseudo_label_accuracy":
-            totals = _numbers(steps, "clean_correct") + _numbers(steps, "noisy_correct")
-            weights = labelled_in(run, steps)
-        else:
-            totals = _numbers(steps, name) * weights
-
-    samples = _numbers(steps, "samples").mean()
-    span = 1 if epochs else max(round(window / samples) if window else -(-len(steps) // _POINTS), 1)
-    known = np.isfinite(totals) & (weights > 0) & (at <= (epochs or np.inf))
-    points, codes = np.unique(at[known] // span, return_inverse=True)
-    if not len(points):
+        span = max(math.ceil(len(steps) / _DEFAULT_POINTS), 1)
+    if not usable.any():
         return None
-    means = np.bincount(codes, totals[known]) / np.bincount(codes, weights[known])
-    last = np.minimum((points + 1) * span - 1, at[known].max())
-    return Course(last, means * (100 if name in SHARES else 1))
+    points, codes = np.unique(at[usable] // span, return_inverse=True)
+    means = np.bincount(codes, totals[usable]) / np.bincount(codes, weights[usable])
+    span_ends = np.minimum((points + 1) * span - 1, at[usable].max())
+    return DiagnosticCurve(span_ends, 100 * means if name in SHARES else means)
 
 
-def labelled_in(run: Run, steps: pa.Table) -> Array:
-    """For each step, how many of its samples have a label, or 0 where that is not known."""
+def count_labels_by_step(run: Run, steps: pa.Table) -> Array:
+    """Count the samples of each step that have a label. The count is 0 where it is not known."""
     if not any(part["label"].null_count for part in run.parts("predictions", ["label"])):
-        return _numbers(steps, "samples")
+        return _read_floats(steps, "samples")
     # Only graded steps leave their labels in the predictions.
     return np.bincount(graded(run, ["step"])["step"].to_numpy(), minlength=len(steps))
 
 
-def _epochs(steps: pa.Table, epochs: int) -> Array:
-    """A segment has equally many steps in each epoch, and in the graded pass that follows them."""
+def _weighted_values(run: Run, steps: pa.Table, name: str) -> tuple[Array, Array, Array]:
+    """Return each observation's epoch or step, its sum over samples, and its number of samples."""
+    epochs = run.record.settings.epochs
+    if name == "accuracy":
+        rows = graded(run, ["epoch"], "probes").drop_null() if epochs else graded(run, ["step"])
+        right = 1 - rows["wrong"].to_numpy().astype(float)
+        return rows.column(0).to_numpy(), right, np.ones(len(rows))
+    at = _epoch_of_each_step(steps, epochs) if epochs else steps["step"].to_numpy()
+    if name == "pseudo_label_accuracy":
+        right = _read_floats(steps, "clean_correct") + _read_floats(steps, "noisy_correct")
+        return at, right, count_labels_by_step(run, steps)
+    samples = _read_floats(steps, "samples")
+    return at, _read_floats(steps, name) * samples, samples
+
+
+def _epoch_of_each_step(steps: pa.Table, epochs: int) -> Array:
+    # A segment has equally many steps in each epoch, and in the graded pass that follows them.
     _, sizes = np.unique(steps["segment"].to_numpy(), return_counts=True)
     return np.concatenate([np.arange(size) * (epochs + 1) // size + 1 for size in sizes])
 
 
-def _numbers(steps: pa.Table, column: str) -> Array:
-    """NaN where nothing was logged."""
+def _read_floats(steps: pa.Table, column: str) -> Array:
+    """Return a column as floats, with NaN where nothing was logged."""
     return pc.cast(steps[column], pa.float64()).to_numpy()

@@ -1,6 +1,11 @@
-"""What a set of labels says of a learner beside its baseline: overall, and part by part."""
+"""This module judges each learner against its baseline, and finds the subsets that it hurts.
 
-from collections.abc import Iterator, Sequence
+The labels are the stream's own, or those that a person gave in answer to `ask`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -8,27 +13,27 @@ import numpy as np
 import pyarrow.compute as pc
 
 from streamtta.results.metrics.columns import CLASS, column_of, split
-from streamtta.results.metrics.comparison import Comparison, Mean, not_beaten
-from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.intervals import Design, Gain, class_runs
+from streamtta.results.metrics.comparison import Averaging, Comparison, significant_gains
+from streamtta.results.metrics.groups import Group, baseline_for, find_baselines
+from streamtta.results.metrics.intervals import Design, Gain, Verdict, judge, number_class_runs
 from streamtta.results.metrics.series import Array
-from streamtta.store.folder import graded
+from streamtta.store.folder import Run, graded
 
 
 class Part(NamedTuple):
-    """The samples that share a value, such as one class or one camera."""
+    """This is the gain on the samples that share a value, such as one class or one camera."""
 
     column: str
     value: str
     samples: int | None
-    """In one run. None if their number is not known."""
+    """This is the number of such samples in one run, or None if it is not known."""
     gain: Gain | None
-    """None if it was not worked out, since the learner is plainly not worse there."""
+    """This is None if it was not computed, because the learner has no more errors there."""
     f1_gain: float | None = None
     """For a class, this is the rise in its F1 score. The `gain` is the rise in its recall."""
 
     @property
-    def is_traded(self) -> bool:
+    def is_offset_by_precision(self) -> bool:
         """Tell whether a change in a class's precision makes up for the change in its recall."""
         if self.gain is None or self.f1_gain is None:
             return False
@@ -36,80 +41,79 @@ class Part(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """This is a learner's gain over its baseline, on the whole stream and on subsets of it."""
+
     gain: Gain
-    parts: list[Part]
-    answers: int | None = None
-    """How many drawn labels it rests on. None for the stream's own labels."""
-    left: int = 0
-    """How many more could be drawn."""
-    wanted: int | None = None
-    """How many more would settle it. None if all that are left may not."""
+    subsets: list[Part]
+    labels_given: int | None = None
+    """This counts the drawn labels that were used. It is None for the stream's own labels."""
+    labels_left: int = 0
+    """This many more labels could be drawn."""
+    labels_needed: int | None = None
+    """This many more would settle an unclear verdict. It is None if those left may be too few."""
     skipped: Sequence[str] = ()
-    """These are the ids of the drawn rows that were passed over."""
+    """These are the ids of the drawn rows that the person skipped."""
 
 
-class Labels(Protocol):
+class LabelSource(Protocol):
+    """A source of labels can estimate how much one learner gains over another."""
+
     def weigh(self, learner: Group, baseline: Group, columns: Sequence[str]) -> Finding | None:
-        """With a part for each value of each column. None if the labels cannot compare them."""
+        """Estimate the gain, overall and for each value of each column.
+
+        Return None if the labels cannot compare these two learners.
+        """
 
 
-class Question(NamedTuple):
-    """What a report is asked, beyond its baseline."""
+class VerdictOptions(NamedTuple):
+    """These are the arguments of `report` that decide how learners are judged."""
 
     metric: str = "error"
     by: str | None = None
-    labels: Labels | None = None
-    """By default the stream's own."""
+    labels: LabelSource | None = None
+    """By default, the stream's own labels are used."""
 
 
-PLAIN = Question()
+class Judgement(NamedTuple):
+    """A judgement is the verdict on one learner, with the estimate that it comes from."""
+
+    learner: Group
+    baseline: Group
+    verdict: Verdict
+    estimate: Finding
+    hurt: list[Part]
+    """The learner is significantly worse on these subsets. The worst comes first."""
 
 
-class StreamLabels:
-    """The labels that came with the data."""
-
-    def __init__(self, comparison: Comparison, question: Question) -> None:
-        self._comparison, self._by = comparison, question.by
-        self._balanced = question.metric == "balanced"
-        self._gain = comparison.gains(Mean("label" if self._balanced else None))
-        self._split = cache(self._rows_by_value)
-
-    def weigh(self, learner: Group, baseline: Group, columns: Sequence[str]) -> Finding | None:
-        seeds = self._comparison.shared_seeds(learner, baseline)
-        if not (seeds and (gain := self._gain(learner, baseline))):
-            return None
-        ours, theirs = self._comparison.wrong[learner], self._comparison.wrong[baseline]
-        saved = np.concatenate([theirs[seed].astype(np.int8) - ours[seed] for seed in seeds])
-        labels = self._comparison.samples_of(seeds).label
-        our_f1, their_f1 = (f1_scores(labels, _predictions(g, seeds)) for g in (learner, baseline))
-        return Finding(gain, list(self._parts(saved, our_f1 - their_f1, seeds, columns)))
-
-    def _parts(
-        self, saved: Array, f1_gains: Array, seeds: tuple[int, ...], columns: Sequence[str]
-    ) -> Iterator[Part]:
-        samples = self._comparison.samples_of(seeds)
-        # Among the samples of one class, only the whole stream shows where its runs end.
-        in_runs = samples._replace(label=class_runs(samples.label))
-        for column in columns:
-            for value, rows in self._split(column, seeds).items():
-                gain = None
-                if column != CLASS or column == self._by or saved[rows].sum() < 0:
-                    over = samples.label[rows] if self._balanced else None
-                    gain = Design(in_runs.take(rows), over).gain(saved[rows])
-                f1_gain = f1_gains[int(value)] if column == CLASS else None
-                yield Part(column, value, -(-len(rows) // len(seeds)), gain, f1_gain)
-
-    def _rows_by_value(self, column: str, seeds: tuple[int, ...]) -> dict[str, Array]:
-        runs = [self._comparison.runs[seed] for seed in seeds]
-        labelled = (pc.is_valid(run.table("predictions", ["label"])["label"]) for run in runs)
-        pairs = zip(runs, labelled, strict=True)
-        return split([column_of(run, column).filter(own) for run, own in pairs])
+def judge_learners(
+    comparison: Comparison, baseline_name: str | None, options: VerdictOptions
+) -> dict[Group, Judgement]:
+    """Judge each learner that has a baseline, and labels to compare the two by."""
+    baselines = find_baselines(comparison.groups, baseline_name)
+    labels = options.labels or _StreamLabels(comparison, options)
+    columns = _columns_to_check(comparison.groups[0].runs[0], options.by)
+    judgements = {}
+    for learner in comparison.groups:
+        baseline = baseline_for(learner, baselines)
+        estimate = labels.weigh(learner, baseline, columns) if baseline else None
+        if not (baseline and estimate):
+            continue
+        # If a column has only one value, that subset is the whole stream, which the verdict covers.
+        value_counts = Counter(subset.column for subset in estimate.subsets)
+        subsets = [s for s in estimate.subsets if value_counts[s.column] > 1 or s.samples is None]
+        verdict, hurt = judge(estimate.gain), clearly_hurt(subsets)
+        judgements[learner] = Judgement(learner, baseline, verdict, estimate, hurt)
+    return judgements
 
 
-def _predictions(group: Group, seeds: tuple[int, ...]) -> Array:
-    """Return a learner's predictions for the samples that have a label, seed after seed."""
-    runs = {run.record.seed: run for run in group.runs}
-    return np.concatenate([graded(runs[seed], ["prediction"])["prediction"] for seed in seeds])
+def clearly_hurt(subsets: list[Part]) -> list[Part]:
+    """List the subsets with a significant loss, the worst first, allowing for their number."""
+    losses = {
+        number: subset.gain.negated() if subset.gain and not subset.is_offset_by_precision else None
+        for number, subset in enumerate(subsets)
+    }
+    hurt = [subsets[number] for number in sorted(significant_gains(losses))]
+    return sorted(hurt, key=lambda subset: subset.gain.value if subset.gain else 0)
 
 
 def f1_scores(labels: Array, predictions: Array, weights: Array | None = None) -> Array:
@@ -125,12 +129,61 @@ def f1_scores(labels: Array, predictions: Array, weights: Array | None = None) -
     return np.asarray(2 * right / np.maximum(actual + predicted, 1))
 
 
-def clearly_hurt(parts: list[Part]) -> list[Part]:
-    """List them, the worst first. Holm's procedure allows for the number of parts."""
-    losses = {
-        number: part.gain.negated() if part.gain and not part.is_traded else None
-        for number, part in enumerate(parts)
-    }
-    hurt = losses.keys() - set(not_beaten(losses))
-    ranked = sorted((-loss.value, n) for n, loss in losses.items() if loss and n in hurt)
-    return [parts[number] for _, number in ranked]
+class _StreamLabels:
+    """This estimates gains from the labels that came with the data."""
+
+    def __init__(self, comparison: Comparison, options: VerdictOptions) -> None:
+        self._comparison, self._by = comparison, options.by
+        self._balanced = options.metric == "balanced"
+        self._gain = comparison.gain_function(Averaging("label" if self._balanced else None))
+        self._subset_rows = cache(self._find_subset_rows)
+
+    def weigh(self, learner: Group, baseline: Group, columns: Sequence[str]) -> Finding | None:
+        seeds = self._comparison.shared_seeds(learner, baseline)
+        gain = self._gain(learner, baseline) if seeds else None
+        if gain is None:
+            return None
+        samples = self._comparison.samples_of(seeds)
+        sample_gains = self._comparison.sample_gains(learner, baseline)
+        our_f1 = f1_scores(samples.label, _graded_predictions(learner, seeds))
+        their_f1 = f1_scores(samples.label, _graded_predictions(baseline, seeds))
+        # Runs of one class are numbered on the whole stream, since a subset hides where they end.
+        with_class_runs = samples._replace(label=number_class_runs(samples.label))
+
+        subsets = []
+        for column in columns:
+            for value, rows in self._subset_rows(column, seeds).items():
+                subset_gain = None
+                # There may be many classes, so only those that lose or are shown get an interval.
+                if column != CLASS or column == self._by or sample_gains[rows].sum() < 0:
+                    mean_over = samples.label[rows] if self._balanced else None
+                    design = Design(with_class_runs.take(rows), mean_over)
+                    subset_gain = design.gain(sample_gains[rows])
+                f1_gain = our_f1[int(value)] - their_f1[int(value)] if column == CLASS else None
+                size = math.ceil(len(rows) / len(seeds))
+                subsets.append(Part(column, value, size, subset_gain, f1_gain))
+        return Finding(gain, subsets)
+
+    def _find_subset_rows(self, column: str, seeds: tuple[int, ...]) -> dict[str, Array]:
+        """Return the numbers of the graded samples that have each value of the column."""
+        values = []
+        for seed in seeds:
+            run = self._comparison.runs[seed]
+            has_label = pc.is_valid(run.table("predictions", ["label"])["label"])
+            values.append(column_of(run, column).filter(has_label))
+        return split(values)
+
+
+def _columns_to_check(run: Run, by: str | None) -> list[str]:
+    """Return the columns whose values are checked for harm: the class, the domain and `by`."""
+    columns = [CLASS, "domain", by] if by and by != CLASS else [CLASS, "domain"]
+    # A log's domains may come from the column `by`, and would then be tested twice.
+    if by and column_of(run, by).equals(column_of(run, "domain")):
+        columns.remove("domain")
+    return columns
+
+
+def _graded_predictions(group: Group, seeds: tuple[int, ...]) -> Array:
+    """Return a learner's predictions for the samples that have a label, seed after seed."""
+    runs = (group.runs_by_seed[seed] for seed in seeds)
+    return np.concatenate([graded(run, ["prediction"])["prediction"] for run in runs])

@@ -1,4 +1,7 @@
-"""Which runs belong together: seeds of one learner, and learners on one task."""
+"""This module groups runs by task and by learner, and finds each learner's baseline.
+
+A task is a stream and a model. Only the learners of one task can be compared.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -6,7 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from streamtta.results.metrics.marks import marks_of
+from streamtta.errors import InputError, some
+from streamtta.results.metrics.marks import protocol_marks
 from streamtta.results.text import readable
 from streamtta.store.folder import Run
 from streamtta.store.record import Record, can_pool
@@ -14,13 +18,15 @@ from streamtta.store.record import Record, can_pool
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Runs that differ only in their seed."""
+    """A group holds the runs of one learner that differ only in their seed."""
 
     name: str
+    """No other group of the same task has this name."""
     runs: list[Run]
 
     @property
     def record(self) -> Record:
+        """Return the first run's record. The other runs have the same settings."""
         return self.runs[0].record
 
     @property
@@ -32,26 +38,32 @@ class Group:
         return [run.record.seed for run in self.runs]
 
     @property
+    def runs_by_seed(self) -> dict[int, Run]:
+        return {run.record.seed: run for run in self.runs}
+
+    @property
     def folder(self) -> Path:
-        return folder_of(self.runs[0])
+        """Return the output folder of the first run."""
+        return output_folder(self.runs[0])
 
     @cached_property
     def protocol(self) -> list[str]:
-        """The marks that any of its runs has."""
-        return list(dict.fromkeys(mark for run in self.runs for mark in marks_of(run)))
+        """Return the marks that any of the runs has, such as `batch 64`."""
+        return list(dict.fromkeys(mark for run in self.runs for mark in protocol_marks(run)))
 
     @property
     def learner(self) -> str:
-        """Its name in the scenario, without the swept settings."""
+        """Return the learner's name in the scenario, without the swept settings."""
         name = self.record.learner
-        for key, value in list(self.record.sweep.items())[:1]:
-            for shown in key, key.rpartition(".")[2]:
-                if (start := name.rfind(f" ({shown} {value}")) > 0:
+        if self.record.sweep:
+            key, value = next(iter(self.record.sweep.items()))
+            for shown_key in key, key.rpartition(".")[2]:
+                if (start := name.rfind(f" ({shown_key} {value}")) > 0:
                     return name[:start]
         return name
 
     def named_without(self, keys: Collection[str]) -> str:
-        """Its name, less some swept settings that a table or a plot shows elsewhere."""
+        """Return the name without some swept settings, which a table or a plot shows elsewhere."""
         if not any(key in keys for key in self.record.sweep):
             return self.record.learner
         sweep = self.record.sweep.items()
@@ -64,17 +76,18 @@ class Group:
         return f"{name} [{mark}]" if mark and f"[{mark}]" not in name else name
 
     def is_called(self, name: str) -> bool:
+        """Tell whether this is the learner's name, with or without its swept settings."""
         return name in (self.name, self.record.learner, self.learner)
 
 
 def by_task(runs: Iterable[Run]) -> list[list[Group]]:
-    """The groups of each stream and model. A run that is given twice counts once."""
+    """Return a list of groups for each task. A run that is given twice counts once."""
     tasks: dict[str, list[Group]] = {}
     for run in runs:
         groups = tasks.setdefault(run.record.task, [])
         for group in groups:
             if group.name == run.record.learner and can_pool(group.record, run.record):
-                if all(other.record.seed != run.record.seed for other in group.runs):
+                if run.record.seed not in group.seeds:
                     group.runs.append(run)
                 break
         else:
@@ -82,51 +95,90 @@ def by_task(runs: Iterable[Run]) -> list[list[Group]]:
     return [_with_distinct_names(groups) for groups in tasks.values()]
 
 
-def shared_and_own_marks(groups: list[Group]) -> tuple[list[str], list[str]]:
-    """Return the marks that all learners share, and as text the remaining ones of each.
-
-    A version's mark always stands beside its learner, unless the learner's name holds it already.
-    """
-    shared = [
-        mark
-        for mark in groups[0].protocol
-        if mark != groups[0].record.version_mark and all(mark in each.protocol for each in groups)
-    ]
-    return shared, [
-        ", ".join(m for m in each.protocol if m not in shared and f"[{m}]" not in each.name)
-        for each in groups
-    ]
-
-
 def task_title(groups: list[Group]) -> str:
-    """The folder, and the swept settings that all of a task's learners share."""
-    folders = dict.fromkeys(_folder(group) for group in groups)
-    return ", ".join([*folders, *(f"{key} {value}" for key, value in _shared(groups).items())])
+    """Name a task by its folders, and by the swept settings that all its learners share."""
+    folders = dict.fromkeys(_folder_name(group) for group in groups)
+    settings = (f"{key} {value}" for key, value in _shared_settings(groups).items())
+    return ", ".join([*folders, *settings])
 
 
 def under_title(groups: list[Group]) -> list[Group]:
-    """Named without what the `task_title` says, so that a learner has one name in every task."""
-    shared = _shared(groups)
+    """Remove the settings in the task's title from its learners' names.
+
+    A learner then has the same name in every task.
+    """
+    shared = _shared_settings(groups)
     return [
         replace(each, name=each.name.replace(each.record.learner, each.named_without(shared), 1))
         for each in groups
     ]
 
 
-def folder_of(run: Run) -> Path:
-    """The output folder that holds it."""
+def shared_and_own_marks(groups: list[Group]) -> tuple[list[str], list[str]]:
+    """Return the marks that all learners share, and each learner's other marks as one text.
+
+    A version's mark never counts as shared. It is left out if the learner's name already has it.
+    """
+    shared = [
+        mark
+        for mark in groups[0].protocol
+        if mark != groups[0].record.version_mark and all(mark in each.protocol for each in groups)
+    ]
+    own = [
+        [mark for mark in group.protocol if mark not in shared and f"[{mark}]" not in group.name]
+        for group in groups
+    ]
+    return shared, [", ".join(marks) for marks in own]
+
+
+def find_baselines(groups: list[Group], name: str | None) -> list[Group]:
+    """Return the learners that `--baseline` names, or else those that are the frozen model."""
+    if name is None:
+        return [group for group in groups if group.is_source]
+    exact = [group for group in groups if group.name == name]
+    return exact or [group for group in groups if group.is_called(name)]
+
+
+def baseline_for(group: Group, baselines: list[Group]) -> Group | None:
+    """Choose the baseline to compare a learner with. A baseline itself has none.
+
+    The choice prefers a shared seed, then the same point of the sweep, and then the same folder.
+    """
+    if not baselines or group in baselines:
+        return None
+    similarity = {
+        baseline: (
+            not set(group.seeds).isdisjoint(baseline.seeds),
+            baseline.record.sweep.items() <= group.record.sweep.items(),
+            baseline.folder == group.folder,
+        )
+        for baseline in baselines
+    }
+    nearest = [each for each in baselines if similarity[each] == max(similarity.values())]
+    # Frozen models all predict alike, so any of them will do.
+    if len(nearest) > 1 and not nearest[0].is_source:
+        names = some([repr(each.name) for each in nearest])
+        raise InputError(
+            f"the baseline of {group.name!r} could be any of {names}; name one in full"
+        )
+    return nearest[0]
+
+
+def output_folder(run: Run) -> Path:
+    """Return the folder that `streamtta run` wrote this run to."""
     return run.folder.resolve().parents[1]
 
 
-def _shared(groups: list[Group]) -> dict[str, str]:
+def _shared_settings(groups: list[Group]) -> dict[str, str]:
     return dict(sorted(set.intersection(*(set(each.record.sweep.items()) for each in groups))))
 
 
-def _folder(group: Group) -> str:
+def _folder_name(group: Group) -> str:
     return readable(group.folder.name)
 
 
 def _with_distinct_names(groups: list[Group]) -> list[Group]:
+    """Where groups share a name, add their version, then their folder, and then a number."""
     versions = Counter(name for name, _ in {(g.name, g.record.version_mark) for g in groups})
     groups = [
         replace(g, name=g.with_version(g.name)) if versions[g.name] > 1 else g for g in groups
@@ -134,7 +186,7 @@ def _with_distinct_names(groups: list[Group]) -> list[Group]:
     uses, taken = Counter(group.name for group in groups), Counter[str]()
     named = []
     for group in groups:
-        name = f"{group.name} [{_folder(group)}]" if uses[group.name] > 1 else group.name
+        name = f"{group.name} [{_folder_name(group)}]" if uses[group.name] > 1 else group.name
         taken[name] += 1
         named.append(replace(group, name=f"{name} {taken[name]}" if taken[name] > 1 else name))
     return named

@@ -1,6 +1,9 @@
-"""The gain of one learner over another on the same samples, and how far chance could move it.
+"""This module estimates one learner's gain over another, with a confidence interval and a verdict.
 
-docs/reports.md explains the method, and scripts/simulate_coverage.py measures its coverage.
+The gain is the baseline's error less the learner's, on the same samples. Neighbouring samples are
+correlated, so the variance is cluster-robust: residuals are summed within clusters of samples
+before they are squared. docs/reports.md explains the method, and scripts/simulate_coverage.py
+measures its coverage.
 """
 
 from dataclasses import dataclass, replace
@@ -8,18 +11,22 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from streamtta.errors import InputError, some
-from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.series import Array
 
-STRETCHES = (20, 10)
-"""Short stretches give a steadier estimate, and long ones hold more of a slow correlation."""
-_MIN_STRATUM = 5
-"""A class's domains with fewer samples share one mean, or no noise would be left to see."""
+_STRETCH_COUNTS = (20, 10)
+"""The stream is cut into this many equal stretches, which serve as clusters.
+
+Short stretches give a steadier estimate, and long ones capture more of a slow correlation.
+"""
+_MIN_STRATUM_SIZE = 5
+"""Where a class has fewer samples in some domains, those domains share one mean.
+
+A mean of their own would fit so few samples too well, and hide their noise.
+"""
 
 
 class Samples(NamedTuple):
-    """The graded samples of one or more seeds, in stream order. Every column holds integers."""
+    """These are the graded samples of one or more seeds, in stream order, as integer columns."""
 
     seed: Array
     segment: Array
@@ -32,163 +39,154 @@ class Samples(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """An estimated variance, with its degrees of freedom."""
+    """This is an estimated variance, with its degrees of freedom."""
 
-    variance: float
-    freedom: float
+    value: float
+    degrees_of_freedom: float
 
     def margin(self, alpha: float) -> float:
-        from scipy.special import stdtrit  # takes a while to import, and `run` does without
+        """Return the half-width of the t interval that misses with probability `alpha`."""
+        from scipy.special import stdtrit  # It is slow to import, and `run` does not need it.
 
-        return float(stdtrit(max(self.freedom, 1), 1 - alpha / 2) * np.sqrt(self.variance))
+        quantile = stdtrit(max(self.degrees_of_freedom, 1), 1 - alpha / 2)
+        return float(quantile * np.sqrt(self.value))
 
 
 @dataclass(frozen=True)
 class Gain:
+    """A gain is the baseline's error less the learner's, with its uncertainty."""
+
     value: float
-    """The share of errors saved, from -1 to 1."""
-    sampling: tuple[Spread, ...]
-    """Estimates of one thing, the noise of the samples. The widest is believed."""
-    further: tuple[Spread, ...]
-    """Noise that adds to it: from images that recur, and from seeds."""
+    """It lies between -1 and 1."""
+    sampling_variances: tuple[Spread, ...]
+    """These are alternative estimates of the samples' noise. The widest interval is used."""
+    added_variances: tuple[Spread, ...]
+    """These add to the samples' noise. They come from images that recur, and from seeds."""
     slack: float = 0
-    """Missing labels could move the value this far either way, beyond all noise."""
+    """Skipped labels could move the value this far either way, in addition to the noise."""
 
     def margin(self, alpha: float = 0.05) -> float:
-        """Half the width of the interval that misses the true gain with chance `alpha`."""
-        widest = max(spread.margin(alpha) for spread in self.sampling)
-        noise = np.linalg.norm([widest, *(spread.margin(alpha) for spread in self.further)])
-        return float(noise) + self.slack
+        """Return the half-width of the interval that misses with probability `alpha`."""
+        widest = max(variance.margin(alpha) for variance in self.sampling_variances)
+        added = [variance.margin(alpha) for variance in self.added_variances]
+        return float(np.linalg.norm([widest, *added])) + self.slack
 
     def negated(self) -> "Gain":
         return replace(self, value=-self.value)
 
-    def less(self, other: "Gain") -> "Gain":
-        """The difference of two figures that come from different seeds, and so do not pair up."""
-        widest = max(other.sampling, key=lambda spread: spread.margin(0.05))
-        return Gain(
-            self.value - other.value, self.sampling, (*self.further, widest, *other.further)
-        )
-
-
-class Design:
-    """How samples depend on each other, which is the same for every pair of learners.
-
-    The gain is a mean over seeds of a mean over samples. With `mean_over`, such as the column of
-    domains, each of that column's values weighs the same.
-    """
-
-    def __init__(self, samples: Samples, mean_over: Array | None = None) -> None:
-        self._seed = seed = _codes(samples.seed)
-        cell = seed if mean_over is None else _codes(seed, mean_over)
-        weights = 1 / np.bincount(cell)[cell]
-        self._weights = weights / np.bincount(seed, weights)[seed] / (seed.max() + 1)
-
-        # The scenario fixes the domains, so what differs between them is not noise.
-        self._stratum = _codes(seed, samples.domain)
-        if mean_over is not None:  # nor is what differs between values of a fixed weight
-            both = _codes(cell, samples.domain)
-            enough = np.bincount(both)[both] >= _MIN_STRATUM
-            self._stratum = _codes(cell, (samples.domain + 1) * enough)
-        domains, segments = len(np.unique(samples.domain)), len(np.unique(samples.segment))
-        counts = {max(count, 2 * min(domains, segments)) for count in STRETCHES}
-        place = np.concatenate([np.arange(size) / size for size in np.bincount(seed)])
-        stretches = [(place * count + 1e-9).astype(int) for count in counts]
-        clusterings = [self._clusters(each) for each in (*stretches, class_runs(samples.label))]
-        # Clusters that fill their domains tell nothing of the noise.
-        self._clusterings = [each for each in clusterings if each[1]] or clusterings
-        self._images = _codes(samples.image)
-
-    def gain(self, saved: Array) -> Gain:
-        """`saved` is 1 where only the other learner is wrong, and -1 where only this one is."""
-        weights, stratum = self._weights, self._stratum
-        usual = np.bincount(stratum, saved) / np.bincount(stratum)
-        residuals = weights * (saved - usual[stratum])
-        # Two more disagreements than were seen, or a handful would look like certainty.
-        unseen = 2 * float(np.average(weights**2, weights=weights**2))
-        sampling = tuple(
-            Spread(scale * float(np.sum(np.bincount(codes, residuals) ** 2)) + unseen, freedom)
-            for codes, scale, freedom in self._clusterings
-        )
-        by_image = np.bincount(self._images, residuals)
-        further = [Spread(max(np.sum(by_image**2) - np.sum(residuals**2), 0), len(by_image) - 1)]
-        by_seed = np.bincount(self._seed, weights * saved) / np.bincount(self._seed, weights)
-        if len(by_seed) > 1:
-            further.append(Spread(by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1))
-        return Gain(float(by_seed.mean()), sampling, tuple(further))
-
-    def _clusters(self, clusters: Array) -> tuple[Array, float, float]:
-        """Their codes, the factor that unbiases their summed squares, and degrees of freedom."""
-        codes, stratum = _codes(clusters), self._stratum
-        # Taking out a domain's mean also takes out the noise of a cluster that fills the domain.
-        shared = _codes(codes, stratum)
-        kept = 1 - np.bincount(shared)[shared] / np.bincount(stratum)[stratum]
-        # At worst a cluster's samples move as one, so its variance grows as its size squared.
-        size = np.bincount(codes, self._weights)
-        whole, left = size**2, size * np.bincount(codes, self._weights * kept)
-        if not left.any():
-            return codes, 0, 1
-        return codes, whole.sum() / left.sum(), left.sum() ** 2 / (left * whole).sum()
-
-
-def class_runs(labels: Array) -> Array:
-    """For each sample, the number of the run of one class that it lies in."""
-    return np.diff(labels, prepend=-1).astype(bool).cumsum()
-
-
-def _codes(first: Array, second: Array | None = None) -> Array:
-    """Numbers from 0 for the distinct values of a column, or of a pair of columns."""
-    values = first if second is None else first.astype(np.int64) * (int(second.max()) + 1) + second
-    if values.max() < 10 * len(values):  # counting is much faster than sorting
-        return (np.bincount(values).astype(bool).cumsum() - 1)[values]
-    return np.unique(values, return_inverse=True)[1]
-
-
-# MERGED verdict.py: Whether a learner beats its baseline, from a 95% interval on the gain.
+    def unpaired_difference(self, other: "Gain") -> "Gain":
+        """Subtract an estimate that comes from other seeds, whose noise is independent."""
+        widest = max(other.sampling_variances, key=lambda variance: variance.margin(0.05))
+        added = (*self.added_variances, widest, *other.added_variances)
+        return Gain(self.value - other.value, self.sampling_variances, added)
 
 
 class Verdict(NamedTuple):
+    """A verdict says whether a learner beats its baseline, with the gain and its interval."""
+
     verdict: Literal["helps", "hurts", "unclear"]
     gain: float
-    """The baseline's error less the learner's, from -1 to 1."""
     low: float
     high: float
 
 
 def judge(gain: Gain, alpha: float = 0.05) -> Verdict:
+    """Give the verdict, which is `unclear` if the gain's interval contains 0."""
     margin = gain.margin(alpha)
     low, high = max(gain.value - margin, -1), min(gain.value + margin, 1)
-    return Verdict(
-        "helps" if low > 0 else "hurts" if high < 0 else "unclear", gain.value, low, high
-    )
+    if low > 0:
+        return Verdict("helps", gain.value, low, high)
+    return Verdict("hurts" if high < 0 else "unclear", gain.value, low, high)
 
 
-def baselines_among(groups: list[Group], name: str | None) -> list[Group]:
-    """The learners that `--baseline` names. Without it, they are the frozen model's."""
-    if name is None:
-        return [group for group in groups if group.is_source]
-    return [group for group in groups if group.name == name] or [
-        group for group in groups if group.is_called(name)
-    ]
+class _Clustering(NamedTuple):
+    """This is one way to divide the samples into clusters."""
+
+    codes: Array
+    """This gives the number of each sample's cluster."""
+    correction: float
+    """This factor makes the sum of the clusters' squared residuals an unbiased variance."""
+    degrees_of_freedom: float
 
 
-def baseline_for(group: Group, baselines: list[Group]) -> Group | None:
-    """Of several, the one at the same point of the sweep, or else the one in the same folder."""
-    if not baselines or group in baselines:
-        return None
-    sweep, seeds = group.record.sweep.items(), set(group.seeds)
-    likeness = {
-        other: (
-            not seeds.isdisjoint(other.seeds),
-            other.record.sweep.items() <= sweep,
-            other.folder == group.folder,
-        )
-        for other in baselines
-    }
-    nearest = [other for other in baselines if likeness[other] == max(likeness.values())]
-    if len(nearest) > 1 and not nearest[0].is_source:  # frozen models all predict alike
-        names = some([repr(other.name) for other in nearest])
-        raise InputError(
-            f"the baseline of {group.name!r} could be any of {names}; name one in full"
-        )
-    return nearest[0]
+class Design:
+    """A sampling design holds the samples' weights, strata and clusters.
+
+    These are the same for every pair of learners. The gain is a mean over seeds of a mean over
+    samples. If `mean_over` gives a column, such as the domains, each of its values weighs the same.
+    """
+
+    def __init__(self, samples: Samples, mean_over: Array | None = None) -> None:
+        self._seed = seed = _encode(samples.seed)
+        self._images = _encode(samples.image)
+        cell = seed if mean_over is None else _encode(seed, mean_over)
+        weights = 1 / np.bincount(cell)[cell]
+        self._weights = weights / np.bincount(seed, weights)[seed] / (seed.max() + 1)
+
+        # A stratum is a set of samples with a mean of its own. The scenario fixes the domains, so
+        # differences between them are not noise. The same holds for the values of `mean_over`.
+        if mean_over is None:
+            self._stratum = _encode(seed, samples.domain)
+        else:
+            cell_and_domain = _encode(cell, samples.domain)
+            is_large = np.bincount(cell_and_domain)[cell_and_domain] >= _MIN_STRATUM_SIZE
+            self._stratum = _encode(cell, np.where(is_large, samples.domain + 1, 0))
+
+        domains, segments = len(np.unique(samples.domain)), len(np.unique(samples.segment))
+        counts = {max(count, 2 * min(domains, segments)) for count in _STRETCH_COUNTS}
+        progress = np.concatenate([np.arange(size) / size for size in np.bincount(seed)])
+        stretches = [(progress * count + 1e-9).astype(int) for count in counts]
+        class_runs = number_class_runs(samples.label)
+        clusterings = [self._clustering(clusters) for clusters in (*stretches, class_runs)]
+        # If every cluster fills its stratum, that clustering says nothing about the noise.
+        self._clusterings = [each for each in clusterings if each.correction] or clusterings
+
+    def gain(self, sample_gains: Array) -> Gain:
+        """Estimate the gain and its variances.
+
+        Args:
+            sample_gains: 1 where only the baseline is wrong, -1 where only the learner is, else 0.
+        """
+        weights, stratum = self._weights, self._stratum
+        stratum_means = np.bincount(stratum, sample_gains) / np.bincount(stratum)
+        residuals = weights * (sample_gains - stratum_means[stratum])
+        # Allow for two more disagreements than were seen, or a handful would look like certainty.
+        unseen = 2 * float(np.average(weights**2, weights=weights**2))
+        sampling = []
+        for codes, correction, degrees_of_freedom in self._clusterings:
+            squares = float(np.sum(np.bincount(codes, residuals) ** 2))
+            sampling.append(Spread(correction * squares + unseen, degrees_of_freedom))
+
+        by_image = np.bincount(self._images, residuals)
+        from_repeats = max(np.sum(by_image**2) - np.sum(residuals**2), 0)
+        added = [Spread(from_repeats, len(by_image) - 1)]
+        by_seed = np.bincount(self._seed, weights * sample_gains) / np.bincount(self._seed, weights)
+        if len(by_seed) > 1:
+            added.append(Spread(by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1))
+        return Gain(float(by_seed.mean()), tuple(sampling), tuple(added))
+
+    def _clustering(self, clusters: Array) -> _Clustering:
+        codes, stratum = _encode(clusters), self._stratum
+        # Subtracting a stratum's mean also removes some of each cluster's noise: the more of the
+        # stratum that the cluster fills, the more is removed.
+        overlap = _encode(codes, stratum)
+        kept_share = 1 - np.bincount(overlap)[overlap] / np.bincount(stratum)[stratum]
+        # At worst a cluster's samples move as one, so its variance grows as its size squared.
+        size = np.bincount(codes, self._weights)
+        full, kept = size**2, size * np.bincount(codes, self._weights * kept_share)
+        if not kept.any():
+            return _Clustering(codes, 0, 1)
+        return _Clustering(codes, full.sum() / kept.sum(), kept.sum() ** 2 / (kept * full).sum())
+
+
+def number_class_runs(labels: Array) -> Array:
+    """Give consecutive samples of one class the same number: labels 7, 7, 3, 7 give 1, 1, 2, 3."""
+    return np.diff(labels, prepend=-1).astype(bool).cumsum()
+
+
+def _encode(first: Array, second: Array | None = None) -> Array:
+    """Number the distinct values of a column, or of a pair of columns, from 0."""
+    values = first if second is None else first.astype(np.int64) * (int(second.max()) + 1) + second
+    if values.max() < 10 * len(values):  # Counting is much faster than sorting.
+        return (np.bincount(values).astype(bool).cumsum() - 1)[values]
+    return np.unique(values, return_inverse=True)[1]

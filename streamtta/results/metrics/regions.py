@@ -1,4 +1,4 @@
-"""The samples that a learner called clean or noisy, early and late in each domain.
+"""This module finds which samples a learner called clean or noisy, early and late in each domain.
 
 Tables are read a part at a time, so memory does not grow with the stream.
 """
@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from streamtta.store.folder import Run
 
-_PLACE = ["position", "step", "segment", "domain", "key", "label", "epoch"]
-_OUTPUTS = ["pseudo_labels", "clean", "clean_probability"]
+_SAMPLE_COLUMNS = ["position", "step", "segment", "domain", "key", "label", "epoch"]
+_LEARNER_OUTPUTS = ["pseudo_labels", "clean", "clean_probability"]
 
 
 @dataclass(frozen=True)
 class Window:
-    """Consecutive samples of one domain, as the learner judged them when it learnt from them."""
+    """A window holds consecutive samples of one domain, with the learner's outputs for them."""
 
     run: Run
     rows: pa.Table
@@ -30,20 +30,24 @@ class Window:
 
     @property
     def when(self) -> str:
+        """Say where in the run the window lies, as in `samples 16 to 27`."""
         if self.epoch:
-            return "epoch {}, steps {:,} to {:,}".format(self.epoch, *self.column("step")[[0, -1]])
-        return "samples {:,} to {:,}".format(*self.column("position")[[0, -1]])
+            steps = self.column("step")
+            return f"epoch {self.epoch}, steps {steps[0]:,} to {steps[-1]:,}"
+        positions = self.column("position")
+        return f"samples {positions[0]:,} to {positions[-1]:,}"
 
     @property
     def clean(self) -> NDArray[np.bool_]:
+        """Return a mask of the samples that the learner called clean when it learnt from them."""
         return self.column("clean") > 0
 
     def column(self, name: str) -> NDArray[np.int64]:
-        """A missing label is -1."""
+        """Return a column as integers, with -1 for a missing value."""
         return self.rows[name].fill_null(-1).cast(pa.int64()).to_numpy()
 
     def features(self) -> NDArray[np.float32]:
-        """Those that the samples were graded with; offline, after the window's epoch."""
+        """Return the samples' features from when they were graded, or from the end of the epoch."""
         wanted = pc.field("position").isin(self.rows["position"].to_pylist())
         if self.epoch:
             wanted &= pc.field("epoch") == self.epoch
@@ -56,27 +60,27 @@ class Window:
 
 
 def windows_of(run: Run, size: int) -> dict[str, tuple[Window, Window]]:
-    """By domain, its first and its last `size` samples, or its two halves if it has too few."""
+    """Return each domain's first and last `size` samples, or its two halves if it has too few."""
     first: dict[str, pa.Table] = {}
     last: dict[str, pa.Table] = {}
-    for part in _judged(run):
+    for part in _rows_after_warmup(run):
         for domain in pc.unique(part["domain"]).to_pylist():
-            own = part.filter(pc.field("domain") == domain)
-            head, tail = (
-                pa.concat_tables([kept.get(domain, own[:0]), own]) for kept in (first, last)
-            )
-            # The head is two windows long, which tells whether early and late would overlap.
+            rows = part.filter(pc.field("domain") == domain)
+            head = pa.concat_tables([first.get(domain, rows[:0]), rows])
+            tail = pa.concat_tables([last.get(domain, rows[:0]), rows])
+            # Keeping two windows' worth of the start shows whether the two windows would overlap.
             first[domain], last[domain] = head[: 2 * size], tail[-size:].combine_chunks()
     windows = {}
     for domain, head in first.items():
         if count := min(size, len(head) // 2):
-            early, late = _in_epoch_of(head[:count], 0), _in_epoch_of(last[domain][-count:], -1)
+            early = _same_epoch_as(head[:count], 0)
+            late = _same_epoch_as(last[domain][-count:], -1)
             windows[domain] = Window(run, early), Window(run, late)
     return windows
 
 
-def _judged(run: Run) -> Iterator[pa.Table]:
-    """Without the steps of a warm-up, which call every sample clean."""
+def _rows_after_warmup(run: Run) -> Iterator[pa.Table]:
+    """Yield the samples that were called clean or noisy. A warm-up calls every sample clean."""
     warmup = [
         step
         for part in run.parts("steps", ["step", "voting"])
@@ -85,12 +89,13 @@ def _judged(run: Run) -> Iterator[pa.Table]:
     ]
     in_warmup = pc.field("step").isin(pa.array(warmup, pa.int64()))
     table = "learned" if run.record.settings.score == "frozen" else "predictions"
-    for part in run.parts(table, _PLACE + _OUTPUTS):
+    for part in run.parts(table, _SAMPLE_COLUMNS + _LEARNER_OUTPUTS):
         if "clean" in part.column_names:
             yield part.filter(pc.field("clean").is_valid() & ~in_warmup)
 
 
-def _in_epoch_of(rows: pa.Table, row: int) -> pa.Table:
+def _same_epoch_as(rows: pa.Table, row: int) -> pa.Table:
+    """Keep the rows that have the given row's epoch, or all of them if it has none."""
     if "epoch" not in rows.column_names or not rows["epoch"][row].is_valid:
         return rows
     return rows.filter(pc.field("epoch") == rows["epoch"][row])

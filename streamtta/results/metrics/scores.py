@@ -1,7 +1,6 @@
-"""All that a report says about one learner, gathered over its seeds."""
+"""These functions measure the scores of a single run. `definitions` lists the metrics."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
@@ -9,204 +8,212 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamtta.results.metrics import series
-from streamtta.results.metrics.diagnostics import labelled_in
-from streamtta.results.metrics.evidence import Finding, Part
-from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.intervals import Verdict
+from streamtta.results.metrics.columns import CLASS, column_of, split
+from streamtta.results.metrics.definitions import MEAN_ERROR, Key
+from streamtta.results.metrics.diagnostics import count_labels_by_step
 from streamtta.results.metrics.marks import chosen_shares
-from streamtta.results.metrics.series import auroc, count_ungraded, fpr95, numbers_in, unknown_in
+from streamtta.results.metrics.series import numbers_in, unknown_in
 from streamtta.store.folder import Run, count_errors, graded
 
-Key = tuple[str, str]
-"""A table, such as `domain` or `metric`, and a column of it."""
-
-MEAN = ("metric", "mean over domains")
-"""The figure that stands for a learner on a stream, as in published tables."""
-
-_COSTS = {
-    "forward": "forward passes",
-    "backward": "backward passes",
-    "peak_gb": "peak GB",
-    "trained": "parameters trained",
-}
+RunScores = dict[Key, float | None]
+"""A score is None where it does not apply to the run."""
 
 
-@dataclass
-class Scores:
-    group: Group
-    values: dict[Key, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """One for each seed that has it."""
-    leads: set[Key] = field(default_factory=set)
-    """Where it is the best, or cannot be told from the best."""
-    baseline: Group | None = None
-    verdict: Verdict | None = None
-    finding: Finding | None = None
-    """What the verdict rests on."""
-    hurt: list[Part] = field(default_factory=list)
+def measure_errors(run: Run) -> RunScores:
+    """Measure the error on each domain and segment, and count the samples that were not graded.
 
-    def add(self, table: str, values: dict[str, float | None]) -> None:
-        for column, value in values.items():
-            if value is not None:
-                self.values[table, column].append(value)
-
-    def mean(self, key: Key) -> float | None:
-        return fmean(self.values[key]) if key in self.values else None
-
-    def parts_by(self, column: str | None) -> list[Part]:
-        return [p for p in self.finding.parts if p.column == column] if self.finding else []
-
-
-def error_scores(group: Group) -> Scores:
-    """Errors by segment and by domain, which take little time and memory."""
-    scores = Scores(group)
-    for run in group.runs:
-        counts = count_errors(run)
-        by_domain = _rates(counts, "domain")
-        scores.add("domain", {**by_domain})
-        scores.add("segment", {**_rates(counts, "segment")})
-        scores.add("metric", {MEAN[1]: _mean(by_domain)})
-        if pc.sum(counts["unlabelled"]).as_py():
-            without, unknown = count_ungraded(run)
-            scores.add("metric", {"unlabelled": without or None, "unknown": unknown or None})
+    This takes little time and memory, however long the stream is.
+    """
+    counts = count_errors(run)
+    by_domain, by_segment = _error_rates(counts, "domain"), _error_rates(counts, "segment")
+    scores: RunScores = {}
+    for domain, error in by_domain.items():
+        scores[Key("domain_error", domain)] = error
+    for segment, error in by_segment.items():
+        scores[Key("segment_error", item=segment)] = error
+    scores[MEAN_ERROR] = fmean(by_domain.values()) if by_domain else None
+    if pc.sum(counts["unlabelled"]).as_py():
+        unlabelled, unknown = series.count_ungraded(run)
+        scores[Key("unlabelled_samples")] = unlabelled or None
+        scores[Key("unknown_samples")] = unknown or None
     return scores
 
 
-def own_scores(group: Group) -> Scores:
-    """Every figure that needs no other learner."""
-    scores = error_scores(group)
-    for run in group.runs:
-        _add_errors(scores, run)
-        _add_steps(scores, run)
-        _add_probes(scores, run)
-        if ("metric", "unlabelled") in scores.values:
-            _add_predicted(scores, run)
-        if ("metric", "unknown") in scores.values:
-            _add_unknown(scores, run)
+def measure_details(run: Run, label_free: bool, unknown_classes: bool) -> RunScores:
+    """Measure all the other scores that need no second run.
+
+    Args:
+        run: The run to measure.
+        label_free: Whether to add the scores that need no labels.
+        unknown_classes: Whether to add the scores for classes that the model lacks.
+    """
+    steps = run.table("steps")
+    scores = _measure_graded_samples(run) | _measure_steps(run, steps)
+    scores |= _measure_pseudo_labels(run, steps) | _measure_probes(run)
+    if label_free:
+        scores |= _measure_predicted_classes(run)
+    if unknown_classes:
+        scores |= _measure_unknown_classes(run)
+    return scores
+
+
+def measure_disagreement(run: Run, source: Run, by: str | None) -> RunScores:
+    """Measure how often two runs predict differently, overall and by the values of a column."""
+    ours, theirs = numbers_in(run, "prediction"), numbers_in(source, "prediction")
+    if len(ours) != len(theirs):
+        return {}
+    differs = ours != theirs
+    scores: RunScores = {Key("disagreement"): differs.mean()}
+    if by and by != CLASS:
+        for value, rows in split([column_of(run, by)]).items():
+            scores[Key("disagreement_by_value", item=value)] = differs[rows].mean()
     return scores
 
 
 def mean_error(run: Run) -> float | None:
     """Return a run's error as the mean over its domains, or None if no sample has a label."""
-    return _mean(_rates(count_errors(run), "domain"))
+    return measure_errors(run)[MEAN_ERROR]
+
+
+def ms_per_sample(run: Run) -> float:
+    """Return the learner's milliseconds for each sample, without its waits for images."""
+    return _working_ms(run) / max(run.count_rows("predictions"), 1)
 
 
 def class_name(run: Run, label: int) -> str:
+    """Return the name of a class, or its number if the model does not name it."""
     names = run.record.class_names
     return names[label] if names and label < len(names) else str(label)
 
 
-def ms_per_sample(run: Run) -> float:
-    return _working_ms(run) / max(sum(map(len, run.parts("predictions", ["step"]))), 1)
+def _measure_graded_samples(run: Run) -> RunScores:
+    table = graded(run, ["label", "confidence", "segment", "position"])
+    if not len(table):
+        return {}
+    rows = {name: table[name].to_numpy() for name in table.column_names}
+    wrong = rows["wrong"]
+    by_class = series.error_by(rows["label"], wrong)
+    accuracies: RunScores = {
+        Key("class_accuracy", item=class_name(run, label)): 1 - error
+        for label, error in by_class.items()
+    }
+    return accuracies | {
+        Key("mean_sample_error"): float(wrong.mean()),
+        Key("mean_class_error"): fmean(by_class.values()),
+        Key("calibration_error"): series.calibration_error(rows["confidence"], wrong),
+        Key("worst_window_error"): series.worst_window(wrong, series.window_size(len(wrong))),
+        Key("recovery_samples"): series.recovery(wrong, rows["segment"], rows["position"]),
+    }
+
+
+def _measure_steps(run: Run, steps: pa.Table) -> RunScores:
+    """Measure the run's cost, and count its events."""
+    settings, cost, chosen = run.record.settings, run.record.cost, chosen_shares(run)
+    return {
+        Key("forward_passes"): cost.get("forward"),
+        Key("backward_passes"): cost.get("backward"),
+        Key("peak_gb"): cost.get("peak_gb"),
+        Key("trained_parameters"): cost.get("trained"),
+        Key("ms_per_sample"): ms_per_sample(run),
+        Key("ms_per_step"): _working_ms(run) / len(steps),
+        Key("adapted_share"): _total(steps, "adapted") / len(steps) if settings.budget else None,
+        Key("chosen_share"): float(chosen.mean()) if len(chosen) else None,
+        Key("alarms"): _total(steps, "alarm") if settings.guard else None,
+        Key("nonfinite"): _total(steps, "nonfinite") or None,
+        Key("skipped_samples"): _total(steps, "skipped") or None,
+    }
+
+
+def _measure_pseudo_labels(run: Run, steps: pa.Table) -> RunScores:
+    """Measure how many pseudo-labels were called clean after the warm-up, and were right."""
+    if not {"voting", "clean_samples"} <= set(steps.column_names):
+        return {}
+    after_warmup = pc.field("voting") > 0
+    voting = steps.filter(after_warmup)
+    # Which samples were called clean is not stored, so accuracy needs steps that have every label.
+    has_all_labels = count_labels_by_step(run, steps) == steps["samples"].to_numpy()
+    labelled = steps.filter(has_all_labels).filter(after_warmup)
+    clean = _total(labelled, "clean_samples")
+    noisy = _total(labelled, "samples") - clean
+    return {
+        Key("clean_share"): _share(_total(voting, "clean_samples"), _total(voting, "samples")),
+        Key("clean_label_accuracy"): _share(_total(labelled, "clean_correct"), clean),
+        Key("noisy_label_accuracy"): _share(_total(labelled, "noisy_correct"), noisy),
+    }
+
+
+def _measure_probes(run: Run) -> RunScores:
+    """Measure the frozen learner's error after each offline epoch, and at each probe."""
+    probes = graded(run, ["domain", "epoch", "step", "position"], "probes")
+    # A probe has the step number of the next batch, which separates probes at the same position.
+    probe_steps = pc.if_else(pc.is_null(probes["epoch"]), probes["step"], -1)
+    rows = (
+        probes.append_column("probe_step", probe_steps)
+        .group_by(["domain", "epoch", "probe_step"], use_threads=False)
+        .aggregate([("wrong", "mean"), ("position", "min")])
+        .sort_by([("probe_step", "ascending"), ("epoch", "ascending")])
+    )
+    scores: RunScores = {}
+    by_position: dict[str, dict[int, float]] = defaultdict(dict)
+    for row in rows.to_pylist():
+        if row["epoch"] is None:
+            by_position[row["domain"]][row["position_min"]] = row["wrong_mean"]
+        else:
+            scores[Key("epoch_error", row["domain"], str(row["epoch"]))] = row["wrong_mean"]
+    for domain, errors in by_position.items():
+        for position, error in errors.items():
+            scores[Key("probe_error", domain, str(position))] = error
+        in_time_order = list(errors.values())
+        scores[Key("forgetting", domain)] = in_time_order[-1] - in_time_order[0]
+    return scores
+
+
+def _measure_predicted_classes(run: Run) -> RunScores:
+    predictions = numbers_in(run, "prediction")
+    counts = np.bincount(predictions[predictions >= 0], minlength=len(run.record.class_names or ()))
+    shares = counts / len(predictions)
+    scores: RunScores = {
+        Key("predicted_share", item=class_name(run, label)): share
+        for label, share in enumerate(shares)
+    }
+    return scores | {
+        Key("mean_confidence"): float(numbers_in(run, "confidence").mean()),
+        Key("commonest_class_share"): shares.max(initial=0),
+    }
+
+
+def _measure_unknown_classes(run: Run) -> RunScores:
+    """Measure how well confidence separates the model's classes from those that it lacks."""
+    rows = graded(run, ["confidence"])
+    known = np.nan_to_num(rows["confidence"].to_numpy())
+    unknown = numbers_in(run, "confidence")[unknown_in(run)]
+    if not (len(known) and len(unknown)):
+        return {}
+    return {
+        Key("known_class_error"): pc.mean(rows["wrong"]).as_py(),
+        Key("auroc"): series.auroc(known, unknown),
+        Key("fpr95"): series.fpr95(known, unknown),
+    }
+
+
+def _error_rates(counts: pa.Table, column: str) -> dict[str, float]:
+    """Return the error for each value of the column that has any graded samples."""
+    sums = counts.group_by(column, use_threads=False).aggregate(
+        [("errors", "sum"), ("samples", "sum")]
+    )
+    rows = sums.filter(pc.field("samples_sum") > 0).to_pylist()
+    return {str(row[column]): row["errors_sum"] / row["samples_sum"] for row in rows}
 
 
 def _working_ms(run: Run) -> float:
     """Return the time of all steps, less the wait for their images."""
-    seconds = pc.sum(run.table("steps", ["seconds"])["seconds"]).as_py() or 0
+    seconds = _total(run.table("steps", ["seconds"]), "seconds")
     return 1000 * (seconds - run.record.cost.get("waited_seconds", 0))
 
 
-def _add_errors(scores: Scores, run: Run) -> None:
-    if not len(table := graded(run, ["label", "confidence", "segment", "position"])):
-        return
-    rows = {name: table[name].to_numpy() for name in table.column_names}
-    wrong = rows["wrong"]
-    by_class = series.error_by(rows["label"], wrong)
-    scores.add("class", {class_name(run, label): 1 - error for label, error in by_class.items()})
-    own = {
-        "mean over samples": float(wrong.mean()),
-        "mean over classes": _mean(by_class),
-        "calibration error": series.calibration_error(rows["confidence"], wrong),
-        "worst window": series.worst_window(wrong, series.window_for(len(wrong))),
-        "recovery": series.recovery(wrong, rows["segment"], rows["position"]),
-    }
-    scores.add("metric", own)
-
-
-def _add_predicted(scores: Scores, run: Run) -> None:
-    predictions = numbers_in(run, "prediction")
-    counts = np.bincount(predictions[predictions >= 0], minlength=len(run.record.class_names or ()))
-    shares = counts / len(predictions)
-    scores.add("predicted", {class_name(run, n): float(share) for n, share in enumerate(shares)})
-    confidence = float(numbers_in(run, "confidence").mean())
-    scores.add("metric", {"confidence": confidence, "commonest class": shares.max(initial=0)})
-
-
-def _add_unknown(scores: Scores, run: Run) -> None:
-    rows = graded(run, ["confidence"])
-    known = np.nan_to_num(rows["confidence"].to_numpy())
-    unknown = numbers_in(run, "confidence")[unknown_in(run)]
-    if len(known) and len(unknown):
-        figures = {
-            "error on known classes": pc.mean(rows["wrong"]).as_py(),
-            "AUROC": auroc(known, unknown),
-            "FPR95": fpr95(known, unknown),
-        }
-        scores.add("metric", figures)
-
-
-def _add_steps(scores: Scores, run: Run) -> None:
-    steps = run.table("steps")
-
-    def total(column: str, table: pa.Table = steps) -> float:
-        return pc.sum(table[column]).as_py() or 0
-
-    settings, cost, chosen = run.record.settings, run.record.cost, chosen_shares(run)
-    costs = {
-        **{name: cost.get(key) for key, name in _COSTS.items()},
-        "ms per sample": ms_per_sample(run),
-        "ms per step": _working_ms(run) / len(steps),
-        "adapted on": total("adapted") / len(steps) if settings.budget else None,
-        "learnt from": float(chosen.mean()) if len(chosen) else None,
-        "alarms": total("alarm") if settings.guard else None,
-        "non-finite": total("nonfinite") or None,
-        "skipped": total("skipped") or None,
-    }
-    scores.add("metric", costs)
-    if {"voting", "clean_samples"} <= set(steps.column_names):
-        voted = pc.field("voting") > 0
-        # Which samples were called clean is not stored, so a step counts only if all have labels.
-        known = steps.filter(labelled_in(run, steps) == steps["samples"].to_numpy()).filter(voted)
-        clean = total("clean_samples", known)
-        noisy, called = total("samples", known) - clean, steps.filter(voted)
-        labels = {
-            "called clean": _share(total("clean_samples", called), total("samples", called)),
-            "clean labels right": _share(total("clean_correct", known), clean),
-            "noisy labels right": _share(total("noisy_correct", known), noisy),
-        }
-        scores.add("metric", labels)
+def _total(table: pa.Table, column: str) -> float:
+    return pc.sum(table[column]).as_py() or 0
 
 
 def _share(part: float, whole: float) -> float | None:
     return part / whole if whole else None
-
-
-def _add_probes(scores: Scores, run: Run) -> None:
-    probes = graded(run, ["domain", "epoch", "step", "position"], "probes")
-    # A probe's step is that of the next batch, which tells apart probes at one position.
-    moments = pc.if_else(pc.is_null(probes["epoch"]), probes["step"], -1)
-    rows = (
-        probes.append_column("moment", moments)
-        .group_by(["domain", "epoch", "moment"], use_threads=False)
-        .aggregate([("wrong", "mean"), ("position", "min")])
-    )
-    over_time: dict[str, dict[str, float | None]] = defaultdict(dict)
-    for row in rows.sort_by([("moment", "ascending"), ("epoch", "ascending")]).to_pylist():
-        if row["epoch"] is None:
-            over_time[row["domain"]][f"{row['position_min']:,}"] = row["wrong_mean"]
-        else:
-            scores.add(f"epoch:{row['domain']}", {str(row["epoch"]): row["wrong_mean"]})
-    for domain, errors in over_time.items():
-        first, *_, last = [error or 0 for error in errors.values()] * 2
-        scores.add(f"probe:{domain}", {**errors, "forgetting": last - first})
-
-
-def _rates(counts: pa.Table, key: str) -> dict[str, float]:
-    sums = counts.group_by(key, use_threads=False).aggregate(
-        [("errors", "sum"), ("samples", "sum")]
-    )
-    rows = sums.filter(pc.field("samples_sum") > 0).to_pylist()
-    return {str(row[key]): row["errors_sum"] / row["samples_sum"] for row in rows}
-
-
-def _mean(errors: dict[str, float] | dict[int, float]) -> float | None:
-    return fmean(errors.values()) if errors else None

@@ -1,4 +1,8 @@
-"""Metrics of one run's predictions, in stream order. docs/reports.md defines them."""
+"""These functions read a run's predictions as arrays in stream order, and compute metrics of them.
+
+Throughout, `wrong` is a mask of the graded samples whose prediction was wrong. docs/reports.md
+defines the metrics.
+"""
 
 from typing import Any
 
@@ -11,79 +15,20 @@ from streamtta.store.folder import Run
 
 Array = NDArray[Any]
 
-CALIBRATION_BINS = 15
-RECOVERY_MARGIN = 0.05
-COLLAPSE_MARGIN = 0.1
-
-
-def window_for(samples: int) -> int:
-    return min(max(samples // 20, 1), 1000)
-
-
-def error_by(codes: Array, wrong: Array) -> dict[int, float]:
-    """The error among the samples of each code that occurs, such as a class."""
-    samples, errors = np.bincount(codes), np.bincount(codes, wrong)
-    return {int(code): float(errors[code] / samples[code]) for code in samples.nonzero()[0]}
-
-
-def calibration_error(confidence: Array, wrong: Array) -> float:
-    """The expected gap between confidence and accuracy. A non-finite output has no confidence."""
-    confidence = np.nan_to_num(confidence)
-    bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int8)
-    return float(np.abs(np.bincount(bins, confidence - ~wrong)).sum() / len(wrong))
-
-
-def moving_error(wrong: Array, window: int) -> Array:
-    """Of the window that starts at each sample."""
-    totals = np.concatenate([[0], wrong.cumsum()])
-    errors: Array = (totals[window:] - totals[:-window]) / window
-    return errors
-
-
-def worst_window(wrong: Array, window: int) -> float:
-    return float(moving_error(wrong, window).max())
-
-
-def hurt_share(wrong: Array, baseline_wrong: Array, window: int) -> float:
-    """The share of the samples that lie in windows with more errors than the baseline's."""
-    windows = np.arange(len(wrong)) // window
-    excess = np.bincount(windows, wrong) - np.bincount(windows, baseline_wrong)
-    return float(np.bincount(windows)[excess > 0].sum() / len(wrong))
-
-
-def recovery(wrong: Array, segments: Array, positions: Array) -> float | None:
-    """The mean number of samples after a shift until the error nears the segment's later half's."""
-    delays, shifts = [], np.diff(segments).nonzero()[0] + 1
-    for part, at in zip(np.split(wrong, shifts)[1:], np.split(positions, shifts)[1:], strict=True):
-        settled = part[len(part) // 2 :].mean()
-        errors = moving_error(part, min(max(len(part) // 10, 1), 1000))
-        near = errors <= settled + RECOVERY_MARGIN
-        delays.append((at[near.argmax()] if near.any() else at[-1] + 1) - at[0])
-    return float(np.mean(delays)) if delays else None
-
-
-def collapse_onset(wrong: Array, source_wrong: Array, window: int) -> int | None:
-    """The sample from which the learner trails the source by much, if it has not recovered."""
-    gain = source_wrong.astype(np.int8) - wrong
-    # Samples nearer to level than to collapsed count as a gain, so they come before the onset.
-    onset = int(np.concatenate([[0], (gain + COLLAPSE_MARGIN / 2).cumsum()]).argmax())
-    if len(gain) - onset < 2 * window or gain[onset:].mean() > -COLLAPSE_MARGIN:
-        return None
-    # Level with the source is not enough: the stream may end where the source fails too.
-    improved = wrong[-window:].mean() <= wrong[onset:].mean() - COLLAPSE_MARGIN
-    return None if improved and gain[-window:].mean() >= 0 else onset
-
-
-# MERGED unlabelled.py: Figures for samples that cannot be graded: those without a label, and of ...
+_CALIBRATION_BINS = 15
+_RECOVERY_MARGIN = 0.05
+"""A learner has recovered from a shift once its error is this close to its later error."""
+_COLLAPSE_MARGIN = 0.1
+"""A learner has collapsed if its error stays this far above the source's."""
 
 
 def numbers_in(run: Run, column: str) -> Array:
-    """For every sample. An output that was not finite has a confidence of 0."""
+    """Read a numeric column for all samples. A confidence that is NaN becomes 0."""
     return np.nan_to_num(run.table("predictions", [column])[column].to_numpy())
 
 
 def unknown_in(run: Run) -> Array:
-    """For every sample, whether it is labelled as a class that the model lacks."""
+    """Return a mask of the samples that belong to a class that the model lacks."""
     rows = run.table("predictions", ["step", "unknown"])
     if "unknown" not in rows.column_names:
         return np.zeros(len(rows), bool)
@@ -91,7 +36,7 @@ def unknown_in(run: Run) -> Array:
 
 
 def count_ungraded(run: Run) -> tuple[int, int]:
-    """The samples that have no label, and those of unknown classes."""
+    """Count the samples that have no label, and separately those of unknown classes."""
     ungraded = unknown = 0
     for part in run.parts("predictions", ["label", "unknown"]):
         ungraded += part["label"].null_count
@@ -100,13 +45,87 @@ def count_ungraded(run: Run) -> tuple[int, int]:
     return ungraded - unknown, unknown
 
 
+def window_size(samples: int) -> int:
+    """Return the size of a window: a twentieth of the samples, from 1 to 1,000."""
+    return min(max(samples // 20, 1), 1000)
+
+
+def error_by(codes: Array, wrong: Array) -> dict[int, float]:
+    """Return the error for each code that occurs, such as each class."""
+    samples, errors = np.bincount(codes), np.bincount(codes, wrong)
+    return {int(code): float(errors[code] / samples[code]) for code in samples.nonzero()[0]}
+
+
+def calibration_error(confidence: Array, wrong: Array) -> float:
+    """Return the expected gap between confidence and accuracy. A confidence of NaN counts as 0."""
+    confidence = np.nan_to_num(confidence)
+    bins = np.minimum(confidence * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(np.int8)
+    return float(np.abs(np.bincount(bins, confidence - ~wrong)).sum() / len(wrong))
+
+
+def worst_window(wrong: Array, window: int) -> float:
+    """Return the highest error over any `window` consecutive samples."""
+    return float(_moving_error(wrong, window).max())
+
+
+def hurt_share(wrong: Array, baseline_wrong: Array, window: int) -> float:
+    """Return the share of samples in windows where the learner errs more than the baseline."""
+    windows = np.arange(len(wrong)) // window
+    excess = np.bincount(windows, wrong) - np.bincount(windows, baseline_wrong)
+    return float(np.bincount(windows)[excess > 0].sum() / len(wrong))
+
+
+def recovery(wrong: Array, segments: Array, positions: Array) -> float | None:
+    """Return the mean number of samples that the error takes to settle in a new segment.
+
+    It has settled when it comes near the error of the segment's second half. Return None if the
+    stream has only one segment.
+    """
+    starts = np.diff(segments).nonzero()[0] + 1
+    delays = []
+    for rows in np.split(np.arange(len(wrong)), starts)[1:]:
+        later_error = wrong[rows[len(rows) // 2 :]].mean()
+        errors = _moving_error(wrong[rows], min(max(len(rows) // 10, 1), 1000))
+        settled = errors <= later_error + _RECOVERY_MARGIN
+        end = positions[rows[settled.argmax()]] if settled.any() else positions[rows[-1]] + 1
+        delays.append(end - positions[rows[0]])
+    return float(np.mean(delays)) if delays else None
+
+
+def collapse_onset(wrong: Array, source_wrong: Array, window: int) -> int | None:
+    """Return the index from which the learner is much worse than the source.
+
+    Return None if that never happens, lasts less than two windows, or is over by the stream's end.
+    """
+    gain = source_wrong.astype(np.int8) - wrong
+    # The onset is where the cumulative gain peaks. Adding half the margin makes the sum rise while
+    # the learner only matches the source, so that the peak comes where it starts to fall behind.
+    onset = int(np.concatenate([[0], (gain + _COLLAPSE_MARGIN / 2).cumsum()]).argmax())
+    if len(gain) - onset < 2 * window or gain[onset:].mean() > -_COLLAPSE_MARGIN:
+        return None
+    # To have recovered, the learner must match the source and also lower its own error, because the
+    # stream may end in a domain where the source fails too.
+    matches_source = gain[-window:].mean() >= 0
+    improved = wrong[-window:].mean() <= wrong[onset:].mean() - _COLLAPSE_MARGIN
+    return None if matches_source and improved else onset
+
+
 def auroc(known: Array, unknown: Array) -> float:
-    """The chance that a known sample has a higher confidence than an unknown one. Ties halve."""
+    """Return the probability that a known sample has a higher confidence than an unknown one.
+
+    A tie counts as a half.
+    """
     ordered = np.sort(unknown)
     below = ordered.searchsorted(known, "left") + ordered.searchsorted(known, "right")
     return float(below.mean() / 2 / len(unknown))
 
 
 def fpr95(known: Array, unknown: Array) -> float:
-    """The share of unknown samples that pass the highest threshold that 95% of the known pass."""
+    """Return the share of unknown samples that pass the threshold which 95% of known ones pass."""
     return float(np.mean(unknown >= np.sort(known)[len(known) // 20]))
+
+
+def _moving_error(wrong: Array, window: int) -> Array:
+    """Return the error of the window that starts at each sample."""
+    totals = np.concatenate([[0], wrong.cumsum()])
+    return (totals[window:] - totals[:-window]) / window

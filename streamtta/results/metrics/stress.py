@@ -1,4 +1,4 @@
-"""What a stress test finds: a learner's gain over the source, condition by condition."""
+"""These are the results of a stress test: a learner's gain over the source in each condition."""
 
 from typing import NamedTuple
 
@@ -14,37 +14,47 @@ ALPHA = 0.01
 
 
 class Outcome(NamedTuple):
+    """An outcome is the verdict on one learner at one level of a stress."""
+
     learner: str
     stress: str
     level: int
     condition: str
-    """The stress and its level, in words."""
+    """This describes the stress and its level in words."""
     verdict: Verdict
 
 
 class Skip(NamedTuple):
+    """This says why a learner has no outcome for a stress."""
+
     learner: str
     stress: str
     reason: str
     failed: bool = False
+    """This is true if a run was started and failed."""
 
 
 def in_order(outcomes: list[Outcome]) -> list[Outcome]:
-    """Those of one stress together, though they come from several cases."""
+    """Put each stress's outcomes together, and keep the order in which stresses first appear."""
     stresses = list(dict.fromkeys(each.stress for each in outcomes))
     return sorted(outcomes, key=lambda each: stresses.index(each.stress))
 
 
 def gain_over(ours: list[Run], theirs: list[Run], positions: range | None) -> Gain | None:
-    """Both have a run for each seed. None if no sample at `positions` has a label."""
+    """Return the gain of our runs over theirs, or None if no sample has a label.
+
+    Both lists have a run for each seed. With `positions`, only that part of the stream counts.
+    """
     learner, source = Group("learner", ours), Group("source", theirs)
     comparison = Comparison([learner, source])
     if not (seeds := comparison.shared_seeds(learner, source)):
         return None
-    wrong = comparison.wrong
-    saved = np.concatenate([wrong[source][n].astype(np.int8) - wrong[learner][n] for n in seeds])
-    rows = np.arange(len(saved))
+    sample_gains = comparison.sample_gains(learner, source)
+    rows = np.arange(len(sample_gains))
     if positions:
-        at = np.concatenate([graded(comparison.runs[n], ["position"])["position"] for n in seeds])
-        rows = rows[(at >= positions.start) & (at < positions.stop)]
-    return Design(comparison.samples_of(seeds).take(rows)).gain(saved[rows]) if len(rows) else None
+        runs = (comparison.runs[seed] for seed in seeds)
+        position = np.concatenate([graded(run, ["position"])["position"] for run in runs])
+        rows = rows[(position >= positions.start) & (position < positions.stop)]
+    if not len(rows):
+        return None
+    return Design(comparison.samples_of(seeds).take(rows)).gain(sample_gains[rows])

@@ -1,189 +1,189 @@
-"""A report in each of its formats. Every one keeps users' names as text."""
+"""This module writes a report to the terminal, or as Markdown, LaTeX, CSV or HTML.
+
+Every format escapes the names that users chose.
+"""
 
 import base64
 import csv
 import io
 import re
-import statistics
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import rich.box
 import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from streamtta.results.metrics.evidence import Question
-from streamtta.results.metrics.rankings import Standing
-from streamtta.results.metrics.scores import Scores
+from streamtta.results.metrics.groups import Group
 from streamtta.results.report.tables import Cell, Table
-from streamtta.results.report.verdicts import part_name, part_verdict
 from streamtta.results.text import csv_cell, printable, render_page
 
-_LATEX = str.maketrans(
+_CSV_COLUMNS = ("stream", "learner", "protocol", "table", "column", "value", "deviation", "n")
+_LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"±": r"$\pm$", "×": r"$\times$", "`": r"\textasciigrave{}", "-": "-{}"}
 )
+_LATEX_PREAMBLE = (
+    r"\documentclass{article}",
+    r"\usepackage[T1]{fontenc}",
+    r"\usepackage{booktabs}",
+    r"\usepackage[landscape,margin=2cm]{geometry}",
+    r"\begin{document}",
+)
+# A table that is wider than this many characters is split.
 _LATEX_WIDTH = 125
 _HTML_WIDTH = 115
 
 
+class CsvRow(NamedTuple):
+    """This is one row of a CSV report. A field that is None is left empty."""
+
+    table: str
+    column: str
+    value: float | str | None
+    deviation: float | None = None
+    n: int | None = None
+    stream: str = ""
+    learner: str = ""
+    protocol: str = ""
+
+
 @dataclass(frozen=True)
 class Section:
-    """The learners of one stream and model. The section on all streams has only a table."""
+    """A section holds the tables of one task, or tables that sum up several tasks."""
 
     title: str
-    scores: list[Scores]
     tables: list[Table]
+    groups: list[Group] = field(default_factory=list)
+    """An HTML report plots the errors of these learners."""
 
 
 @dataclass(frozen=True)
 class Report:
     sections: list[Section]
+    csv_rows: list[CsvRow]
     warnings: list[str]
-    standings: list[Standing]
-    question: Question
-
-
-def print_table(console: Console, whole: Table) -> None:
-    shown = partial(_printable, console)
-    rows = [[Cell(shown(text), best) for text, best in row] for row in whole.rows]
-    header = list(map(shown, whole.header))
-    whole = Table(shown(whole.title), header, rows, whole.text_columns, shown(whole.note))
-    for table in whole.split(console.width):
-        console.print(Text(f"\n{table.title}", "bold"))
-        grid = rich.table.Table(
-            box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False
-        )
-        for number, name in enumerate(table.header):
-            side = "left" if number < table.text_columns else "right"
-            grid.add_column(Text(name), justify=side, overflow="fold")  # type: ignore[arg-type]
-        for row in table.rows:
-            grid.add_row(*(Text(cell.text, "bold" if cell.best else "") for cell in row))
-        if table.rows:
-            console.print(grid)
-        if table.note:
-            console.print(Text(table.note, "dim"))
-
-
-def print_text(console: Console, text: str) -> None:
-    """Print one line, which may be wrapped."""
-    console.print(Text(_printable(console, text)))
 
 
 def print_report(console: Console, report: Report) -> None:
     for section in report.sections:
-        console.rule(Text(_printable(console, section.title)))
+        console.rule(Text(_escape_for_terminal(console, section.title)))
         for table in section.tables:
             print_table(console, table)
     for warning in report.warnings:
-        console.print(Text(_printable(console, warning), "yellow"))
+        console.print(Text(_escape_for_terminal(console, warning), "yellow"))
 
 
-def _printable(console: Console, text: str) -> str:
+def print_table(console: Console, table: Table) -> None:
+    """Print a table, in several pieces if it is wider than the terminal."""
+    escape = partial(_escape_for_terminal, console)
+    rows = [[Cell(escape(text), bold) for text, bold in row] for row in table.rows]
+    header = list(map(escape, table.header))
+    escaped = Table(escape(table.title), header, rows, table.text_columns, escape(table.note))
+    for piece in escaped.split(console.width):
+        console.print(Text(f"\n{piece.title}", "bold"))
+        grid = rich.table.Table(
+            box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False
+        )
+        for number, name in enumerate(piece.header):
+            is_text = number < piece.text_columns
+            grid.add_column(Text(name), justify="left" if is_text else "right", overflow="fold")
+        for row in piece.rows:
+            grid.add_row(*(Text(cell.text, "bold" if cell.bold else "") for cell in row))
+        if piece.rows:
+            console.print(grid)
+        if piece.note:
+            console.print(Text(piece.note, "dim"))
+
+
+def print_text(console: Console, text: str) -> None:
+    """Print one line, which may be wrapped."""
+    console.print(Text(_escape_for_terminal(console, text)))
+
+
+def _escape_for_terminal(console: Console, text: str) -> str:
+    """Escape control characters, and those that the terminal's encoding lacks."""
     return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
-def markdown(report: Report) -> str:
-    def escaped(text: str) -> str:
+def to_markdown(report: Report) -> str:
+    def escape(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&~#$]|:(?=/))", r"\\\1", printable(text).strip())
 
     def line(cells: list[Cell]) -> str:
-        texts = (f"**{escaped(text)}**" if best else escaped(text) for text, best in cells)
+        texts = (f"**{escape(text)}**" if bold else escape(text) for text, bold in cells)
         return f"| {' | '.join(texts)} |"
 
-    blocks = [f"> {escaped(warning)}" for warning in report.warnings]
+    blocks = [f"> {escape(warning)}" for warning in report.warnings]
     for section in report.sections:
-        blocks.append(f"# {escaped(section.title)}")
+        blocks.append(f"# {escape(section.title)}")
         for table in section.tables:
-            rule = "|---" * table.text_columns + "|--:" * (len(table.header) - table.text_columns)
-            lines = [line(list(map(Cell, table.header))), f"{rule}|", *map(line, table.rows)]
-            blocks += [
-                f"## {escaped(table.title)}",
-                "\n".join(lines) * bool(table.rows),
-                escaped(table.note).replace(r"\`source\`", "`source`"),
-            ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+            blocks.append(f"## {escape(table.title)}")
+            if table.rows:
+                number_columns = len(table.header) - table.text_columns
+                rule = "|---" * table.text_columns + "|--:" * number_columns + "|"
+                header = line([Cell(name) for name in table.header])
+                blocks.append("\n".join([header, rule, *map(line, table.rows)]))
+            if table.note:
+                blocks.append(escape(table.note).replace(r"\`source\`", "`source`"))
+    return "\n\n".join(blocks) + "\n"
 
 
-def latex(report: Report) -> str:
-    """A whole document, whose tables need only booktabs."""
-
-    def escaped(text: str) -> str:
-        return printable(text).translate(_LATEX)
-
-    def line(cells: list[Cell]) -> str:
-        # The braces keep a name that starts with [ or * from joining the line break before it.
-        texts = ("\\textbf" * best + f"{{{escaped(text)}}}" for text, best in cells)
-        return " & ".join(texts) + r" \\"
-
-    lines = [r"\documentclass{article}", r"\usepackage[T1]{fontenc}", r"\usepackage{booktabs}"]
-    lines += [r"\usepackage[landscape,margin=2cm]{geometry}", r"\begin{document}"]
-    lines += [rf"\noindent {escaped(warning)}\par" for warning in report.warnings]
+def to_latex(report: Report) -> str:
+    """Return a whole document, whose tables need only the package booktabs."""
+    lines = list(_LATEX_PREAMBLE)
+    lines += [rf"\noindent {_escape_for_latex(warning)}\par" for warning in report.warnings]
     for section in report.sections:
-        for table in (
-            part for whole in section.tables if whole.rows for part in whole.split(_LATEX_WIDTH)
-        ):
-            caption = f"{section.title}: {table.title}. {table.note}".replace("?.", "?").strip()
-            columns = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
-            lines += ["", r"\begin{table}[!ht]", r"\centering\small"]
-            lines += [rf"\caption{{{escaped(caption)}}}\smallskip"]
-            lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
-            lines += [line(list(map(Cell, table.header))), r"\midrule", *map(line, table.rows)]
-            lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+        for table in section.tables:
+            if table.rows:
+                lines += [_latex_table(section.title, piece) for piece in table.split(_LATEX_WIDTH)]
         lines.append(r"\clearpage")
     return "\n".join([*lines, r"\end{document}", ""])
 
 
-def csv_text(report: Report) -> str:
-    """Write one figure to a row, unrounded, with shares from 0 to 1."""
+def _latex_table(section_title: str, table: Table) -> str:
+    def line(cells: list[Cell]) -> str:
+        # The braces keep a name that starts with [ or * from joining the line break before it.
+        texts = [(f"{{{_escape_for_latex(text)}}}", bold) for text, bold in cells]
+        return " & ".join(rf"\textbf{text}" if bold else text for text, bold in texts) + r" \\"
+
+    caption = f"{section_title}: {table.title}. {table.note}".replace("?.", "?").strip()
+    alignments = "l" * table.text_columns + "r" * (len(table.header) - table.text_columns)
+    lines = ["", r"\begin{table}[!ht]", r"\centering\small"]
+    lines += [rf"\caption{{{_escape_for_latex(caption)}}}\smallskip"]
+    lines += [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule"]
+    lines += [line([Cell(name) for name in table.header]), r"\midrule", *map(line, table.rows)]
+    lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+    return "\n".join(lines)
+
+
+def _escape_for_latex(text: str) -> str:
+    return printable(text).translate(_LATEX_ESCAPES)
+
+
+def to_csv(report: Report) -> str:
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
-    for row in _csv_rows(report):
-        writer.writerow(csv_cell(cell) if isinstance(cell, str) else cell for cell in row)
+    writer.writerow(_CSV_COLUMNS)
+    warnings = [CsvRow("warning", "", text) for text in report.warnings]
+    for row in report.csv_rows + warnings:
+        cells = (getattr(row, column) for column in _CSV_COLUMNS)
+        writer.writerow(csv_cell(cell) if isinstance(cell, str) else cell for cell in cells)
     return buffer.getvalue()
 
 
-def _csv_rows(report: Report) -> Iterator[tuple[object, ...]]:
-    yield "stream", "learner", "protocol", "table", "column", "value", "deviation", "n"
-    for section in report.sections:
-        for scores in section.scores:
-            who = section.title, scores.group.name, ", ".join(scores.group.protocol)
-            yield from ((*who, *row) for row in _learner_rows(scores, report.question))
-    for learner in report.standings:
-        for column, value in learner.summary.items():
-            yield "", learner.name, "", "across", column, value, "", len(learner.on)
-    for text in report.warnings:
-        yield "", "", "", "warning", "", text, "", ""
+def to_html(report: Report) -> str:
+    """Return one self-contained page, with each task's plot of error over time."""
+    from streamtta.results.plots.plotting import draw_errors  # Matplotlib is slow to import.
 
-
-def _learner_rows(scores: Scores, question: Question) -> Iterator[tuple[object, ...]]:
-    for column, value in scores.verdict._asdict().items() if scores.verdict else ():
-        yield "verdict", column, value, "", len(scores.group.runs)
-    if scores.baseline:
-        yield "verdict", "baseline", scores.baseline.name, "", ""
-        yield "verdict", "metric", question.metric, "", ""
-    for part in scores.hurt:
-        yield "hurt", part_name(scores, part), part.gain and part.gain.value, "", ""
-    for part in scores.parts_by(question.by):
-        verdict = part_verdict(part)
-        for figure, value in verdict._asdict().items() if verdict else ():
-            yield f"by:{figure}", part_name(scores, part), value, "", ""
-    for (table, column), values in scores.values.items():
-        deviation = statistics.stdev(values) if len(values) > 1 else ""
-        yield table, column, statistics.fmean(values), deviation, len(values)
-
-
-def html(report: Report) -> str:
-    from streamtta.results.plots.plotting import draw_errors
-
-    def picture(section: Section) -> str:
+    def plot_as_base64(groups: list[Group]) -> str:
         buffer = io.BytesIO()
-        draw_errors([scores.group for scores in section.scores]).savefig(buffer, format="svg")
+        draw_errors(groups).savefig(buffer, format="svg")
         return base64.b64encode(buffer.getvalue()).decode()
 
     template = Path(__file__).with_name("report.html")
-    return render_page(template, report=report, picture=picture, width=_HTML_WIDTH)
+    return render_page(template, report=report, plot_as_base64=plot_as_base64, width=_HTML_WIDTH)

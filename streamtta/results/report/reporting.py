@@ -1,4 +1,4 @@
-"""`report`: tables and verdicts for one or more output folders."""
+"""`report` scores the runs in some folders, judges each learner, and writes the tables."""
 
 import logging
 import os
@@ -12,31 +12,31 @@ from streamtta.errors import InputError, unknown
 from streamtta.files import PathLike, atomic_write, check_output
 from streamtta.results.asking.answers import DrawnLabels
 from streamtta.results.metrics.columns import find_column
-from streamtta.results.metrics.evidence import Question
-from streamtta.results.metrics.groups import Group, by_task, task_title
-from streamtta.results.metrics.intervals import baselines_among
-from streamtta.results.metrics.rankings import all_scores, main_scores, standings
-from streamtta.results.metrics.scores import error_scores
+from streamtta.results.metrics.comparison import Comparison
+from streamtta.results.metrics.evidence import Judgement, VerdictOptions, judge_learners
+from streamtta.results.metrics.frame import TaskScores, all_scores, error_scores
+from streamtta.results.metrics.groups import Group, by_task, find_baselines, task_title
+from streamtta.results.metrics.rankings import rank_learners
 from streamtta.results.metrics.series import count_ungraded
 from streamtta.results.outputs import is_report, is_verdicts
 from streamtta.results.report import formats
+from streamtta.results.report.csv_rows import csv_rows
 from streamtta.results.report.formats import Report, Section
-from streamtta.results.report.summaries import across_table, published_tables, tuning_tables
-from streamtta.results.report.tables import error_table, figure_tables
-from streamtta.results.report.verdicts import stored_verdicts, verdict_tables
-from streamtta.results.text import readable
+from streamtta.results.report.scores import detail_tables, error_table
+from streamtta.results.report.summaries import all_streams_table, published_tables, tuning_tables
+from streamtta.results.report.verdicts import verdict_tables, verdicts_to_arrow
 from streamtta.store.folder import Run, left_out, require_runs
 from streamtta.store.tables import write_table
 
 log = logging.getLogger(__name__)
 
 _FORMATS: dict[str, Callable[[Report], str]] = {
-    ".md": formats.markdown,
-    ".csv": formats.csv_text,
-    ".tex": formats.latex,
-    ".html": formats.html,
+    ".md": formats.to_markdown,
+    ".csv": formats.to_csv,
+    ".tex": formats.to_latex,
+    ".html": formats.to_html,
 }
-METRICS = ("error", "balanced")
+_VERDICT_METRICS = ("error", "balanced")
 
 
 def report(
@@ -58,84 +58,97 @@ def report(
         baseline: The learner that the others must beat. By default it is the frozen model.
         metric: `error` judges by the mean over samples, and `balanced` by the mean over classes.
         by: A column to break the gain down by, such as a log's `camera`, or `day`.
-        labels: One or more files from `ask`, filled in. The verdicts then rest on these alone.
+        labels: One or more files from `ask`, filled in. The verdicts then use only these labels.
 
     >>> short = {"stream.sequence": [{"domain": "noise", "samples": 64}]}
     >>> _ = streamtta.run("quickstart", "out", overrides=short | {"learners": ["source", "bn"]})
     >>> streamtta.report("out", "report.md").select(["learner", "verdict"]).to_pylist()
     [{'learner': 'bn', 'verdict': 'helps'}]
     """
-    if out is not None and Path(out).suffix.lower() not in _FORMATS:
-        raise InputError(f"the suffix of {out} must be one of {', '.join(_FORMATS)}")
-    if metric not in METRICS:
-        raise InputError(unknown("metric", metric, METRICS))
-    if labels and metric == "balanced":
-        raise InputError(
-            "--metric balanced needs the size of each class, which labels drawn where the learners "
-            "disagree cannot tell. Leave it out: the verdict still names classes that are hurt"
-        )
-    runs_in = {folder: require_runs(folder) for folder in _paths(folders)}
+    label_files = _as_paths(labels) if labels else []
+    _check_arguments(out, metric, label_files)
+    runs_by_folder = {folder: require_runs(folder) for folder in _as_paths(folders)}
     if out is not None:
-        check_output(out, is_report, _paths(labels))
-    for folder in runs_in:
-        check_output(folder / "verdicts.parquet", is_verdicts, _paths(labels))
-    baseline = baseline and readable(baseline)
-    every = [run for runs in runs_in.values() for run in runs]
-    finished = [run for run in every if run.finished]
-    drawn = DrawnLabels(_paths(labels), list(runs_in), finished) if labels else None
-    question = Question(metric, _column(every, readable(by)) if by else None, drawn)
-    whole = _build(every, baseline, question)
-    verdicts = stored_verdicts((section.scores for section in whole.sections), question)
-    if drawn:
-        if not len(verdicts) and (refusals := drawn.refusals()):
-            raise InputError(refusals[0])
-        whole.warnings.extend(drawn.warnings())
-    for folder, runs in runs_in.items():
-        own = (main_scores(groups, baseline, question) for groups in _finished(runs))
-        stored = stored_verdicts(own, question) if len(runs_in) > 1 else verdicts
-        try:
-            write_table(folder / "verdicts.parquet", stored)
-        except OSError as error:  # a colleague's folder can be read all the same
-            log.warning(f"cannot write verdicts.parquet in {folder}: {error.strerror}")
+        check_output(out, is_report, label_files)
+    for folder in runs_by_folder:
+        check_output(folder / "verdicts.parquet", is_verdicts, label_files)
 
-    if out is None:
-        formats.print_report(Console(), whole)
-    else:
-        with atomic_write(Path(out)) as file:
-            file.write(_FORMATS[Path(out).suffix.lower()](whole).encode())
-        for warning in whole.warnings:
-            log.warning(warning)
+    runs = [run for folder_runs in runs_by_folder.values() for run in folder_runs]
+    finished = [run for run in runs if run.finished]
+    drawn = DrawnLabels(label_files, list(runs_by_folder), finished) if label_files else None
+    tasks = by_task(finished)
+    options = VerdictOptions(metric, _find_shared_column(tasks, by) if by else None, drawn)
+    _check_baseline(tasks, baseline)
+
+    scores = [all_scores(groups, baseline, options) for groups in tasks]
+    judgements = [each for task in scores for each in task.judgements.values()]
+    warnings = left_out(runs)
+    if drawn:
+        if not judgements and (refusals := drawn.refusals()):
+            raise InputError(refusals[0])
+        warnings += drawn.warnings()
+    document = _lay_out(finished, scores, baseline, options, warnings)
+
+    verdicts = verdicts_to_arrow(judgements, options)
+    for folder, folder_runs in runs_by_folder.items():
+        is_only_folder = len(runs_by_folder) == 1
+        own = verdicts if is_only_folder else _judge_folder(folder_runs, baseline, options)
+        try:
+            write_table(folder / "verdicts.parquet", own)
+        except OSError as error:  # A read-only folder, such as a colleague's, still gets a report.
+            log.warning(f"cannot write verdicts.parquet in {folder}: {error.strerror}")
+    _write(document, out)
     return verdicts
 
 
 def print_errors(console: Console, folder: Path) -> None:
-    """The table that closes a run."""
+    """Print the table of errors that `streamtta run` ends with."""
     runs = require_runs(folder)
-    for groups in _finished(runs):
-        formats.print_table(console, error_table(list(map(error_scores, groups))))
+    for groups in _finished_tasks(runs):
+        formats.print_table(console, error_table(error_scores(groups)))
     for warning in left_out(runs):
         log.warning(warning)
 
 
 def next_step(folder: Path) -> str:
-    """How to get a verdict. A few frames without labels, such as junk, do not change that."""
-    for first, *_ in _finished(require_runs(folder)):
-        if 2 * count_ungraded(run := first.runs[0])[0] > run.count_rows("predictions"):
+    """Tell the user how to get a verdict: with `ask` if most samples have no label."""
+    for groups in _finished_tasks(require_runs(folder)):
+        run = groups[0].runs[0]
+        unlabelled, _ = count_ungraded(run)
+        if unlabelled > run.count_rows("predictions") / 2:
             return "Verdicts need labels: `streamtta ask` draws the few that are worth giving."
     return "For verdicts, give it to `streamtta report`."
 
 
-def _paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
-    return [Path(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
+def _as_paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
 
 
-def _finished(runs: list[Run]) -> list[list[Group]]:
+def _finished_tasks(runs: list[Run]) -> list[list[Group]]:
     return by_task(run for run in runs if run.finished)
 
 
-def _column(runs: list[Run], name: str) -> str | None:
-    """Every stream must have it, under one spelling."""
-    found = {find_column(groups[0].runs[0], name) for groups in _finished(runs)}
+def _check_arguments(out: PathLike | None, metric: str, label_files: list[Path]) -> None:
+    if out is not None and Path(out).suffix.lower() not in _FORMATS:
+        raise InputError(f"the suffix of {out} must be one of {', '.join(_FORMATS)}")
+    if metric not in _VERDICT_METRICS:
+        raise InputError(unknown("metric", metric, _VERDICT_METRICS))
+    if label_files and metric == "balanced":
+        raise InputError(
+            "--metric balanced needs the size of each class, which labels drawn where the learners "
+            "disagree cannot tell. Leave it out: the verdict still names classes that are hurt"
+        )
+
+
+def _check_baseline(tasks: list[list[Group]], baseline: str | None) -> None:
+    if baseline and tasks and not any(find_baselines(groups, baseline) for groups in tasks):
+        names = dict.fromkeys(group.record.learner for groups in tasks for group in groups)
+        raise InputError(unknown("baseline", baseline, names))
+
+
+def _find_shared_column(tasks: list[list[Group]], name: str) -> str | None:
+    """Return the column that `--by` names. Every stream must have it, with the same spelling."""
+    found = {find_column(groups[0].runs[0], name) for groups in tasks}
     if len(found) > 1:
         raise InputError(
             f"--by: the streams call it {' and '.join(sorted(found))}; report them apart"
@@ -143,25 +156,43 @@ def _column(runs: list[Run], name: str) -> str | None:
     return next(iter(found), None)
 
 
-def _build(runs: list[Run], baseline: str | None, question: Question) -> Report:
-    tasks = _finished(runs)
-    if baseline and tasks and not any(baselines_among(groups, baseline) for groups in tasks):
-        names = dict.fromkeys(group.record.learner for groups in tasks for group in groups)
-        raise InputError(unknown("baseline", baseline, names))
+def _lay_out(
+    runs: list[Run],
+    tasks: list[TaskScores],
+    baseline: str | None,
+    options: VerdictOptions,
+    warnings: list[str],
+) -> Report:
+    """Arrange the tables in sections. Those that sum up several tasks come first."""
     sections = []
-    for groups in tasks:
-        scores = all_scores(groups, baseline, question)
-        errors, *others = figure_tables(scores)
+    if published := published_tables(tasks):
+        sections.append(Section("Beside the published figures", published))
+    if standings := rank_learners(runs, tasks, baseline, options):
+        sections.append(Section("All streams", [all_streams_table(standings)]))
+    for scores in tasks:
         tables = [
-            *verdict_tables(scores, baseline, question),
-            errors,
-            *tuning_tables(groups),
-            *others,
+            *verdict_tables(scores, baseline, options),
+            error_table(scores),
+            *tuning_tables(scores.groups),
+            *detail_tables(scores, options.by),
         ]
-        sections.append(Section(task_title(groups), scores, tables))
-    finished = [run for run in runs if run.finished]
-    if across := standings(finished, [section.scores for section in sections], baseline, question):
-        sections.insert(0, Section("All streams", [], [across_table(across)]))
-    if published := published_tables(each for section in sections for each in section.scores):
-        sections.insert(0, Section("Beside the published figures", [], published))
-    return Report(sections, left_out(runs), across, question)
+        sections.append(Section(task_title(scores.groups), tables, scores.groups))
+    return Report(sections, list(csv_rows(tasks, standings, options)), warnings)
+
+
+def _judge_folder(runs: list[Run], baseline: str | None, options: VerdictOptions) -> pa.Table:
+    """Return the verdicts that one folder's runs give without those of the other folders."""
+    judgements: list[Judgement] = []
+    for groups in _finished_tasks(runs):
+        judgements += judge_learners(Comparison(groups), baseline, options).values()
+    return verdicts_to_arrow(judgements, options)
+
+
+def _write(document: Report, out: PathLike | None) -> None:
+    if out is None:
+        formats.print_report(Console(), document)
+        return
+    with atomic_write(Path(out)) as file:
+        file.write(_FORMATS[Path(out).suffix.lower()](document).encode())
+    for warning in document.warnings:
+        log.warning(warning)

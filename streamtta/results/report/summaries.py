@@ -1,186 +1,185 @@
-"""The tables that sum up: how learners were tuned, and all streams side by side."""
+"""These tables show all streams side by side, published results, and how learners were tuned."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
+from streamtta.results.metrics.definitions import MEAN_ERROR, METRICS, Key
+from streamtta.results.metrics.frame import TaskScores
 from streamtta.results.metrics.groups import Group, shared_and_own_marks
-from streamtta.results.metrics.marks import grades_tuning_samples
+from streamtta.results.metrics.marks import is_graded_on_tuning_samples
 from streamtta.results.metrics.rankings import Standing
-from streamtta.results.metrics.scores import MEAN, Scores
-from streamtta.results.report.tables import BOLD, Cell, Table, cell
+from streamtta.results.report.scores import BOLD_NOTE, score_cells
+from streamtta.results.report.tables import Cell, Table
 from streamtta.store.record import RunSettings
 
+_SUMMARY_METRICS = ("mean_stream_error", "mean_rank", "worst_stream_error", "worst_gain")
 _TUNED_ON = {True: "graded samples", False: "other samples", None: "not recorded"}
-_SUMMARY = {
-    "mean": (100, ".1f"),
-    "mean rank": (1, ".1f"),
-    "worst error": (100, ".1f"),
-    "worst gain": (100, "+.1f"),
-}
+
+_ScoredGroup = tuple[TaskScores, Group]
+"""This pairs the scores of a task with one of its learners."""
 
 
-def tuning_tables(groups: list[Group]) -> list[Table]:
-    """One table, or none if no learner was tuned."""
-
-    def row(group: Group) -> list[str]:
-        for run in group.runs:
-            if tuning := run.record.tuning:
-                by, on = tuning["by"], _TUNED_ON[grades_tuning_samples(run)]
-                chose = _choices(tuning.get("chose", {}), group.record.settings)
-                return [group.name, by, on, chose, str(tuning.get("points") or "-")]
-        return [group.name, "not tuned", "-", "-", "-"]
-
-    if not any(run.record.tuning for group in groups for run in group.runs):
-        return []
-    rows = [list(map(Cell, row(group))) for group in groups]
-    return [Table("Tuning", ["learner", "by", "on", "chose", "points tried"], rows, 4)]
-
-
-def across_table(standings: list[Standing]) -> Table:
-    titles = list(dict.fromkeys(title for learner in standings for title in learner.on))
-    summaries = [name for name in _SUMMARY if any(name in each.summary for each in standings)]
-
-    def summary(learner: Standing, name: str) -> Cell:
-        scale, style = _SUMMARY[name]
-        return Cell(
-            format(scale * learner.summary[name], style) if name in learner.summary else "-"
-        )
-
-    rows = [
-        [
-            Cell(learner.name),
-            *(
-                cell(learner.on[title], MEAN) if title in learner.on else Cell("-")
-                for title in titles
-            ),
-            *(summary(learner, name) for name in summaries),
-        ]
-        for learner in standings
-    ]
-    table = Table("Error by stream, %", ["learner", *titles, *summaries], rows).with_notes(
+def all_streams_table(standings: list[Standing]) -> Table:
+    """Return the table of each learner's error on each stream, with its mean and worst case."""
+    titles = list(dict.fromkeys(title for standing in standings for title in standing.streams))
+    metrics = [name for name in _SUMMARY_METRICS if any(name in each.summary for each in standings)]
+    header = ["learner", *titles, *(METRICS[name].caption for name in metrics)]
+    rows = [_standing_row(standing, titles, metrics) for standing in standings]
+    table = Table("Error by stream, %", header, rows).with_notes(
         "A stream's error is the mean over its domains, with ± the standard deviation over seeds.",
-        BOLD,
-        "Worst gain: the least that a learner saves over its baseline."
-        * ("worst gain" in summaries),
-        "Only learners that ran on every stream are ranked."
-        * any(not e.summary for e in standings),
+        BOLD_NOTE,
     )
+    if "worst_gain" in metrics:
+        table = table.with_notes("Worst gain: the least that a learner saves over its baseline.")
+    if not all(standing.summary for standing in standings):
+        table = table.with_notes("Only learners that ran on every stream are ranked.")
     return _with_protocols(table, standings, titles)
 
 
+def _standing_row(standing: Standing, titles: list[str], metrics: list[str]) -> list[Cell]:
+    errors = {}
+    for title, (scores, group) in standing.streams.items():
+        (errors[title],) = score_cells(scores, [MEAN_ERROR]).get(group, [Cell("-")])
+    summary = {name: METRICS[name].show(value) for name, value in standing.summary.items()}
+    return [
+        Cell(standing.name),
+        *(errors.get(title, Cell("-")) for title in titles),
+        *(Cell(summary.get(name, "-")) for name in metrics),
+    ]
+
+
 def _with_protocols(table: Table, standings: list[Standing], titles: list[str]) -> Table:
-    """The marks that a stream's learners share go in the note, and the others in a column."""
-    own: dict[str, list[str]] = {learner.name: [] for learner in standings}
-    streams_with: dict[str, list[str]] = {}
+    """Add the marks that a stream's learners share to the note, and their others as a column."""
+    own_marks: dict[str, list[str]] = {standing.name: [] for standing in standings}
+    titles_by_marks: dict[str, list[str]] = {}
     for title in titles:
-        groups = {each.name: each.on[title].group for each in standings if title in each.on}
+        groups = {each.name: each.streams[title][1] for each in standings if title in each.streams}
         shared, _ = shared_and_own_marks(list(groups.values()))
-        streams_with.setdefault(", ".join(shared), []).append(title)
+        if shared:
+            titles_by_marks.setdefault(", ".join(shared), []).append(title)
         for name, group in groups.items():
-            own[name] += [
-                mark
-                for mark in group.protocol
-                if mark not in [*shared, *own[name], group.record.version_mark]
-            ]
-    if any(own.values()):
-        table = table.with_column("protocol", list(map(", ".join, own.values())))
-    for marks, some in streams_with.items():
-        where = "All" if some == titles else f"On {' and '.join(some)}"
-        table = table.with_notes(f"{where}: {marks}." * bool(marks))
+            already_shown = [*shared, *own_marks[name], group.record.version_mark]
+            own_marks[name] += [mark for mark in group.protocol if mark not in already_shown]
+    if any(own_marks.values()):
+        table = table.with_column("protocol", [", ".join(marks) for marks in own_marks.values()])
+    for shared_marks, marked_titles in titles_by_marks.items():
+        where = "All" if marked_titles == titles else f"On {' and '.join(marked_titles)}"
+        table = table.with_notes(f"{where}: {shared_marks}.")
     return table
 
 
-def _choices(chose: dict[str, str], settings: RunSettings) -> str:
-    """A number that was edited or overridden after tuning is shown with the one that ran."""
-    shown = []
-    for key, text in chose.items():
-        used = (settings.model_dump() | settings.options).get(key)
-        try:
-            changed = type(used) in (int, float) and float(text) != used
-        except ValueError:
-            changed = True
-        shown.append(f"{key} {text}" + f" (but ran with {used})" * changed)
-    return ", ".join(shown) or "-"
+def published_tables(tasks: Iterable[TaskScores]) -> list[Table]:
+    """Set the runs' scores beside those in each scenario's `published` table.
+
+    There is a table for each folder, since a paper's table often spans several streams and models.
+    """
+    by_table: dict[tuple[object, str], list[_ScoredGroup]] = {}
+    for scores in tasks:
+        for group in scores.groups:
+            if published := group.record.published:
+                key = group.folder, json.dumps(published)
+                by_table.setdefault(key, []).append((scores, group))
+    return [_published_table(json.loads(text), scored) for (_, text), scored in by_table.items()]
 
 
-# MERGED published.py: The runs' figures beside those of a scenario's `published` table, over al ...
-
-
-Figures = list[float | None]
-"""In percent: one for each column, and then their mean."""
-
-
-def published_tables(scores: Iterable[Scores]) -> list[Table]:
-    """One for each folder. A paper's table often spans several streams and models."""
-    together: dict[tuple[object, str], list[Scores]] = {}
-    for each in scores:
-        if published := each.group.record.published:
-            together.setdefault((each.group.folder, json.dumps(published)), []).append(each)
-    return [_table(json.loads(published), own) for (_, published), own in together.items()]
-
-
-def _table(published: dict[str, Any], scores: list[Scores]) -> Table:
+def _published_table(published: dict[str, Any], scored: list[_ScoredGroup]) -> Table:
     columns, metric = published["columns"], published["metric"]
-    shared, _ = shared_and_own_marks([each.group for each in scores])
     rows = []
-    for learner, figures in published["rows"].items():
-        theirs: Figures = [*[None] * (len(columns) + 1 - len(figures)), *figures]
-        rows.append(_row(learner, "published", theirs))
-        for name, cases in _variants(learner, scores):
-            ours = [_figure(column, metric, cases) for column in columns]
-            known = [figure for figure in ours if figure is not None]
-            ours.append(fmean(known) if known == ours else None)
-            rows.append(_row(name, "here", ours))
-            rows.append(_row(name, "difference", list(map(_difference, ours, theirs)), "+.1f"))
-    table = Table(
-        f"{published['title']}: {metric}, %",
-        ["learner", "", *columns, "mean"],
-        rows,
-        text_columns=2,
-    )
-    seeds = sorted({len(each.group.runs) for each in scores})
-    return table.with_notes(
-        f"Here: {' or '.join(map(str, seeds))} seed{'s' * (seeds != [1])}"
-        f"{''.join(f', {mark}' for mark in shared)}.",
+    for learner, percentages in published["rows"].items():
+        # A row ends with the mean, and a paper may give only that.
+        theirs = [None] * (len(columns) + 1 - len(percentages)) + list(percentages)
+        rows.append(_percentage_row(learner, "published", theirs))
+        for name, cases in _cases_by_variant(learner, scored).items():
+            ours = [_our_percentage(column, metric, cases) for column in columns]
+            known = [value for value in ours if value is not None]
+            ours.append(fmean(known) if len(known) == len(columns) else None)
+            rows.append(_percentage_row(name, "here", ours))
+            rows.append(_percentage_row(name, "difference", map(_difference, ours, theirs), "+.1f"))
+
+    groups = [group for _, group in scored]
+    counts = sorted({len(group.runs) for group in groups})
+    seeds = "1 seed" if counts == [1] else f"{' or '.join(map(str, counts))} seeds"
+    shared_marks, _ = shared_and_own_marks(groups)
+    header = ["learner", "", *columns, "mean"]
+    return Table(f"{published['title']}: {metric}, %", header, rows, text_columns=2).with_notes(
+        f"Here: {', '.join([seeds, *shared_marks])}.",
         "A mean needs every column, and a dash was not run or not published.",
     )
 
 
-def _variants(learner: str, scores: list[Scores]) -> Iterator[tuple[str, list[Scores]]]:
-    """The learner at each point of a sweep, with its scores in each case."""
-    by_name: dict[str, list[Scores]] = {}
-    for each in scores:
-        if each.group.learner == learner:
-            name = each.group.with_version(each.group.named_without(["case"]))
-            by_name.setdefault(name, []).append(each)
-    yield from by_name.items()
+def _cases_by_variant(learner: str, scored: list[_ScoredGroup]) -> dict[str, list[_ScoredGroup]]:
+    """For each version of a learner and each point of its sweep, list the cases that it ran."""
+    variants: dict[str, list[_ScoredGroup]] = {}
+    for scores, group in scored:
+        if group.learner == learner:
+            name = group.with_version(group.named_without(["case"]))
+            variants.setdefault(name, []).append((scores, group))
+    return variants
 
 
-def _figure(column: str, metric: str, cases: list[Scores]) -> float | None:
-    """None unless exactly one figure goes by that name."""
+def _our_percentage(column: str, metric: str, cases: list[_ScoredGroup]) -> float | None:
+    """Return our score for a published column, or None unless exactly one score matches it.
+
+    A column names a case, a domain or class, or both as in `case/domain`.
+    """
     by_class = metric == "class accuracy"
-    found = []
-    for each in cases:
-        case = each.group.record.sweep.get("case")
+    errors = []
+    for scores, group in cases:
+        case = group.record.sweep.get("case")
+        name = column.removeprefix(f"{case}/") if case else column
         if column == case:
-            error = each.mean(("metric", "mean over classes") if by_class else MEAN)
+            error = scores.mean(group, Key("mean_class_error") if by_class else MEAN_ERROR)
+        elif by_class:
+            accuracy = scores.mean(group, Key("class_accuracy", item=name))
+            error = None if accuracy is None else 1 - accuracy
         else:
-            name = column.removeprefix(f"{case}/") if case else column
-            error = each.mean(("class" if by_class else "domain", name))
-            if by_class and error is not None:  # classes hold accuracy
-                error = 1 - error
+            error = scores.mean(group, Key("domain_error", name))
         if error is not None:
-            found.append(100 * (error if metric == "error" else 1 - error))
-    return found[0] if len(found) == 1 else None
+            errors.append(error)
+    if len(errors) != 1:
+        return None
+    return 100 * (errors[0] if metric == "error" else 1 - errors[0])
 
 
 def _difference(ours: float | None, theirs: float | None) -> float | None:
-    """Of the figures as shown, so that a reader's own subtraction agrees."""
+    """Subtract the numbers as they are shown, so that a reader's own subtraction agrees."""
     return None if ours is None or theirs is None else round(ours, 1) - round(theirs, 1)
 
 
-def _row(learner: str, kind: str, figures: Figures, style: str = ".1f") -> list[Cell]:
-    texts = ("-" if figure is None else format(figure, style) for figure in figures)
-    return list(map(Cell, [learner, kind, *texts]))
+def _percentage_row(
+    learner: str, kind: str, percentages: Iterable[float | None], style: str = ".1f"
+) -> list[Cell]:
+    texts = ("-" if value is None else format(value, style) for value in percentages)
+    return [Cell(text) for text in (learner, kind, *texts)]
+
+
+def tuning_tables(groups: list[Group]) -> list[Table]:
+    """Return a table of how each learner was tuned, or no table if none was."""
+    if not any(run.record.tuning for group in groups for run in group.runs):
+        return []
+    rows = [[Cell(text) for text in _tuning_row(group)] for group in groups]
+    return [Table("Tuning", ["learner", "by", "on", "chose", "points tried"], rows, 4)]
+
+
+def _tuning_row(group: Group) -> list[str]:
+    for run in group.runs:
+        if tuning := run.record.tuning:
+            samples = _TUNED_ON[is_graded_on_tuning_samples(run)]
+            choices = _describe_choices(tuning.get("chose", {}), group.record.settings)
+            return [group.name, tuning["by"], samples, choices, str(tuning.get("points") or "-")]
+    return [group.name, "not tuned", "-", "-", "-"]
+
+
+def _describe_choices(choices: dict[str, str], settings: RunSettings) -> str:
+    """List the tuned settings. If a number was changed after tuning, add the one that ran."""
+    used_settings, texts = settings.model_dump() | settings.options, []
+    for key, chosen in choices.items():
+        used = used_settings.get(key)
+        try:
+            changed = type(used) in (int, float) and float(chosen) != used
+        except ValueError:
+            changed = True
+        texts.append(f"{key} {chosen} (but ran with {used})" if changed else f"{key} {chosen}")
+    return ", ".join(texts) or "-"

@@ -1,4 +1,4 @@
-"""The tables of verdicts: on the whole stream, on what is hurt, and by a column."""
+"""This module lays out the verdicts: on the whole stream, on what is hurt, and by a column."""
 
 from collections.abc import Iterable
 
@@ -6,13 +6,16 @@ import pyarrow as pa
 
 from streamtta.errors import some
 from streamtta.results.metrics.columns import CLASS
-from streamtta.results.metrics.evidence import Finding, Part, Question
-from streamtta.results.metrics.groups import shared_and_own_marks
+from streamtta.results.metrics.definitions import MEAN_ERROR, Key, column_name
+from streamtta.results.metrics.evidence import Judgement, Part, VerdictOptions
+from streamtta.results.metrics.frame import TaskScores
+from streamtta.results.metrics.groups import Group, shared_and_own_marks
 from streamtta.results.metrics.intervals import Verdict, judge
-from streamtta.results.metrics.scores import MEAN, Scores, class_name
-from streamtta.results.report.tables import Cell, Table, cell
+from streamtta.results.metrics.scores import class_name
+from streamtta.results.report.scores import score_cells
+from streamtta.results.report.tables import Cell, Table, note_only
 
-_MAX_HURT = 10
+_MAX_HURT_ROWS = 10
 _SCHEMA = pa.schema(
     dict.fromkeys(("learner", "verdict"), pa.string())
     | dict.fromkeys(("gain", "low", "high"), pa.float64())
@@ -21,155 +24,227 @@ _SCHEMA = pa.schema(
 )
 
 
-def stored_verdicts(tasks: Iterable[list[Scores]], question: Question) -> pa.Table:
-    """As in `verdicts.parquet`."""
+def verdict_tables(
+    scores: TaskScores, baseline: str | None, options: VerdictOptions
+) -> list[Table]:
+    """Return the table of verdicts, then those of hurt subsets and of `--by` if they have rows."""
+    title = f"Does a learner beat {baseline}?" if baseline else "Does adapting help?"
+    judgements = list(scores.judgements.values())
+    if not judgements:
+        return [note_only(title, _why_no_verdict(scores, baseline, options))]
+    tables = [_main_table(title, scores, baseline, options), _hurt_table(judgements)]
+    if options.by:
+        tables.append(_table_by_column(judgements, options.by))
+    return [table for table in tables if table.rows]
+
+
+def verdicts_to_arrow(judgements: Iterable[Judgement], options: VerdictOptions) -> pa.Table:
+    """Return the content of `verdicts.parquet`."""
     rows = [
-        {"learner": each.group.name, **each.verdict._asdict(), "baseline": each.baseline.name}
-        | {"metric": question.metric, "labels": "drawn" if question.labels else "stream"}
-        | {"hurt": [part_name(each, part) for part in each.hurt]}
-        | {"answers": each.finding.answers, "more_labels": each.finding.wanted}
-        for scores in tasks
-        for each in scores
-        if each.verdict and each.baseline and each.finding
+        {
+            "learner": each.learner.name,
+            **each.verdict._asdict(),
+            "metric": options.metric,
+            "baseline": each.baseline.name,
+            "labels": "drawn" if options.labels else "stream",
+            "hurt": _hurt_names(each),
+            "answers": each.estimate.labels_given,
+            "more_labels": each.estimate.labels_needed,
+        }
+        for each in judgements
     ]
     return pa.Table.from_pylist(rows, _SCHEMA)
 
 
-def verdict_tables(scores: list[Scores], baseline: str | None, question: Question) -> list[Table]:
-    tables = _hurt_table(scores), _by_table(scores, question)
-    return [_verdict_table(scores, baseline, question), *(each for each in tables if each.rows)]
+def subset_name(learner: Group, subset: Part) -> str:
+    """Name a subset by its column and value, as in `class coat` or `camera north`."""
+    return f"{_column_heading(subset.column)} {_value_name(learner, subset)}"
 
 
-def part_name(scores: Scores, part: Part) -> str:
-    return f"{_heading(part.column)} {_value(scores, part)}"
+def subset_verdicts(judgement: Judgement, column: str | None) -> list[tuple[Part, Verdict]]:
+    """Judge each value of a column. A class is `unclear` if its recall and F1 score disagree."""
+    verdicts = []
+    for subset in judgement.estimate.subsets:
+        if subset.column == column and subset.gain:
+            verdict = judge(subset.gain)
+            if subset.is_offset_by_precision:
+                verdict = verdict._replace(verdict="unclear")
+            verdicts.append((subset, verdict))
+    return verdicts
 
 
-def part_verdict(part: Part) -> Verdict | None:
-    verdict = judge(part.gain) if part.gain else None
-    return verdict._replace(verdict="unclear") if verdict and part.is_traded else verdict
+def _why_no_verdict(scores: TaskScores, baseline: str | None, options: VerdictOptions) -> str:
+    needs = f"A verdict needs a `{baseline or 'source'}` run and another learner's"
+    if options.labels:
+        return f"{needs}, with the same seed, that the labels were drawn for."
+    if scores.keys_of(MEAN_ERROR.metric):
+        return f"{needs}, with the same seed."
+    return "A verdict needs labels. The command ask draws the few that are worth giving."
 
 
-def _verdict_table(scores: list[Scores], baseline: str | None, question: Question) -> Table:
-    title = f"Does a learner beat {baseline}?" if baseline else "Does adapting help?"
-    if not (judged := [each for each in scores if each.verdict]):
-        note = f"A verdict needs a `{baseline or 'source'}` run and another learner's, "
-        note += "with the same seed" + ", that the labels were drawn for" * bool(question.labels)
-        if not (question.labels or any(MEAN in each.values for each in scores)):
-            note = "A verdict needs labels. The command ask draws the few that are worth giving"
-        return Table(title, ["learner"], [], note=f"{note}.")
-    keys = [("metric", "hurts in"), ("metric", "collapse at")]
-    keys = [key for key in keys if any(key in each.values for each in judged)]
-    keys *= not question.labels  # these come from the stream's own labels
+def _main_table(
+    title: str, scores: TaskScores, baseline: str | None, options: VerdictOptions
+) -> Table:
+    judgements = list(scores.judgements.values())
+    if options.labels:
+        headings, notes = ["labels", "more labels"], _drawn_label_notes(judgements)
+        cells = {each.learner: _label_count_cells(each) for each in judgements}
+    else:
+        # These two scores come from the stream's own labels, so drawn labels go without them.
+        keys, notes = [Key("hurt_share")], ["Hurts in: % of the stream."]
+        collapse = Key("collapse_position")
+        if any(scores.mean(each.learner, collapse) is not None for each in judgements):
+            keys.append(collapse)
+            notes.append("Collapse at: a position.")
+        headings, cells = list(map(column_name, keys)), score_cells(scores, keys)
+        notes += _stream_label_notes(scores)
     rows = [
-        [Cell(each.group.name), *_cells(each.verdict), *(cell(each, key) for key in keys)]
-        + (_label_cells(each.verdict, each.finding) if question.labels else [])
-        for each in judged
-        if each.verdict and each.finding
+        [Cell(each.learner.name), *_verdict_cells(each.verdict), *cells[each.learner]]
+        for each in judgements
     ]
-    header = ["learner", "verdict", "gain", "95% interval", *(name for _, name in keys)]
-    table = Table(title, header + ["labels", "more labels"] * bool(question.labels), rows, 2)
-    if any(each.hurt for each in judged):
-        names = [[part_name(each, part) for part in each.hurt] for each in judged]
-        table = table.with_column("clearly hurts", [some(own, 2) for own in names])
-    if len(set(baselines := [each.baseline.name for each in judged if each.baseline])) > 1:
+    table = Table(title, ["learner", "verdict", "gain", "95% interval", *headings], rows, 2)
+
+    if any(each.hurt for each in judgements):
+        table = table.with_column("clearly hurts", [some(_hurt_names(j), 2) for j in judgements])
+    baselines = [each.baseline.name for each in judgements]
+    if len(set(baselines)) > 1:
         table = table.with_column("baseline", baselines)
-    # An offline learner that "helps" has had more than the others.
-    marks = shared_and_own_marks([each.group for each in scores])[1]
-    if any(protocols := [own for each, own in zip(scores, marks, strict=True) if each.verdict]):
+    # The protocol stands beside the verdict, since a learner may owe its gain to extra epochs or data.
+    marks = dict(zip(scores.groups, shared_and_own_marks(scores.groups)[1], strict=True))
+    protocols = [marks[each.learner] for each in judgements]
+    if any(protocols):
         table = table.with_column("protocol", protocols)
-    error = "error, as the mean over classes," if question.metric == "balanced" else "error"
+    error = "error, as the mean over classes," if options.metric == "balanced" else "error"
     return table.with_notes(
         f"Gain: points of {error} saved over {baseline or 'the source'}, on the same samples.",
-        "Hurts in: % of the stream." * bool(keys),
-        "Collapse at: a position." * (len(keys) > 1),
-        *(_drawn_notes(judged) if question.labels else _stream_notes(judged)),
+        *notes,
     )
 
 
-def _stream_notes(judged: list[Scores]) -> list[str]:
-    seeds = [len(each.values["metric", "hurts in"]) for each in judged]
-    unlabelled = judged[0].mean(("metric", "unlabelled")) or 0
-    return [
-        "With several seeds, the interval is for the mean over seeds." * (max(seeds) > 1),
-        "With one seed, the interval is for that run on its own domains: "
-        "another seed may go otherwise." * (min(seeds) == 1),
-        "This covers only the samples that came with a label. They were not drawn at random, so "
-        f"it says nothing of the other {unlabelled:,.0f}. The command ask draws labels that speak "
-        "for all." * bool(unlabelled),
+def _stream_label_notes(scores: TaskScores) -> list[str]:
+    notes = []
+    # A learner has a `hurt_share` for each seed that it shares with its baseline.
+    seed_counts = [
+        summary.seeds for (summary,) in scores.pivot([Key("hurt_share")]).values() if summary
     ]
+    if max(seed_counts) > 1:
+        notes.append("With several seeds, the interval is for the mean over seeds.")
+    if min(seed_counts) == 1:
+        notes.append(
+            "With one seed, the interval is for that run on its own domains: "
+            "another seed may go otherwise."
+        )
+    if unlabelled := scores.mean(next(iter(scores.judgements)), Key("unlabelled_samples")):
+        notes.append(
+            "This covers only the samples that came with a label. They were not drawn at random, "
+            f"so it says nothing of the other {unlabelled:,.0f}. The command ask draws labels that "
+            "speak for all."
+        )
+    return notes
 
 
-def _drawn_notes(judged: list[Scores]) -> list[str]:
-    unclear = any(each.verdict and each.verdict.verdict == "unclear" for each in judged)
-    skipped = max((each.finding.skipped for each in judged if each.finding), key=len, default=())
-    return [
-        "It is estimated from the drawn labels, for these runs on the whole stream.",
-        f"Skipped rows: {len(skipped):,} ({some(skipped)}). The interval allows for any label "
-        "there, so labelling them narrows it." * bool(skipped),
-        "More labels: about how many would settle it, if the gain is as estimated." * unclear,
-    ]
+def _drawn_label_notes(judgements: list[Judgement]) -> list[str]:
+    notes = ["It is estimated from the drawn labels, for these runs on the whole stream."]
+    if skipped := max((each.estimate.skipped for each in judgements), key=len):
+        notes.append(
+            f"Skipped rows: {len(skipped):,} ({some(skipped)}). The interval allows for any label "
+            "there, so labelling them narrows it."
+        )
+    if any(each.verdict.verdict == "unclear" for each in judgements):
+        notes.append("More labels: about how many would settle it, if the gain is as estimated.")
+    return notes
 
 
-def _label_cells(verdict: Verdict, finding: Finding) -> list[Cell]:
-    more = f"{finding.left:,} may not do" if finding.left else "none would help"
-    more = f"{finding.wanted:,}" if finding.wanted else more
-    return [Cell(f"{finding.answers:,}"), Cell(more if verdict.verdict == "unclear" else "-")]
+def _label_count_cells(judgement: Judgement) -> list[Cell]:
+    """Show how many labels were given, and how many more an unclear verdict needs."""
+    estimate = judgement.estimate
+    if judgement.verdict.verdict != "unclear":
+        more = "-"
+    elif estimate.labels_needed:
+        more = f"{estimate.labels_needed:,}"
+    elif estimate.labels_left:
+        more = f"{estimate.labels_left:,} may not do"
+    else:
+        more = "none would help"
+    return [Cell(f"{estimate.labels_given:,}"), Cell(more)]
 
 
-def _hurt_table(scores: list[Scores]) -> Table:
+def _hurt_table(judgements: list[Judgement]) -> Table:
     rows = [
-        [Cell(each.group.name), Cell(part_name(each, part)), *_part_cells(part)[1:]]
-        for each in scores
-        for part in each.hurt[:_MAX_HURT]
+        [
+            Cell(each.learner.name),
+            Cell(subset_name(each.learner, subset)),
+            *_gain_cells(judge(subset.gain)),
+            _size_cell(subset),
+        ]
+        for each in judgements
+        for subset in each.hurt[:_MAX_HURT_ROWS]
+        if subset.gain
     ]
     header = ["learner", "on", "gain", "95% interval", "samples"]
-    return Table("Clearly hurt", header, rows, 2).with_notes(
+    table = Table("Clearly hurt", header, rows, 2).with_notes(
         "These losses are beyond chance, allowing for the number of classes and groups.",
-        _class_note(part for each in scores for part in each.hurt),
-        f"Each learner's worst {_MAX_HURT} are shown, and all are in a .csv report."
-        * any(len(each.hurt) > _MAX_HURT for each in scores),
+        *_class_notes(subset for each in judgements for subset in each.hurt),
     )
+    if any(len(each.hurt) > _MAX_HURT_ROWS for each in judgements):
+        table = table.with_notes(
+            f"Each learner's worst {_MAX_HURT_ROWS} are shown, and all are in a .csv report."
+        )
+    return table
 
 
-def _by_table(scores: list[Scores], question: Question) -> Table:
-    parts = [(each, part) for each in scores for part in each.parts_by(question.by)]
-    rows = [
-        [Cell(each.group.name), Cell(_value(each, part)), *_part_cells(part)]
-        for each, part in parts
-    ]
-    name = _heading(question.by or "")
-    header = ["learner", name, "verdict", "gain", "95% interval", "samples"]
-    return Table(f"Gain by {name}", header, rows, 3).with_notes(
+def _table_by_column(judgements: list[Judgement], column: str) -> Table:
+    rows, subsets = [], []
+    for each in judgements:
+        for subset, verdict in subset_verdicts(each, column):
+            names = Cell(each.learner.name), Cell(_value_name(each.learner, subset))
+            rows.append([*names, *_verdict_cells(verdict), _size_cell(subset)])
+            subsets.append(subset)
+    heading = _column_heading(column)
+    header = ["learner", heading, "verdict", "gain", "95% interval", "samples"]
+    return Table(f"Gain by {heading}", header, rows, 3).with_notes(
         "Each interval stands alone, so of many rows a few will be off by chance.",
-        _class_note(part for _, part in parts),
+        *_class_notes(subsets),
     )
 
 
-def _class_note(parts: Iterable[Part]) -> str:
-    if not (classes := [part for part in parts if part.column == CLASS]):
-        return ""
-    return (
-        "A class's gain is in its recall. It counts only if the F1 score, which takes in the "
-        "class's precision, moved the same way."
-    ) + (
-        " Drawn labels do not tell a class's size, so its gain is in points of the whole stream."
-        * any(part.samples is None for part in classes)
-    )
+def _class_notes(subsets: Iterable[Part]) -> list[str]:
+    classes = [subset for subset in subsets if subset.column == CLASS]
+    notes = []
+    if classes:
+        notes.append(
+            "A class's gain is in its recall. It counts only if the F1 score, which takes in the "
+            "class's precision, moved the same way."
+        )
+    if any(subset.samples is None for subset in classes):
+        notes.append(
+            "Drawn labels do not tell a class's size, so its gain is in points of the whole stream."
+        )
+    return notes
 
 
-def _part_cells(part: Part) -> list[Cell]:
-    samples = Cell("-" if part.samples is None else f"{part.samples:,}")
-    return [*_cells(verdict), samples] if (verdict := part_verdict(part)) else []
+def _verdict_cells(verdict: Verdict) -> list[Cell]:
+    return [Cell(verdict.verdict), *_gain_cells(verdict)]
 
 
-def _cells(verdict: Verdict) -> list[Cell]:
+def _gain_cells(verdict: Verdict) -> list[Cell]:
     interval = f"{100 * verdict.low:+.1f} to {100 * verdict.high:+.1f}"
-    return [Cell(verdict.verdict), Cell(f"{100 * verdict.gain:+.1f}"), Cell(interval)]
+    return [Cell(f"{100 * verdict.gain:+.1f}"), Cell(interval)]
 
 
-def _heading(column: str) -> str:
+def _size_cell(subset: Part) -> Cell:
+    return Cell("-" if subset.samples is None else f"{subset.samples:,}")
+
+
+def _hurt_names(judgement: Judgement) -> list[str]:
+    return [subset_name(judgement.learner, subset) for subset in judgement.hurt]
+
+
+def _column_heading(column: str) -> str:
     return "class" if column == CLASS else column.removeprefix("log.")
 
 
-def _value(scores: Scores, part: Part) -> str:
-    return class_name(scores.group.runs[0], int(part.value)) if part.column == CLASS else part.value
+def _value_name(learner: Group, subset: Part) -> str:
+    if subset.column == CLASS:
+        return class_name(learner.runs[0], int(subset.value))
+    return subset.value
