@@ -1,4 +1,4 @@
-"""How often the report's 95% interval holds the true gain, and how often bold type misleads.
+"""Measure how often the 95% interval covers the true gain, and how often bold type misleads.
 
     python scripts/simulate_coverage.py [TRIALS]
 
@@ -21,17 +21,20 @@ CLASS_GAINS = np.linspace(-0.15, 0.15, CLASSES)
 
 @dataclass(frozen=True)
 class Case:
+    """A case describes one kind of simulated stream and learner."""
+
     run: int = 1
-    """The mean length of a run of one class."""
+    """This is the mean length of a run of one class."""
     drift: float = 0
     """The learner's error rises by this along the stream, and wanders by about half as much."""
     spells: int = 0
     """For about this many samples at a time, the learner is better or worse by chance."""
     rounds: int = 1
-    """How often each image comes."""
+    """Each image comes this many times."""
     mixed: bool = False
+    """If this is true, the domains are shuffled together."""
     seed_spread: float = 0.01
-    """The standard deviation of the true gain over seeds."""
+    """This is the standard deviation of the true gain over seeds."""
     size: int = 10_000
 
 
@@ -51,13 +54,15 @@ CASES = {
 
 
 def simulate(case, seeds, rng, learners=1):
-    """The samples, the errors of the baseline and of equally good learners, and the true gain."""
+    """Return the samples, the errors of a baseline and of equal learners, and the true gain."""
     size, pool = case.size, case.size // case.rounds
-    hardness = rng.random((1 + learners, pool))  # every seed meets the same images
+    hardness = rng.random((1 + learners, pool))  # Every seed meets the same images.
     columns, wrong, own_gains = [], [], []
     for seed in range(seeds):
         segment = np.arange(size) * 5 * case.rounds // size
-        domain = rng.integers(5, size=size) if case.mixed else segment % 5
+        domain = segment % 5
+        if case.mixed:
+            segment, domain = np.zeros(size, int), rng.integers(5, size=size)
         label = rng.integers(CLASSES, size=size)[(rng.random(size) < 1 / case.run).cumsum() - 1]
         image = np.concatenate(
             [
@@ -65,7 +70,7 @@ def simulate(case, seeds, rng, learners=1):
                 for part in np.tile(np.arange(5), case.rounds)
             ]
         )
-        columns.append([np.full(size, seed), segment * (not case.mixed), domain, label, image])
+        columns.append([np.full(size, seed), segment, domain, label, image])
         errors = [hardness[0, image] < 0.6]
         for learner in range(1, 1 + learners):
             wander = rng.standard_normal(size).cumsum() * case.drift / 2 / np.sqrt(size)
@@ -81,6 +86,7 @@ def simulate(case, seeds, rng, learners=1):
 
 
 def _spells(length, size, rng):
+    """Return noise of unit variance that stays correlated for about `length` samples."""
     if not length:
         return 0
     keep = 1 - 1 / length
@@ -88,7 +94,7 @@ def _spells(length, size, rng):
 
 
 def coverage(case, seeds, trials):
-    """The share of intervals that hold the truth, and their mean half-width."""
+    """Return the share of intervals that cover the true gain, and their mean half-width."""
     rng, held, margins = np.random.default_rng(0), [], []
     for _ in range(trials):
         samples, (baseline, learner), truth = simulate(case, seeds, rng)
@@ -99,9 +105,9 @@ def coverage(case, seeds, trials):
 
 
 def all_bold(learners, seeds, trials):
-    """How often every one of some equally good learners is bold."""
+    """Return the share of trials in which all of some equally good learners are bold."""
     rng, found = np.random.default_rng(0), []
-    case = Case(seed_spread=0.01 * (seeds > 1), size=2000)
+    case = Case(seed_spread=0.01 if seeds > 1 else 0, size=2000)
     for _ in range(trials):
         samples, wrong, _ = simulate(case, seeds, rng, learners)
         best, *others = sorted(wrong[1:], key=np.mean)

@@ -1,10 +1,12 @@
-"""Run folders with known figures, written without running anything."""
+"""These helpers write run folders with known scores without running anything, and read reports."""
 
+import csv
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+import streamtta
 from streamtta.files import folder_name
 from streamtta.store.folder import read_run
 from streamtta.store.record import Record
@@ -23,6 +25,7 @@ SETTINGS = {
     "precision": "fp32",
 }
 AWKWARD = r"=<b>[red]$a_&|%#\{"
+"""This name holds characters that are special in a spreadsheet, HTML, Markdown, Rich or LaTeX."""
 
 
 def make_up(
@@ -42,7 +45,22 @@ def make_up(
     record=None,
     **settings,
 ):
-    """Segments of two domains in turn, one class each, with so many `errors` in every ten."""
+    """Write a finished run with batches of 100 samples, and return its folder.
+
+    The segments alternate between the domain `x`, of class 0, and `domain`, of class 1.
+
+    Args:
+        errors: For each segment, how many of every ten predictions are wrong.
+        steps: Further columns for the table of steps.
+        probes: The rows of the table of probes.
+        sizes: The number of samples in each segment.
+        flip: The positions at which a right prediction becomes wrong, and a wrong one right.
+        unlabelled: The positions that have no label.
+        seconds: The time that each step takes.
+        stream: The stream's digest. Runs with different ones belong to different tasks.
+        record: Further fields of `run.json`.
+        settings: The run's settings, where they differ from `SETTINGS`.
+    """
     segment = np.repeat(np.arange(len(sizes)), sizes)
     position, label = np.arange(len(segment)), segment % 2
     wrong = (position % 10 < np.array(errors)[segment]) ^ np.isin(position, flip)
@@ -57,7 +75,7 @@ def make_up(
         "confidence": np.ones(len(position)),
     }
     count = len(position) // 100
-    usual = {
+    step_columns = {
         "step": range(count),
         "seconds": [seconds] * count,
         "segment": segment[::100],
@@ -65,10 +83,10 @@ def make_up(
         "position": position[::100],
         "samples": [100] * count,
     }
-    usual |= {name: [0] * count for name in STEPS.names if name not in usual}
+    step_columns |= {name: [0] * count for name in STEPS.names if name not in step_columns}
     tables = {
         "predictions": pa.table(predictions).cast(SCHEMAS["predictions"]),
-        "steps": pa.table(usual).select(STEPS.names).cast(STEPS),
+        "steps": pa.table(step_columns).select(STEPS.names).cast(STEPS),
     }
     for name, values in (steps or {}).items():
         tables["steps"] = tables["steps"].append_column(name, pa.array(values, pa.float64()))
@@ -91,7 +109,10 @@ def make_up(
 
 
 def make_up_log(out, predictions, labels=None, seed=0, names=("cat", "dog", "fox"), **columns):
-    """A run for each learner's `predictions`, by hundreds, with a log's further `columns`."""
+    """Write a run for each learner in `predictions`, with a log's further `columns`.
+
+    The number of samples must be a multiple of 100.
+    """
     for learner, guesses in predictions.items():
         size = len(guesses)
         folder = make_up(out, learner, [0], seed, sizes=[size], record={"class_names": names})
@@ -102,3 +123,16 @@ def make_up_log(out, predictions, labels=None, seed=0, names=("cat", "dog", "fox
         for name in (name for name in columns if name not in table):
             rows = rows.append_column(name, pa.array(columns[name]))
         write_table(parts_of(folder / "predictions")[0], rows)
+
+
+def csv_report(folders, **options):
+    """Write a CSV report, and return its values by learner, table and column."""
+    streamtta.report(folders, "report.csv", **options)
+    with open("report.csv", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    return {(row["learner"], row["table"], row["column"]): row["value"] for row in rows}
+
+
+def markdown_report(folders, **options):
+    streamtta.report(folders, "report.md", **options)
+    return Path("report.md").read_text(encoding="utf-8")

@@ -58,10 +58,6 @@ def test_more_comparisons_need_a_clearer_lead():
     def lead(deviations):
         return Gain(deviations, (Spread(1, 1e6),), ())
 
-    assert not_beaten({"near": lead(2.2)}) == []
-    assert not_beaten({"near": lead(2.2), "far": lead(9)}) == []
-    assert not_beaten({"near": lead(2.2), "level": lead(0.1), "unpaired": None}) == [
-        "near",
-        "level",
-        "unpaired",
-    ]
+    assert significant_gains({"near": lead(2.2)}) == {"near"}
+    assert significant_gains({"near": lead(2.2), "far": lead(9)}) == {"near", "far"}
+    assert significant_gains({"near": lead(2.2), "level": lead(0.1), "unpaired": None}) == set()

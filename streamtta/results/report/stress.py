@@ -60,7 +60,7 @@ def print_stress(
     files = "stress.parquet and stress.png are" if outcomes else "stress.parquet is"
     paragraphs = [
         _describe_skips(learners, [skip for skip in skips if not skip.failed]),
-        _describe_versions(folder),
+        version_notes(folder),
         [f"{files} in {folder}."],
         *([_summarise(learner, outcomes, skips, breaks or [])] for learner in learners),
     ]
@@ -72,7 +72,7 @@ def print_stress(
 def _summarise(
     learner: str, outcomes: list[Outcome], skips: list[Skip], breaks: list[BreakRow]
 ) -> str:
-    """Say in a few sentences where a learner helps, where it hurts, and which of its runs failed."""
+    """Say in a few sentences where a learner helps and hurts, and which of its runs failed."""
     own = [each for each in outcomes if each.learner == learner]
     if own:
         confirmed = [b.outcome for b in breaks if b.outcome.learner == learner and b.is_confirmed]
@@ -170,7 +170,7 @@ def _describe_skips(learners: list[str], skips: list[Skip]) -> list[str]:
     ]
 
 
-def _describe_versions(folder: Path) -> list[str]:
+def version_notes(folder: Path) -> list[str]:
     """Name the learners whose stored runs today's code would not repeat."""
     runs = filter(None, (read_run(path.parent) for path in sorted(folder.rglob("run.json"))))
     marked = ((Group("", [run]).learner, run.record.version_mark) for run in runs)

@@ -18,7 +18,7 @@ class Table:
     header: list[str]
     rows: list[list[Cell]]
     text_columns: int = 1
-    """This many leading columns are aligned left. The others hold numbers, and are aligned right."""
+    """This many leading columns are aligned left. The others are numbers, aligned right."""
     note: str = ""
 
     def with_column(self, name: str, texts: list[str], is_text: bool = True) -> "Table":

@@ -109,7 +109,7 @@ def _main_table(
     baselines = [each.baseline.name for each in judgements]
     if len(set(baselines)) > 1:
         table = table.with_column("baseline", baselines)
-    # The protocol stands beside the verdict, since a learner may owe its gain to extra epochs or data.
+    # The protocol is shown here too, since a learner may owe its gain to extra epochs or data.
     marks = dict(zip(scores.groups, shared_and_own_marks(scores.groups)[1], strict=True))
     protocols = [marks[each.learner] for each in judgements]
     if any(protocols):

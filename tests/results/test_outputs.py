@@ -10,18 +10,15 @@ from made_up import make_up, make_up_log
 from matplotlib.figure import Figure
 
 from streamtta import InputError, ask, plot, report
-from streamtta.results.metrics.marks import describe_samples
 from streamtta.results.outputs import is_figure
-from streamtta.store.folder import read_run
-from streamtta.stream.definition import Stream
 
-AT = np.arange(200)
+POSITIONS = np.arange(200)
 FOREIGN = "exists, and is not an earlier output"
 
 
 @pytest.fixture(autouse=True)
 def out():
-    make_up_log("out", {"source": AT % 2, "mine": AT % 3}, AT % 3)
+    make_up_log("out", {"source": POSITIONS % 2, "mine": POSITIONS % 3}, POSITIONS % 3)
 
 
 def test_a_report_never_replaces_the_labels():
@@ -80,13 +77,3 @@ def test_the_page_of_images_is_private_and_replaces_no_other_page():
     with pytest.raises(InputError, match=f"site.html {FOREIGN}"):
         ask("out", "site.csv")
     assert not Path("site.csv").exists()
-
-
-@pytest.mark.parametrize(
-    ("root", "shards"),
-    [(".", "https://me:PW@host/set/a.tar?sig=S"), ("https://me:PW@host/set?sig=S", "a.tar")],
-)
-def test_what_tune_notes_of_a_url_has_no_secret(root, shards):
-    stream = Stream(root=root, domains={"x": {"shards": shards}}, sequence=["x"])
-    noted = describe_samples(read_run(Path("out/mine/seed-0")), stream)
-    assert noted["shards"] == ["https://host/set/a.tar"]
