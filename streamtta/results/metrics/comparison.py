@@ -58,7 +58,9 @@ class Comparison:
 
     def shared_seeds(self, one: Group, other: Group) -> tuple[int, ...]:
         """Return the seeds for which both learners were graded on all the samples."""
-        return tuple(seed for seed in self._whole_seeds(one) if seed in self._whole_seeds(other))
+        return tuple(
+            seed for seed in self._complete_seeds(one) if seed in self._complete_seeds(other)
+        )
 
     def samples_of(self, seeds: tuple[int, ...]) -> Samples:
         return self.samples.take(np.isin(self.samples.seed, seeds))
@@ -86,7 +88,7 @@ class Comparison:
             return design.gain(values[rows]) if design else None
 
         def error(group: Group) -> Gain | None:
-            if not (seeds := self._whole_seeds(group)):
+            if not (seeds := self._complete_seeds(group)):
                 return None
             return average(np.concatenate([self._wrong[group][seed] for seed in seeds]), seeds)
 
@@ -104,7 +106,7 @@ class Comparison:
         leads = {group: gain(best, group) for group in groups if group is not best}
         return {best, *leads} - significant_gains(leads)
 
-    def _whole_seeds(self, group: Group) -> tuple[int, ...]:
+    def _complete_seeds(self, group: Group) -> tuple[int, ...]:
         """Return the seeds for which a learner was graded on all the samples."""
         wrong = self._wrong[group]
         return tuple(seed for seed in sorted(wrong) if len(wrong[seed]) == self._sizes.get(seed))

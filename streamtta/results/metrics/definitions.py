@@ -39,7 +39,7 @@ MEAN_ERROR = Key("mean_domain_error")
 """The mean error over domains sums up a learner on a stream, as it does in published tables."""
 
 MAX_COLUMNS = 130
-"""A table with more columns is only in the CSV report, so its best learners are not looked for."""
+"""A table with more columns than this appears only in the CSV report."""
 
 METRICS = {
     # These metrics have a score for each domain or item.

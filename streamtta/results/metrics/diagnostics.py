@@ -22,6 +22,8 @@ _NOT_DIAGNOSTICS = ("step", "segment", "segment_name", "position")
 
 
 class DiagnosticCurve(NamedTuple):
+    """A curve gives a diagnostic's `values` at some moments of a run."""
+
     at: Array
     """These are epochs, counted from 1, for an offline run. For an online run they are steps."""
     values: Array

@@ -28,7 +28,7 @@ class Part(NamedTuple):
     samples: int | None
     """This is the number of such samples in one run, or None if it is not known."""
     gain: Gain | None
-    """This is None if it was not computed, because the learner has no more errors there."""
+    """This is None for a class on which the learner is no worse, unless `--by` asks for it."""
     f1_gain: float | None = None
     """For a class, this is the rise in its F1 score. The `gain` is the rise in its recall."""
 

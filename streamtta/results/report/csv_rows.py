@@ -37,7 +37,8 @@ def _verdict_rows(judgement: Judgement, options: VerdictOptions) -> Iterator[Csv
     yield CsvRow("verdict", "baseline", judgement.baseline.name)
     yield CsvRow("verdict", "metric", options.metric)
     for subset in judgement.hurt:
-        yield CsvRow("hurt", subset_name(learner, subset), subset.gain and subset.gain.value)
+        if subset.gain:
+            yield CsvRow("hurt", subset_name(learner, subset), subset.gain.value)
     for subset, verdict in subset_verdicts(judgement, options.by):
         for field, value in verdict._asdict().items():
             yield CsvRow(f"by:{field}", subset_name(learner, subset), value)
