@@ -1,4 +1,4 @@
-"""The built-in learners, and the parts that a new one is usually made of.
+"""This package holds the built-in learners, and the parts that a new one is usually made of.
 
 The names in `__all__` are public, and docs/extending.md shows them at work. Importing this package
 registers every built-in learner.

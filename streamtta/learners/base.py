@@ -8,23 +8,27 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from streamtta.errors import InputError
-from streamtta.learners.parts.state import Stateful, mark_as_given
+from streamtta.learners.parts.state import Stateful, note_original_attributes
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Settings
 
 Current = Callable[[], Prediction]
+"""Calling this returns the learner's prediction for the batch, which is computed at most once."""
 Diagnostics = Mapping[str, Tensor | float]
+"""`adapt` returns these numbers to log, and its `sample_outputs`, by name."""
 Labelled = tuple[Tensor, Tensor]
-"""Source images, as in a `Batch`, and the class of each."""
+"""This is a pair of source images, as in a `Batch`, and the class of each."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The unlabelled images that a learner adapts to in one step.
+    """A batch holds the unlabelled images that a learner adapts to in one step.
 
     Args:
-        images: uint8, (batch, 3, height, width), on the learner's device; resized but not cropped.
-        ids: Opaque numbers. In offline epochs a sample keeps its id, from 0 to `Target.size` - 1.
+        images: A uint8 tensor of (batch, 3, height, width) on the learner's device. The images are
+            resized but not cropped.
+        ids: A number for each sample, which says nothing about it. In offline epochs a sample keeps
+            its id, from 0 to `Target.size` - 1.
 
     >>> import torch
     >>> batch = streamtta.Batch(torch.zeros(2, 3, 32, 32, dtype=torch.uint8), torch.arange(2))
@@ -38,13 +42,13 @@ class Batch:
 
 @dataclass(frozen=True)
 class Target:
-    """The unlabelled data of an offline run. Each iteration over it reads all its batches.
+    """A target is the unlabelled data of an offline run. Iterating over it reads all its batches.
 
     Args:
         size: The number of samples.
-        epoch: The epoch about to start, from 0.
+        epoch: The number of the epoch that is about to start, counted from 0.
         steps: The number of steps in all epochs together.
-        read: Starts a pass over the batches.
+        read: A function that starts a pass over the batches.
 
     >>> import torch
     >>> batch = streamtta.Batch(torch.zeros(2, 3, 32, 32, dtype=torch.uint8), torch.arange(2))
@@ -63,7 +67,7 @@ class Target:
 
 
 class LearnerOptions(Settings):
-    """A method's options: typed fields with defaults, which a scenario sets by name.
+    """A method's options are typed fields with defaults, which a scenario sets by name.
 
     Args:
         **options: A value for any field. An unknown name or a wrong type is an error.
@@ -76,7 +80,7 @@ class LearnerOptions(Settings):
 
 
 class Learner(Stateful, ABC):
-    """A method: a `predict` that changes nothing, and an `adapt` that learns.
+    """A learner is a method, with a `predict` that changes nothing and an `adapt` that learns.
 
     Draw random numbers from torch's default generator, which is seeded for every step.
     docs/extending.md has the whole contract.
@@ -93,21 +97,21 @@ class Learner(Stateful, ABC):
 
     Options: type[LearnerOptions] = LearnerOptions
     sample_outputs: ClassVar[tuple[str, ...]] = ()
-    """The names under which `adapt` returns one value, or one row, for each sample."""
+    """Under these names, `adapt` returns one value or one row for each sample."""
     needs_features: ClassVar[bool] = False
-    """If so, a model in which no features were found is refused."""
+    """If this is true, a model in which no features were found is refused."""
     needs_source_data: ClassVar[bool] = False
-    """If so, it gets the `source_data` unasked, and is refused where there is none."""
+    """If this is true, the learner always gets the `source_data`, and is refused without any."""
     uses_source_data_by_default: ClassVar[bool] = False
-    """If so, it gets any declared `source_data` unless its entry says `source_data: false`."""
+    """If this is true, the learner gets any `source_data` unless it says `source_data: false`."""
     takes_single_images: ClassVar[bool] = False
-    """If so, it learns well at any batch size, and an `Adapter` does not gather batches for it."""
+    """If this is true, it learns well at any batch size, so an `Adapter` gathers no batches."""
     exportable: ClassVar[bool] = True
-    """If not, `export` refuses it, even where a frozen network happens to answer as it does."""
+    """If this is false, `export` refuses it, even if a frozen network happens to answer alike."""
 
     def __init__(self, model: Classifier, options: Any) -> None:
         super().__init__()
-        mark_as_given(model)
+        note_original_attributes(model)
         self.model = model
         self.options = options
         if self.needs_features and not model.has_features:
@@ -118,7 +122,10 @@ class Learner(Stateful, ABC):
 
     @abstractmethod
     def predict(self, images: Tensor) -> Prediction:
-        """Classify, changing no state. Gradients are on only when `current` calls this."""
+        """Classify the images without changing any state.
+
+        Gradients are enabled only when this is called through `current`.
+        """
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics | None:
         """Learn from a batch, and return any numbers to log and `sample_outputs`, by name.
@@ -140,11 +147,12 @@ class Learner(Stateful, ABC):
 
 
 def studies_source(method: type[Learner]) -> bool:
+    """Return whether a learner can use source data, with or without labels."""
     return method.study_source is not Learner.study_source or studies_labels(method)
 
 
 def studies_labels(method: type[Learner]) -> bool:
-    """A subclass that defines `study_source` has chosen to do without labels."""
+    """Return whether a learner takes source labels. It does not if it defines `study_source`."""
     return (
         method.study_labelled_source is not Learner.study_labelled_source
         and method.study_source is Learner.study_source

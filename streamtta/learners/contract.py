@@ -1,9 +1,11 @@
-"""`check_learner` makes the checks that every learner must pass, ours and yours."""
+"""This module checks that a learner keeps the contract that the engine relies on."""
+
+from __future__ import annotations
 
 import copy
 import io
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -31,124 +33,13 @@ from streamtta.models.source import SourceModel, open_model
 from streamtta.vision.preprocessing import pair
 from streamtta.vision.views import Size
 
-# MERGED trial.py: A `Trial` drives a learner on made-up images as a run would. `check_learner`  ...
+_BATCH_SIZE = 8
+_TINY_SIDE = 16
+_STEPS_PER_EPOCH = 2
 
-
-BATCH, TINY_SIDE = 8, 16
-EPOCH = 2
-"""The steps in an offline epoch."""
 
 _GRADED_OUTPUTS = ("pseudo_labels", "clean")
-"""A run grades these two, whether or not they are listed in `sample_outputs`."""
-
-
-@dataclass(frozen=True)
-class Trial:
-    method: type[Learner]
-    options: LearnerOptions
-    source: SourceModel
-    size: Size
-    studies_source: bool = False
-    offline_steps: int = 0
-    returned: set[str] = field(default_factory=set)
-    """The names of all that `adapt` has returned."""
-
-    def new_learner(self) -> Learner:
-        torch.default_generator.manual_seed(0)
-        learner = self.method(self.source.classifier(self.size), self.options)
-        source = (random_batch(step, self.size) for step in (-2, -3))
-        if self.studies_source and studies_labels(self.method):
-            classes = learner.model.classes
-            learner.study_labelled_source((batch.images, batch.ids % classes) for batch in source)
-        elif self.studies_source:
-            learner.study_source(source)
-        return learner
-
-    def feed(self, learner: Learner, steps: Iterable[int], count: int = BATCH) -> list[Tensor]:
-        """Take those steps, and return the logits from before each update."""
-        logits = []
-        for step in steps:
-            torch.default_generator.manual_seed(step)
-            if self.offline_steps and step % EPOCH == 0:
-                learner.survey(self._target(step // EPOCH, count))
-            batch = random_batch(step % EPOCH if self.offline_steps else step, self.size, count)
-            current = cache(partial(learner.predict, batch.images))
-            logits.append(current().logits.detach().clone())
-            shape = count, learner.model.classes
-            require(logits[-1].shape == shape, "logits must be (batch, classes)")
-            self._check_outputs(learner.adapt(batch, current), count)
-        return logits
-
-    def _target(self, epoch: int, count: int) -> Target:
-        batches = [random_batch(step, self.size, count) for step in range(EPOCH)]
-        return Target(EPOCH * count, epoch, self.offline_steps, lambda: iter(batches))
-
-    def _check_outputs(self, outputs: Any, count: int) -> None:
-        require(isinstance(outputs, Mapping | None), "`adapt` must return a dict, or nothing")
-        per_sample = {*self.method.sample_outputs}
-        if "pseudo_labels" in (outputs or {}):
-            per_sample.update(_GRADED_OUTPUTS)
-        for name, value in (outputs or {}).items():
-            self.returned.add(name)
-            if name in per_sample:
-                shape = torch.as_tensor(value).shape
-                if name in _GRADED_OUTPUTS:
-                    require(shape == (count,), f"`{name}` must have one value for each sample")
-                require(shape[:1] == (count,), f"`{name}` must have a value or row for each sample")
-            else:
-                advice = "or be listed in `sample_outputs`, if it has a value for each sample"
-                require(_is_number(value), f"the diagnostic `{name}` must be one number, {advice}")
-
-
-def require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise AssertionError(otherwise)
-
-
-def random_batch(step: int, size: Size, count: int = BATCH) -> Batch:
-    generator = torch.Generator().manual_seed(step)
-    images = torch.randint(256, (count, 3, *size), generator=generator, dtype=torch.uint8)
-    return Batch(images, torch.arange(count) + step * count)
-
-
-def tiny_network(norm: str) -> nn.Module:
-    if norm == "vit":
-        return _tiny_vit()
-    if norm == "zero-shot":
-        *encoder, head = tiny_network("layer").children()
-        return nn.Sequential(*encoder, _UnitLength(), head)
-    normalisation = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}[norm](16)
-    on_maps = [nn.BatchNorm2d(4)] if norm == "batch" else []
-    stem = nn.Sequential(
-        nn.Conv2d(3, 4, 4, 4), *on_maps, nn.ReLU(), nn.Flatten(), nn.Linear(64, 16)
-    )
-    head = nn.Linear(16, 4)
-    nn.init.normal_(head.weight)  # confident enough for methods that pass over uncertain samples
-    network = nn.Sequential(OrderedDict(stem=stem, middle=normalisation, head=head))
-    for step in range(100):  # with statistics that fit the images, it predicts every class
-        network(random_batch(step, (TINY_SIDE, TINY_SIDE)).images / 255)
-    return network
-
-
-class _UnitLength(nn.Module):
-    def forward(self, features: Tensor) -> Tensor:
-        return nn.functional.normalize(features)
-
-
-def _tiny_vit() -> nn.Module:
-    from torchvision.models import VisionTransformer
-
-    network = VisionTransformer(TINY_SIDE, 8, 2, 2, 8, 8, num_classes=4)
-    nn.init.normal_(network.heads.head.weight)  # torchvision starts it at zero
-    return network
-
-
-def _is_number(value: Any) -> bool:
-    try:
-        float(value.detach() if isinstance(value, Tensor) else value)
-    except (TypeError, ValueError, RuntimeError):
-        return False
-    return True
+"""A run grades these two outputs, whether or not they are listed in `sample_outputs`."""
 
 
 def check_learner(
@@ -162,29 +53,30 @@ def check_learner(
 ) -> None:
     """Raise `AssertionError` if a learner breaks the contract that the engine relies on.
 
-    It feeds the learner random images, 8 at a time, on the CPU. It does so again after it
-    has studied source data, and in epochs with `survey`, if the learner does those.
+    It feeds the learner random images, 8 at a time, on the CPU. If the learner can study source
+    data, the checks are repeated after that. If it has a `survey`, they are repeated in epochs.
 
     Args:
         method: A registered name, or a `Learner` subclass.
-        norm: `batch` or `layer`: the normalisation of the tiny network that is the default model.
-            `vit` makes it a vision transformer, and `zero-shot` gives its features unit length.
+        norm: The kind of tiny network that is the default model. `batch` and `layer` name its
+            normalisation, `vit` is a vision transformer, and `zero-shot` has unit features.
         steps: After this many steps, the learner's state must have stopped growing.
         model: An `nn.Module`, which is copied, a checkpoint's path, or a mapping like a
             scenario's `model`.
         image_size: The side of the images, for a `model` that declares none.
-        **options: The learner's own. Choose them so that any queue fills within `steps` steps.
+        **options: The learner's options. Choose them so that any queue fills within `steps` steps.
 
     >>> streamtta.check_learner("tent", norm="layer", lr=0.01)
     """
     kind = method_named(method) if isinstance(method, str) else method
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(0)
-        source = _open(tiny_network(norm) if model is None else model)
-        side, declared = TINY_SIDE if model is None else image_size, source.preprocessing
+        source = _open_model(tiny_network(norm) if model is None else model)
+        side = _TINY_SIDE if model is None else image_size
+        declared = source.preprocessing
         size = declared.size or pair(declared.crop) or (side, side)
         settings = kind.Options.model_validate(options)
-        trial = Trial(kind, settings, source, size, kind.needs_source_data)
+        trial = _Trial(kind, settings, source, size, kind.needs_source_data)
 
         _check(trial, steps, "")
         if studies_source(kind) and not trial.studies_source:
@@ -192,16 +84,130 @@ def check_learner(
         if kind.survey is not Learner.survey:
             _check(replace(trial, offline_steps=2 * steps), steps, "offline, with `survey`, ")
     for name in kind.sample_outputs:
-        require(name in trial.returned, f"`adapt` never returned `{name}`, of its `sample_outputs`")
+        _require(
+            name in trial.returned, f"`adapt` never returned `{name}`, of its `sample_outputs`"
+        )
 
 
-def _open(model: nn.Module | PathLike | Mapping[str, Any]) -> SourceModel:
+def _check(trial: _Trial, steps: int, when: str) -> None:
+    """Make every check in one trial. Each message starts with `when`."""
+    learner = trial.new_learner()
+    first_steps, later_steps = range(steps), range(steps, 2 * steps)
+    initial, unsaved = copy.deepcopy(learner.state_dict()), unsaved_checksums(learner)
+    first_logits = trial.feed(learner, first_steps)
+    halfway = _through_a_file(learner.state_dict())
+
+    # `predict` must change nothing.
+    for gradients in True, False:
+        before = saved_checksums(learner)
+        with torch.set_grad_enabled(gradients):
+            learner.predict(random_batch(-1, trial.size).images)
+        changed = some(differing(before, saved_checksums(learner)), 3)
+        _require(not changed, f"{when}`predict` changed the learner's state: {changed}")
+
+    # The state must have stopped growing.
+    later_logits = trial.feed(learner, later_steps)
+    grown = _size(learner.state_dict()) - _size(halfway)
+    _require(
+        grown <= 0, f"{when}the state grew by {grown} values in {steps} steps; it must be bounded"
+    )
+
+    # A resumed or reset learner must repeat its answers, so all that changes must be saved.
+    hidden = some(differing(unsaved, unsaved_checksums(learner)))
+    cause = f"{hidden or 'some of what it learns'} is not in its state dict"
+    for event, subject, state, replayed_steps, expected in (
+        ("resumed", trial.new_learner(), halfway, later_steps, later_logits),
+        ("reset", learner, initial, first_steps, first_logits),
+    ):
+        try:
+            subject.load_state_dict(state)
+        except InputError as error:
+            raise AssertionError(f"{when}{error}") from None
+        same = all(map(torch.equal, expected, trial.feed(subject, replayed_steps)))
+        _require(same, f"{when}it predicts differently once {event}: {cause}")
+    _require(not hidden, f"{when}{hidden} changed, and is neither saved nor reset")
+
+    # A batch of one image must work, both after other batches and from the start.
+    for subject in learner, trial.new_learner():
+        singles = torch.cat(trial.feed(subject, range(3), count=1))
+        _require(bool(singles.isfinite().all()), f"{when}a batch of one gave non-finite logits")
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A trial drives a learner on random images, as a run would on real ones."""
+
+    method: type[Learner]
+    options: LearnerOptions
+    source: SourceModel
+    size: Size
+    studies_source: bool = False
+    offline_steps: int = 0
+    """This is the number of steps in all epochs together, or 0 for an online trial."""
+    returned: set[str] = field(default_factory=set)
+    """These are the names of all the outputs that `adapt` has returned so far."""
+
+    def new_learner(self) -> Learner:
+        torch.default_generator.manual_seed(0)
+        learner = self.method(self.source.classifier(self.size), self.options)
+        source = (random_batch(step, self.size) for step in (-2, -3))
+        if self.studies_source and studies_labels(self.method):
+            classes = learner.model.classes
+            learner.study_labelled_source((batch.images, batch.ids % classes) for batch in source)
+        elif self.studies_source:
+            learner.study_source(source)
+        return learner
+
+    def feed(
+        self, learner: Learner, steps: Iterable[int], count: int = _BATCH_SIZE
+    ) -> list[Tensor]:
+        """Take these steps, and return the logits from before each update."""
+        logits = []
+        for step in steps:
+            torch.default_generator.manual_seed(step)
+            if self.offline_steps and step % _STEPS_PER_EPOCH == 0:
+                learner.survey(self._target(step // _STEPS_PER_EPOCH, count))
+            number = step % _STEPS_PER_EPOCH if self.offline_steps else step
+            batch = random_batch(number, self.size, count)
+            current = cache(partial(learner.predict, batch.images))
+            logits.append(current().logits.detach().clone())
+            shape = count, learner.model.classes
+            _require(logits[-1].shape == shape, "logits must be (batch, classes)")
+            self._check_outputs(learner.adapt(batch, current), count)
+        return logits
+
+    def _target(self, epoch: int, count: int) -> Target:
+        batches = [random_batch(step, self.size, count) for step in range(_STEPS_PER_EPOCH)]
+        return Target(_STEPS_PER_EPOCH * count, epoch, self.offline_steps, lambda: iter(batches))
+
+    def _check_outputs(self, outputs: Any, count: int) -> None:
+        _require(isinstance(outputs, Mapping | None), "`adapt` must return a dict, or nothing")
+        per_sample = {*self.method.sample_outputs}
+        if "pseudo_labels" in (outputs or {}):
+            per_sample.update(_GRADED_OUTPUTS)
+        for name, value in (outputs or {}).items():
+            self.returned.add(name)
+            if name in per_sample:
+                shape = torch.as_tensor(value).shape
+                if name in _GRADED_OUTPUTS:
+                    _require(shape == (count,), f"`{name}` must have one value for each sample")
+                _require(
+                    shape[:1] == (count,), f"`{name}` must have a value or row for each sample"
+                )
+            else:
+                advice = "or be listed in `sample_outputs`, if it has a value for each sample"
+                _require(_is_number(value), f"the diagnostic `{name}` must be one number, {advice}")
+
+
+def _open_model(model: nn.Module | PathLike | Mapping[str, Any]) -> SourceModel:
     if isinstance(model, nn.Module):
         return open_model(Model(resize=None, normalize="none"), copy.deepcopy(model))
     given = dict(model) if isinstance(model, Mapping) else {"checkpoint": model}
     if isinstance(path := given.get("checkpoint"), str):
-        inside = path.removeprefix(bundled.DATA_PREFIX)
-        given["checkpoint"] = Path(path).expanduser() if inside == path else bundled.DATA / inside
+        if path.startswith(bundled.DATA_PREFIX):
+            given["checkpoint"] = bundled.DATA / path.removeprefix(bundled.DATA_PREFIX)
+        else:
+            given["checkpoint"] = Path(path).expanduser()
     try:
         settings = Model.model_validate(given)
     except ValidationError as error:
@@ -210,57 +216,71 @@ def _open(model: nn.Module | PathLike | Mapping[str, Any]) -> SourceModel:
     return open_model(settings)
 
 
-def _check(trial: Trial, steps: int, when: str) -> None:
-    learner, first, later = trial.new_learner(), range(steps), range(steps, 2 * steps)
-    initial, unsaved = copy.deepcopy(learner.state_dict()), unsaved_checksums(learner)
-    early = trial.feed(learner, first)
-    saved = _through_a_file(learner.state_dict())
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
 
-    for gradients in True, False:
-        before = saved_checksums(learner)
-        with torch.set_grad_enabled(gradients):
-            learner.predict(random_batch(-1, trial.size).images)
-        changed = some(differing(before, saved_checksums(learner)), 3)
-        require(not changed, f"{when}`predict` changed the learner's state: {changed}")
-    expected = trial.feed(learner, later)
-    grown = _size(learner.state_dict()) - _size(saved)
-    require(
-        grown <= 0, f"{when}the state grew by {grown} values in {steps} steps; it must be bounded"
-    )
 
-    hidden = some(differing(unsaved, unsaved_checksums(learner)))
-    lost = f"{hidden or 'some of what it learns'} is not in its state dict"
-    for subject, state, span, answers, event in (
-        (trial.new_learner(), saved, later, expected, "resumed"),
-        (learner, initial, first, early, "reset"),
-    ):
-        try:
-            subject.load_state_dict(state)
-        except InputError as error:
-            raise AssertionError(f"{when}{error}") from None
-        same = all(map(torch.equal, answers, trial.feed(subject, span)))
-        require(same, f"{when}it predicts otherwise once {event}: {lost}")
-    require(not hidden, f"{when}{hidden} changed, and is neither saved nor reset")
-
-    for subject in learner, trial.new_learner():
-        singles = torch.cat(trial.feed(subject, range(3), count=1))
-        require(bool(singles.isfinite().all()), f"{when}a batch of one gave non-finite logits")
+def _is_number(value: Any) -> bool:
+    try:
+        float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    return True
 
 
 def _through_a_file(state: dict[str, Any]) -> Any:
+    """Return a state as it is after saving and loading, which refuses all but plain data."""
     file = io.BytesIO()
     torch.save(state, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(part)
-    else:
-        yield value
-
-
 def _size(state: Any) -> int:
-    return sum(leaf.numel() if isinstance(leaf, Tensor) else 1 for leaf in _leaves(state))
+    """Return the number of values in a state."""
+    if isinstance(state, dict):
+        return sum(map(_size, state.values()))
+    if isinstance(state, list | tuple):
+        return sum(map(_size, state))
+    return state.numel() if isinstance(state, Tensor) else 1
+
+
+def random_batch(step: int, size: Size, count: int = _BATCH_SIZE) -> Batch:
+    """Return a batch of noise that depends only on the step's number and the size."""
+    generator = torch.Generator().manual_seed(step)
+    images = torch.randint(256, (count, 3, *size), generator=generator, dtype=torch.uint8)
+    return Batch(images, torch.arange(count) + step * count)
+
+
+def tiny_network(norm: str) -> nn.Module:
+    """Return a small network with four classes, of the kind that `check_learner`'s `norm` names."""
+    if norm == "vit":
+        return _tiny_vit()
+    if norm == "zero-shot":
+        *encoder, head = tiny_network("layer").children()
+        return nn.Sequential(*encoder, _UnitLength(), head)
+    normalisation = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}[norm](16)
+    on_maps = [nn.BatchNorm2d(4)] if norm == "batch" else []
+    stem = nn.Sequential(
+        nn.Conv2d(3, 4, 4, 4), *on_maps, nn.ReLU(), nn.Flatten(), nn.Linear(64, 16)
+    )
+    head = nn.Linear(16, 4)
+    nn.init.normal_(head.weight)  # Some methods learn only from confident samples.
+    network = nn.Sequential(OrderedDict(stem=stem, middle=normalisation, head=head))
+    for step in range(100):  # With statistics that fit the images, it predicts every class.
+        network(random_batch(step, (_TINY_SIDE, _TINY_SIDE)).images / 255)
+    return network
+
+
+class _UnitLength(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return nn.functional.normalize(features)
+
+
+def _tiny_vit() -> nn.Module:
+    from torchvision.models import VisionTransformer
+
+    network = VisionTransformer(_TINY_SIDE, 8, 2, 2, 8, 8, num_classes=4)
+    nn.init.normal_(network.heads.head.weight)  # torchvision starts it at zero.
+    return network

@@ -1,4 +1,4 @@
-"""Learners by the name that a scenario calls them."""
+"""This module registers each learner under the name that scenarios use for it."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -30,13 +30,15 @@ def register_learner(name: str) -> Callable[[Method], Method]:
         # Results under one of our names must come from our method.
         if name in _METHODS and _METHODS[name].__module__.startswith("streamtta."):
             raise InputError(f"there is a built-in learner {name!r}; give yours another name")
-        _METHODS[name], OPTION_NAMES[name] = method, set(method.Options.model_fields)
+        _METHODS[name] = method
+        OPTION_NAMES[name] = set(method.Options.model_fields)
         return method
 
     return register
 
 
 def methods() -> Mapping[str, type[Learner]]:
+    """Return every registered learner by its name."""
     return _METHODS
 
 

@@ -23,8 +23,8 @@ METHOD_VERSIONS: dict[str, int] = {
 }
 """A method that is absent has version 1."""
 
-# A method is known by these options where a plugin inherits them. The first match counts.
-_TELLING_OPTIONS = {
+# A plugin that has all of these options inherits from that method. The first match counts.
+_IDENTIFYING_OPTIONS = {
     "cng-sfda": {"clean_temperature", "mixup_weighting", "strong_view"},
     "adacontrast": {"warmup", "teacher_momentum", "strong_view", "statistics"},
     "ucon-sfda": {"uncertain_ratio", "dispersion_decay", "strong_view"},
@@ -78,9 +78,8 @@ def upgrade_options(method: str, options: dict[str, Any]) -> dict[str, Any]:
 def released_options(record: dict[str, Any]) -> dict[str, Any]:
     """Return all the options of a format-1 run, upgraded, with those that its release lacked."""
     method, options = record["settings"]["method"], record["settings"]["options"]
-    return _LATER_OPTIONS.get(built_in_method(method, options), {}) | upgrade_options(
-        method, options
-    )
+    lacking = _LATER_OPTIONS.get(built_in_method(method, options), {})
+    return lacking | upgrade_options(method, options)
 
 
 def released_defaults(record: dict[str, Any]) -> dict[str, Any]:
@@ -94,24 +93,28 @@ def released_defaults(record: dict[str, Any]) -> dict[str, Any]:
 def released_version(record: dict[str, Any]) -> int:
     """Return the version of the behaviour that a format-1 run had.
 
-    It is today's where the record proves that no later change would have touched the run.
+    It is today's version where the record proves that no later change would have touched the run.
     """
     settings = record["settings"]
     method = built_in_method(settings["method"], settings["options"])
     if method == "sar" and _trained_top_layers(record):
         return 1
-    return METHOD_VERSIONS.get(method, 1) - _differs_from_today(method, record)
+    current = METHOD_VERSIONS.get(method, 1)
+    return current - 1 if _differs_from_today(method, record) else current
 
 
 def built_in_method(method: str, option_names: Collection[str]) -> str:
     """Return the built-in method whose options these are, or else `method` itself."""
     if method in METHOD_VERSIONS:
         return method
-    names = set(option_names)
-    return next((name for name, telling in _TELLING_OPTIONS.items() if telling <= names), method)
+    for name, identifying in _IDENTIFYING_OPTIONS.items():
+        if identifying <= set(option_names):
+            return name
+    return method
 
 
 def _differs_from_today(method: str, record: dict[str, Any]) -> bool:
+    """Return whether the method's latest change would have changed this run's results."""
     settings = record["settings"]
     options, offline = settings["options"], bool(settings.get("epochs"))
     full_view = options.get("strong_view") == "full"
@@ -142,19 +145,27 @@ def _differs_from_today(method: str, record: dict[str, Any]) -> bool:
 
 
 def _auto_gives_former_default(option: str, record: dict[str, Any]) -> bool:
+    """Return whether the record proves that `auto` is the former default for this run's model."""
     model = record["settings"]["model"]
     subset = model.get("subset")
     classes = len(subset if isinstance(subset, list) else record.get("class_names") or ())
-    return {
-        "lr": any(name in (model["arch"] or "") for name in ("resnet", "resnext", "wrn")),
-        "recovery_loss": classes == 1000,
-        "similarity_margin": 100 <= classes <= 126,
-        "fisher_weight": classes >= 126 or not record["settings"]["source_data"],
-    }[option]
+    match option:
+        case "lr":
+            return any(name in (model["arch"] or "") for name in ("resnet", "resnext", "wrn"))
+        case "recovery_loss":
+            return classes == 1000
+        case "similarity_margin":
+            return 100 <= classes <= 126
+        case _:  # `fisher_weight` has no effect without source data.
+            return classes >= 126 or not record["settings"]["source_data"]
 
 
 def _had_correction(record: dict[str, Any], phrase: str) -> bool:
-    """Release 8e4625a listed its corrections only for built-in methods. d952483 had no defaults."""
+    """Return whether the release that made a run had already corrected this fault.
+
+    Release 8e4625a listed its corrections only for built-in methods. A plugin's record from that
+    release is recognised by its `defaults`, which d952483 did not write.
+    """
     if "code" in record["hashes"]:  # Only a plugin's record has that hash.
         return bool(record.get("defaults"))
     return phrase in record.get("corrections", ())

@@ -1,4 +1,4 @@
-"""This module upgrades `state.pt`, from which a stopped run resumes."""
+"""This module upgrades the states that earlier releases saved: stopped runs and adapters."""
 
 import logging
 import math
@@ -14,81 +14,47 @@ from streamtta.migrate.methods import upgrade_options
 
 log = logging.getLogger(__name__)
 
-
-# MERGED learner_states.py: This module upgrades the saved states of built-in learners, and of plugins that inherit them.
-
-
-def upgrade_learner_state(state: dict[str, Any], learner: Any, prefix: str = "") -> dict[str, Any]:
-    """Return a released state dict in the form that `learner`, which is newly built, loads.
-
-    The learner's entries are those that start with `prefix`. All others stay as they are.
-    """
-    homes = {base.__module__ for base in type(learner).__mro__}
-    if not homes & {"streamtta.learners.sar", "streamtta.learners.deyo"}:
-        return state
-    key = f"{prefix}_extra_state"
-    attributes = dict(state[key])
-    # The second release wrapped an optimiser's state in a tag, and the first did not.
-    wrapper = attributes["optimizer"]
-    optimizer = wrapper.get("content", wrapper)
-    if "streamtta.learners.sar" in homes:
-        optimizer = _without_frozen_parameters(optimizer, learner)
-        if not isinstance(loss := attributes["running_loss"], torch.Tensor):
-            loss = math.inf if loss is None else loss
-            attributes["running_loss"] = torch.tensor(loss, device=learner.model.device)
-    optimizer = _with_todays_rate(optimizer, learner.optimizer)
-    attributes["optimizer"] = wrapper | (
-        {"content": optimizer} if "content" in wrapper else optimizer
-    )
-    return state | {key: attributes}
-
-
-def _without_frozen_parameters(saved: dict[str, Any], sar: Any) -> dict[str, Any]:
-    """SAR's optimiser also held the frozen layers that match only under timm's names."""
-    trained = [each for group in sar.optimizer.param_groups for each in group["params"]]
-    if sum(len(group["params"]) for group in saved["param_groups"]) == len(trained):
-        return saved
-    kinds = nn.modules.batchnorm._BatchNorm | nn.LayerNorm | nn.GroupNorm
-    starts = tuple(f"{layer}." for layer in sar.options.frozen_layers)
-    held = [
-        parameter
-        for layer_name, layer in sar.model.network.named_modules()
-        if isinstance(layer, kinds)
-        for name, parameter in layer.named_parameters(layer_name, recurse=False)
-        if not name.removeprefix("encoder.0.").startswith(starts)
-    ]
-    head, still_trained = set(sar.model.head_parameters()), set(trained)
-    held.sort(key=lambda parameter: parameter in head)  # The head's group comes last.
-    kept = {number for number, parameter in enumerate(held) if parameter in still_trained}
-    groups = [
-        group | {"params": members}
-        for group in saved["param_groups"]
-        if (members := [number for number in group["params"] if number in kept])
-    ]
-    moments = {number: value for number, value in saved["state"].items() if number in kept}
-    return {"state": moments, "param_groups": groups}
-
-
-def _with_todays_rate(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """A saved optimiser holds its rate, which would outlast the change of the default on a ViT."""
-    groups = [
-        old | {"lr": new["lr"], "initial_lr": new["initial_lr"]}
-        if old.get("initial_lr") != new.get("initial_lr")
-        else old
-        for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True)
-    ]
-    return saved | {"param_groups": groups}
-
-
-# MERGED adapters.py: This module upgrades the files that `Adapter.save` wrote, and the learners' states in them.
-
-
 _TAG = "streamtta packed 1"
+"""This key marks a packed value. `learners/parts/serialization.py` describes the format."""
 _EXTRA = "_extra_state"
+
+_MOVED_CLASSES = {"streamtta.vision.colour:Jitter": "streamtta.vision.views:Jitter"}
+"""A saved dataclass, named tuple or enum is rebuilt from its `module:Class` where the new learner
+has no value of that class yet. So one that moves needs an entry here, if a plugin can hold it."""
+
+
+def upgrade_run_state(
+    content: dict[str, Any],
+    fresh: dict[str, Any],
+    learner: Any,
+    count_updates: Callable[[int], int],
+) -> dict[str, Any]:
+    """Return the content of a run's `state.pt` in today's format, if it has format 1 or 2.
+
+    Args:
+        content: What the file holds.
+        fresh: The run's state dict before any step.
+        learner: The newly built learner.
+        count_updates: A function that says how many of the run's first n tasks learn.
+    """
+    if content["format"] == 1:
+        content = _from_format_1(content, count_updates)
+    if content["format"] == 2:
+        state, lost = upgrade_state(content["state"], fresh, learner, "learner.")
+        if lost:
+            raise InputError(
+                f"it cannot resume, since the release that stopped it did not save the learner's "
+                f"{some([f'`{name}`' for name in lost])}; start it anew with --redo"
+            )
+        content = content | {"format": 3, "state": state}
+    return content
 
 
 def upgrade_settings(content: dict[str, Any]) -> dict[str, Any]:
-    """Return a saved adapter with today's settings. Its states need a learner, so they wait."""
+    """Return a saved adapter with today's settings.
+
+    Its states are upgraded later, by `upgrade_adapter_state`, since that needs a learner.
+    """
     if content["streamtta_adapter"] != 1:
         return content
     return content | {
@@ -127,73 +93,146 @@ def upgrade_state(
         state: The stored state dict.
         fresh: The same state dict of today, before any step.
         learner: The newly built learner, whose entries start with `prefix`.
-        prefix: `learner.` in the state of a learner under its rules.
+        prefix: This is `learner.` if the state is that of a learner under its rules.
     """
     state, lost = dict(upgrade_learner_state(state, learner, prefix)), []
-    for key, now in fresh.items():
-        if not (key.endswith(_EXTRA) and isinstance(now, dict) and key in state):
+    for key, attributes in fresh.items():
+        if not (key.endswith(_EXTRA) and isinstance(attributes, dict) and key in state):
             continue
-        then = {name: value for name, value in state[key].items() if name != "_left_out"}
-        state[key] = now | {name: _tagged(value, now.get(name)) for name, value in then.items()}
-        missing = (name for name in now if name not in then and _learns(now[name]))
-        lost += [key.removesuffix(_EXTRA).removeprefix(prefix) + name for name in missing]
+        stored = {
+            name: _with_moved_classes(_add_tags(value, attributes.get(name)))
+            for name, value in state[key].items()
+            if name != "_left_out"
+        }
+        state[key] = attributes | stored
+        path = key.removesuffix(_EXTRA).removeprefix(prefix)
+        missing = (name for name in attributes if name not in stored)
+        lost += [path + name for name in missing if _can_change(attributes[name])]
     return state, lost
 
 
-def _tagged(then: Any, now: Any) -> Any:
-    """The first release saved optimisers and loose weights without a tag."""
-    if isinstance(then, dict) and _TAG in then:
-        return then
-    if isinstance(now, dict) and now.get(_TAG) == "state dict" and isinstance(then, dict):
-        return {_TAG: "state dict", "content": then, "class": now["class"]}
-    if isinstance(now, dict) and now.get(_TAG) == "weight" and hasattr(then, "shape"):
-        return now | {"content": (then, now["content"][1])}
-    if isinstance(then, list | tuple) and isinstance(now, list | tuple) and len(then) == len(now):
-        return type(then)(map(_tagged, then, now))
-    if isinstance(then, dict) and isinstance(now, dict) and _TAG not in now:
-        return {key: _tagged(value, now.get(key)) for key, value in then.items()}
-    return then
+def upgrade_learner_state(state: dict[str, Any], learner: Any, prefix: str = "") -> dict[str, Any]:
+    """Return a released state dict in the form that a newly built SAR or DeYO loads.
 
-
-def _learns(packed: Any) -> bool:
-    """Tell whether a value is of a kind that changes along a stream, unlike a transform."""
-    if isinstance(packed, dict) and _TAG in packed:
-        is_fixed = packed[_TAG] in ("constant", "alias", "weight")
-        return not is_fixed and not packed["class"].startswith("torchvision.")
-    parts = packed.values() if isinstance(packed, dict) else packed
-    return isinstance(packed, dict | list | tuple) and any(map(_learns, parts))
-
-
-def upgrade_run_state(
-    content: dict[str, Any],
-    fresh: dict[str, Any],
-    learner: Any,
-    count_updates: Callable[[int], int],
-) -> dict[str, Any]:
-    """Return the content of a file of format 1 or 2 in today's format. Any other stays as it is.
-
-    Args:
-        content: What the file holds.
-        fresh: The run's state dict before any step.
-        learner: The newly built learner.
-        count_updates: Returns how many of the run's first so many tasks learn.
+    That includes plugins that inherit from them. The state of any other learner stays as it is, and
+    so does every entry that does not start with `prefix`.
     """
-    if content["format"] == 1:
-        content = _from_format_1(content, count_updates)
-    if content["format"] == 2:
-        state, lost = upgrade_state(content["state"], fresh, learner, "learner.")
-        if lost:
-            raise InputError(
-                f"it cannot resume, since the release that stopped it did not save the learner's "
-                f"{some([f'`{name}`' for name in lost])}; start it anew with --redo"
-            )
-        content = content | {"format": 3, "state": state}
-    return content
+    base_modules = {base.__module__ for base in type(learner).__mro__}
+    if not base_modules & {"streamtta.learners.sar", "streamtta.learners.deyo"}:
+        return state
+    key = f"{prefix}_extra_state"
+    attributes = dict(state[key])
+    # The second release wrapped an optimiser's state in a tag, and the first did not.
+    wrapper = attributes["optimizer"]
+    optimizer = wrapper.get("content", wrapper)
+    if "streamtta.learners.sar" in base_modules:
+        optimizer = _without_frozen_parameters(optimizer, learner)
+        loss = attributes["running_loss"]
+        if not isinstance(loss, torch.Tensor):
+            loss = math.inf if loss is None else loss
+            attributes["running_loss"] = torch.tensor(loss, device=learner.model.device)
+    optimizer = _with_todays_rate(optimizer, learner.optimizer)
+    if "content" in wrapper:
+        attributes["optimizer"] = wrapper | {"content": optimizer}
+    else:
+        attributes["optimizer"] = optimizer
+    return state | {key: attributes}
 
 
 def _from_format_1(content: dict[str, Any], count_updates: Callable[[int], int]) -> dict[str, Any]:
-    """It called the guard `watch`, left counting updates to the schedule, and counted no passes."""
+    """Return the content of a file of format 1 in format 2.
+
+    Format 1 called the guard `watch`, left counting updates to the schedule, and counted no passes.
+    """
     state = {re.sub(r"^watch\.", "guard.", key): value for key, value in content["state"].items()}
     state["_extra_state"] = {"updates": count_updates(content["tally"]["tasks"])}
     tally = content["tally"] | {"rows": {"predictions": content["tally"]["graded"]}}
     return {"format": 2, "tally": tally, "passes": {}, "state": state}
+
+
+def _without_frozen_parameters(saved: dict[str, Any], sar: Any) -> dict[str, Any]:
+    """Return SAR's saved optimiser without the parameters that SAR no longer trains.
+
+    It used to hold the frozen layers that match `frozen_layers` only under timm's names.
+    """
+    trained = [each for group in sar.optimizer.param_groups for each in group["params"]]
+    if sum(len(group["params"]) for group in saved["param_groups"]) == len(trained):
+        return saved
+    kinds = nn.modules.batchnorm._BatchNorm | nn.LayerNorm | nn.GroupNorm
+    starts = tuple(f"{layer}." for layer in sar.options.frozen_layers)
+    held = [
+        parameter
+        for layer_name, layer in sar.model.network.named_modules()
+        if isinstance(layer, kinds)
+        for name, parameter in layer.named_parameters(layer_name, recurse=False)
+        if not name.removeprefix("encoder.0.").startswith(starts)
+    ]
+    head, still_trained = set(sar.model.head_parameters()), set(trained)
+    held.sort(key=lambda parameter: parameter in head)  # The head's group comes last.
+    kept = {number for number, parameter in enumerate(held) if parameter in still_trained}
+    groups = []
+    for group in saved["param_groups"]:
+        members = [number for number in group["params"] if number in kept]
+        if members:
+            groups.append(group | {"params": members})
+    moments = {number: value for number, value in saved["state"].items() if number in kept}
+    return {"state": moments, "param_groups": groups}
+
+
+def _with_todays_rate(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Return a saved optimiser with the new one's learning rate, if their initial rates differ.
+
+    Otherwise the saved rate would outlast the change of the default for a ViT.
+    """
+    groups = [
+        old | {"lr": new["lr"], "initial_lr": new["initial_lr"]}
+        if old.get("initial_lr") != new.get("initial_lr")
+        else old
+        for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    return saved | {"param_groups": groups}
+
+
+def _add_tags(stored: Any, fresh: Any) -> Any:
+    """Add the tags that the first release left off optimisers and loose weights.
+
+    `fresh` is the same value of a new learner, and shows where they belong.
+    """
+    if isinstance(stored, dict) and _TAG in stored:
+        return stored
+    if isinstance(fresh, dict) and fresh.get(_TAG) == "state dict" and isinstance(stored, dict):
+        return {_TAG: "state dict", "content": stored, "class": fresh["class"]}
+    if isinstance(fresh, dict) and fresh.get(_TAG) == "weight" and hasattr(stored, "shape"):
+        return fresh | {"content": (stored, fresh["content"][1])}
+    if (
+        isinstance(stored, list | tuple)
+        and isinstance(fresh, list | tuple)
+        and len(stored) == len(fresh)
+    ):
+        return type(stored)(map(_add_tags, stored, fresh))
+    if isinstance(stored, dict) and isinstance(fresh, dict) and _TAG not in fresh:
+        return {key: _add_tags(value, fresh.get(key)) for key, value in stored.items()}
+    return stored
+
+
+def _with_moved_classes(packed: Any) -> Any:
+    """Return a packed value in which every class has the name of its module of today."""
+    if type(packed) in (list, tuple):
+        return type(packed)(map(_with_moved_classes, packed))
+    if type(packed) is not dict:
+        return packed
+    upgraded = {key: _with_moved_classes(value) for key, value in packed.items()}
+    if _TAG in packed:
+        upgraded["class"] = _MOVED_CLASSES.get(packed["class"], packed["class"])
+    return upgraded
+
+
+def _can_change(packed: Any) -> bool:
+    """Return whether a packed value is of a kind that changes along a stream."""
+    if isinstance(packed, dict) and _TAG in packed:
+        is_fixed = packed[_TAG] in ("constant", "alias", "weight")
+        # A torchvision transform is an object with attributes, but they are its settings.
+        return not is_fixed and not packed["class"].startswith("torchvision.")
+    if isinstance(packed, dict):
+        return any(map(_can_change, packed.values()))
+    return isinstance(packed, list | tuple) and any(map(_can_change, packed))

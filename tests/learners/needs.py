@@ -1,4 +1,4 @@
-"""What some learners need, for the tests that go through them all."""
+"""These helpers give each learner the model and the source data that it needs."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from streamtta.vision.preprocessing import Preprocessing
 
 VIT = ("foa", "dpcore")
 NETWORKS = dict.fromkeys(VIT, "vit") | {"tda": "zero-shot"}
-"""The `norm` of the tiny network, for the learners that cannot serve the usual one."""
+"""These learners cannot use the usual tiny network, and need the one of this `norm`."""
 
 
 def save_tiny_vit(path="vit.pt"):
@@ -51,7 +51,7 @@ def scenario_for(learner, scenario):
 
 
 def source_data_of(scenario, seed):
-    """The batches that a run of this seed studies."""
+    """Return the batches that a run of this seed studies."""
     if declared := scenario.get("source_data"):
         overrides = {"stream.sequence": [declared]}
         return streamtta.batches(

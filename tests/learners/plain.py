@@ -1,4 +1,4 @@
-"""A network, optimisers and losses written out by hand, one sample at a time.
+"""This module writes out a network, optimisers and losses by hand, one sample at a time.
 
 Nothing here or in references.py comes from streamtta, so that the two can check each other.
 """
@@ -14,7 +14,7 @@ CONV, NORM, BOTTLENECK, LAST_NORM = "encoder.0.0", "encoder.0.1", "encoder.0.4",
 
 
 class Network:
-    """Convolution, BatchNorm, tanh, a bottleneck with BatchNorm, and a weight-normalised head."""
+    """It has a convolution, BatchNorm, tanh, a normalised bottleneck and a weight-norm head."""
 
     def __init__(self, state):
         self.state = {
@@ -27,7 +27,7 @@ class Network:
         }
 
     def __call__(self, images, mode):
-        """Logits and features. `robust` is RoTTA's mode."""
+        """Return the logits and the features. `robust` is RoTTA's mode."""
         w = self.weights
         x = images / 255 if images.dtype == torch.uint8 else images
         x = F.conv2d(x, w[f"{CONV}.weight"], w[f"{CONV}.bias"], stride=2)
@@ -170,7 +170,7 @@ def info_nce(query, positive, negatives, temperature):
 
 
 def nearest(query, entries, count, closeness=cosine):
-    """The places of the nearest entries."""
+    """Return the indices of the nearest entries."""
     return sorted(range(len(entries)), key=lambda n: -closeness(query, entries[n]).item())[:count]
 
 

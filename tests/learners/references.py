@@ -1,4 +1,4 @@
-"""The test-time methods, slowly and from their definitions. Defaults are the published ones."""
+"""These are the test-time methods, written slowly from their definitions and published defaults."""
 
 import math
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""FOA and DPCore, slowly and from their definitions, on a ViT that is written out by hand."""
+"""These are FOA and DPCore, written slowly from their definitions, on a hand-written ViT."""
 
 import math
 from types import SimpleNamespace
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 
 class Vit:
-    """timm's, with one head of attention. It takes one image at a time."""
+    """This is timm's ViT with one attention head. It takes one image at a time."""
 
     def __init__(self, state):
         self.w = {name: value.detach().clone() for name, value in state.items()}
@@ -22,7 +22,7 @@ class Vit:
         return x * self.w[f"{name}.weight"] + self.w[f"{name}.bias"]
 
     def class_tokens(self, image, prompts):
-        """After each of the two blocks, as the next LayerNorm gives it."""
+        """Return the class token after each of the two blocks, from the next LayerNorm."""
         patches = [image[:, y : y + 2, x : x + 2].flatten() / 255 for y in (0, 2) for x in (0, 2)]
         x = torch.cat(
             [self.w["cls_token"][0], self.linear("patch_embed.proj", torch.stack(patches))]
@@ -38,7 +38,7 @@ class Vit:
         return torch.stack(found)
 
     def __call__(self, images, prompts):
-        """(batch, blocks, width)."""
+        """Return the class tokens of a batch, (batch, blocks, width)."""
         return torch.stack([self.class_tokens(image, prompts) for image in images])
 
 

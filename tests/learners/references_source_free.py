@@ -1,4 +1,4 @@
-"""The methods that also have an offline form, slowly and from their definitions.
+"""These are the methods that also have an offline form, written slowly from their definitions.
 
 A bank is a list of (features, probabilities). Offline, a sample's id is its place in it.
 """
@@ -37,7 +37,7 @@ class SourceFree(Source):
             self.offline, self.steps, self.bank = True, steps, self.frozen_pass(images)
 
     def remember(self, ids, new):
-        """Returns the places of the new entries."""
+        """Return the indices of the new entries."""
         if not self.offline:
             self.bank = [*self.bank, *new][-self.capacity :]
             return range(len(self.bank) - len(new), len(self.bank))

@@ -1,4 +1,4 @@
-"""Our own method, slowly and from docs/steady.md."""
+"""This is `steady`, written slowly from its description in docs/steady.md."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The learners on models, dtypes and devices other than those that they were built on."""
+"""The learners work on other models, dtypes and devices than those they were developed on."""
 
 import copy
 from collections import OrderedDict
@@ -130,9 +130,9 @@ def test_float64_as_the_default_dtype_changes_little(name):
     torch.testing.assert_close(logits, usual.double(), atol=1e-3, rtol=1e-3)
 
 
-# In each step, as docs/speed.md explains. The others never wait.
+# A learner waits for the device this often in each step. The others never wait.
 WAITS = {"eata": 1, "roid": 1, "cmf": 1, "deyo": 2, "rotta": 2, "cng-sfda": 2}
-WAITS |= dict.fromkeys(("foa", "dpcore", "steady"))  # these vary from step to step
+WAITS |= dict.fromkeys(("foa", "dpcore", "steady"))  # These vary from step to step.
 
 
 def shape_depends_on_values(operation, args):
@@ -142,10 +142,10 @@ def shape_depends_on_values(operation, args):
 
 
 class OneDevice(TorchDispatchMode):
-    """Rejects what a GPU would. `meta` tensors have no values, so reading one gives 1."""
+    """This rejects what a GPU would. `meta` tensors have no values, so reading one gives 1."""
 
     waits = 0
-    """How often a GPU would have had to finish its work before the host could go on."""
+    """This counts how often the host would have had to wait for a GPU."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]

@@ -1,3 +1,5 @@
+"""CNG-SFDA warms up, weighs its losses and mixes its samples as its paper says."""
+
 import copy
 from math import exp
 

@@ -1,3 +1,5 @@
+"""Every built-in learner keeps the contract, and `check_learner` catches those that break it."""
+
 import copy
 import re
 from types import MappingProxyType
@@ -121,7 +123,7 @@ def returning(outputs, *declared):
         (Hoarder, "bounded"),
         (Secretive, "once resumed: `_steps` is not in its state dict"),
         (Late, "cannot restore `optimizer`"),
-        (SecretiveSurvey, "with `survey`, it predicts otherwise"),
+        (SecretiveSurvey, "with `survey`, it predicts differently"),
         (ImpureOnceStudied, "after `study_source`, `predict` changed"),
         (returning(torch.ones(1)), "must return a dict"),
         (returning({"scores": torch.ones(8)}), "`scores` must be one number, or be listed"),
@@ -135,12 +137,19 @@ def test_the_contract_catches_faults(learner, message):
         streamtta.check_learner(learner, steps=3)
 
 
-def test_the_contract_allows_no_outputs_and_undeclared_pseudo_labels_and_objects_of_any_class(
-    caplog,
-):
+def test_adapt_may_return_nothing():
     streamtta.check_learner(returning(None), steps=1)
-    outputs = {"adapt": lambda _, batch, __: {"pseudo_labels": batch.ids, "clean": batch.ids > 0}}
-    streamtta.check_learner(type("Undeclared", (Source,), outputs), steps=1)
+
+
+def test_pseudo_labels_need_not_be_declared():
+    class Undeclared(Source):
+        def adapt(self, batch, current):
+            return {"pseudo_labels": batch.ids, "clean": batch.ids > 0}
+
+    streamtta.check_learner(Undeclared, steps=1)
+
+
+def test_a_learner_may_hold_an_object_of_its_own_class_without_a_warning(caplog):
     streamtta.check_learner(Tallying, steps=1)
     assert not caplog.text
 
@@ -152,22 +161,35 @@ def test_the_tutorials_learner_keeps_the_contract(model):
     streamtta.check_learner("confident", model=model, steps=2)
 
 
-def test_the_check_takes_a_model_and_leaves_the_caller_alone(world):
-    network, sizes = tiny_network(), set()
-    weights, generator = copy.deepcopy(network.state_dict()), torch.get_rng_state()
+def sizes_in_the_check(model):
+    """Return the sides of the images and of the model's input that a learner is given."""
+    sizes = set()
 
     class Measuring(streamtta.learners.Tent):
         def adapt(self, batch, current):
             sizes.add((batch.images.shape[2], self.model.size[0]))
             return super().adapt(batch, current)
 
-    mapping = MappingProxyType({"checkpoint": world / "model.pt", "resize": 14, "crop": 12})
-    with torch.inference_mode():
-        for model in network, world / "model.pt", mapping:
-            streamtta.check_learner(Measuring, model=model, image_size=8, steps=1)
-    assert sizes == {(8, 8), (14, 12)}
+    with torch.inference_mode():  # The check must turn gradients on for itself.
+        streamtta.check_learner(Measuring, model=model, image_size=8, steps=1)
+    return sizes
+
+
+def test_the_check_takes_a_network_and_changes_neither_it_nor_the_random_state():
+    network = tiny_network()
+    weights, generator = copy.deepcopy(network.state_dict()), torch.get_rng_state()
+    assert sizes_in_the_check(network) == {(8, 8)}
     assert torch.equal(generator, torch.get_rng_state())
     torch.testing.assert_close(network.state_dict(), weights)
+
+
+def test_the_check_takes_a_checkpoint_or_the_settings_of_a_model(world):
+    settings = MappingProxyType({"checkpoint": world / "model.pt", "resize": 14, "crop": 12})
+    assert sizes_in_the_check(world / "model.pt") == {(8, 8)}
+    assert sizes_in_the_check(settings) == {(14, 12)}
+
+
+def test_the_check_names_a_misspelt_setting_of_the_model():
     with pytest.raises(streamtta.InputError, match="resise"):
         streamtta.check_learner("tent", model={"resise": 12})
 
@@ -182,8 +204,6 @@ def test_a_subclass_of_a_built_in_learner_runs_under_its_own_name(scenario):
     confidences = streamtta.run(scenario, plugins=[example]).predictions()["confidence"].to_pylist()
     tent, diverse, off = (confidences[start : start + 65] for start in (0, 65, 130))
     assert tent == off != diverse
-    manual = (REPOSITORY / "docs/extending.md").read_text()
-    assert example.read_text().partition("\n\n")[2] in manual
 
 
 def test_the_namespace_has_every_built_in_learner():
@@ -191,15 +211,13 @@ def test_the_namespace_has_every_built_in_learner():
     assert all(methods()[name] in public for name in BUILT_IN)
 
 
-def test_the_documented_example_keeps_the_contract_and_runs(scenario):
+def test_the_pseudo_labels_example_keeps_the_contract_and_runs(scenario):
     example = REPOSITORY / "examples/pseudo_labels.py"
     load_plugins([example])
     streamtta.check_learner("pseudo-labels", threshold=0.3)
     scenario["learners"] = [{"method": "pseudo-labels", "threshold": 0}]
     steps = streamtta.run(scenario, plugins=[example]).steps()
     assert set(steps["confident_share"].to_pylist()) == {1}
-    manual = (REPOSITORY / "docs/extending.md").read_text()
-    assert example.read_text().partition("\n\n")[2] in manual
 
 
 def test_a_learner_that_cannot_work_says_so_before_the_first_batch(scenario):

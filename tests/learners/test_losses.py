@@ -1,4 +1,4 @@
-"""Each loss against a slow calculation, in plain Python, from its definition."""
+"""Each loss equals a slow calculation from its definition, in plain Python."""
 
 from math import exp, log, sqrt
 from statistics import fmean

@@ -1,3 +1,5 @@
+"""The queues, banks and mixture give what a direct calculation gives."""
+
 import pytest
 import torch
 from helpers import CLASSES, tiny_classifier
@@ -18,7 +20,7 @@ def test_incremental_neighbours_equal_brute_force(capacity, batch, neighbours):
     queue, classes = KeyQueue(capacity, 6, 40, neighbours, torch.device("cpu")), torch.arange(40)
     keys, labels = torch.empty(0, 6), torch.empty(0, dtype=torch.long)
     for step in range(4 * capacity // batch + 3):
-        drift = 3 * torch.tensor(step * batch / capacity * 2).sin()  # evicts whole neighbourhoods
+        drift = 3 * torch.tensor(step * batch / capacity * 2).sin()  # Whole neighbourhoods leave.
         new = F.normalize(torch.randn(batch, 6) + drift), torch.randint(40, (batch,))
         queue.push(*new)
         keys, labels = (

@@ -1,4 +1,4 @@
-"""The learners that give a ViT prompts: their whole steps, and the ViTs that they serve."""
+"""FOA and DPCore take the right steps, and work with the ViTs of every library."""
 
 import copy
 import json
@@ -134,32 +134,52 @@ def test_a_model_that_is_no_plain_vit_is_refused_before_any_run(scenario, method
         Adapter(beit, method, source_data=random_images(4), resize=16)
 
 
-@pytest.mark.parametrize("method", VIT)
-@pytest.mark.parametrize("library", ["timm", "transformers"])
-def test_prompts_are_exported_saved_and_reset(method, library):
+BATCH = random_images(8) // 2
+
+
+def adapted(method, library):
+    """Return an adapter that has learnt, with its logits for `BATCH` from before and after."""
     model = {"checkpoint": save_tiny_vit()}
     if library == "transformers":
         vit("ViT").save_pretrained("vit")
         model = {"arch": "transformers/vit", "resize": 16, "normalize": "none"}
     adapter = Adapter(model, QUICK[method], source_data=random_images(8, 50))
-    first = adapter.predict(batch := random_images(8) // 2).logits
-    adapter.step(255 - batch), adapter.step(batch)
-    expected = adapter.predict(batch).logits
-    assert not torch.allclose(expected, first, atol=1e-4)
+    before = adapter.predict(BATCH).logits
+    adapter.step(255 - BATCH)
+    adapter.step(BATCH)
+    after = adapter.predict(BATCH).logits
+    assert not torch.allclose(after, before, atol=1e-4)
+    return adapter, before, after
+
+
+@pytest.mark.parametrize("method", VIT)
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_prompts_are_saved_and_reset(method, library):
+    adapter, before, after = adapted(method, library)
     adapter.save("state.pt")
-    if method == "dpcore":
-        with pytest.raises(InputError, match="frozen"):
-            adapter.export("frozen.pt")
-    else:
+    loaded = Adapter.load("state.pt")
+    assert torch.equal(loaded.predict(BATCH).logits, after)
+    loaded.reset()
+    assert torch.equal(loaded.predict(BATCH).logits, before)
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_foa_exports_its_prompts_in_a_checkpoint(library):
+    adapter, _, after = adapted("foa", library)
+    adapter.export("frozen.pt")
+    torch.testing.assert_close(Adapter("frozen.pt", "source").predict(BATCH).logits, after)
+
+
+def test_foa_exports_its_prompts_in_a_torch_program():
+    adapter, _, after = adapted("foa", "timm")
+    adapter.export("frozen.pt2")
+    torch.testing.assert_close(torch.export.load("frozen.pt2").module()(BATCH), after)
+
+
+def test_dpcore_cannot_be_exported():
+    adapter, _, _ = adapted("dpcore", "timm")
+    with pytest.raises(InputError, match="frozen"):
         adapter.export("frozen.pt")
-        torch.testing.assert_close(Adapter("frozen.pt", "source").predict(batch).logits, expected)
-    if (method, library) == ("foa", "timm"):
-        adapter.export("frozen.pt2")
-        torch.testing.assert_close(torch.export.load("frozen.pt2").module()(batch), expected)
-    adapter = Adapter.load("state.pt")
-    assert torch.equal(adapter.predict(batch).logits, expected)
-    adapter.reset()
-    assert torch.equal(adapter.predict(batch).logits, first)
 
 
 @pytest.mark.parametrize(("method", "passes"), [("foa", (6, 0)), ("dpcore", (4, 3))])

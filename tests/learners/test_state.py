@@ -1,4 +1,4 @@
-"""What `Stateful` saves, and what it says of the rest."""
+"""`Stateful` saves and restores every kind of attribute, and names what it cannot restore."""
 
 import copy
 import enum
@@ -197,6 +197,13 @@ def test_fused_adams_moments_take_the_layout_of_their_parameter():
     torch.testing.assert_close(step(resumed, 1), step(saved, 1))
 
 
+def test_an_optimiser_that_does_not_fit_is_named():
+    holder = trainer()
+    holder.optimizers[0].add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.raises(InputError, match="`optimizers` does not fit"):
+        trainer().load_state_dict(holder.state_dict())
+
+
 def test_a_released_state_is_upgraded_and_what_it_lacks_is_named():
     weight = torch.ones(2, requires_grad=True)
     holder = holding(weight=weight, optimizer=torch.optim.SGD([weight], 1), queue=deque(), new=None)
@@ -208,13 +215,6 @@ def test_a_released_state_is_upgraded_and_what_it_lacks_is_named():
     assert lost == ["queue"]
 
 
-def test_an_optimiser_that_does_not_fit_is_named():
-    holder = trainer()
-    holder.optimizers[0].add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-    with pytest.raises(InputError, match="`optimizers` does not fit"):
-        trainer().load_state_dict(holder.state_dict())
-
-
 def test_a_released_run_whose_inner_optimiser_was_not_saved_does_not_resume_without_it():
     learner = holding(inner=nn.Linear(1, 1))
     learner.inner.optimizer = torch.optim.SGD(learner.parameters(), 1)
@@ -222,3 +222,15 @@ def test_a_released_run_whose_inner_optimiser_was_not_saved_does_not_resume_with
     stored = {"format": 2, "state": fresh | {"learner._extra_state": {}}}
     with pytest.raises(InputError, match=r"`inner\.optimizer`; start it anew with --redo"):
         upgrade_run_state(stored, fresh, learner, int)
+
+
+def test_a_released_state_may_name_a_class_in_its_former_module():
+    jitter = {
+        "streamtta packed 1": "collection",
+        "content": ([0.1, 0.2, 0.3, 0.4], None),
+        "class": "streamtta.vision.colour:Jitter",
+    }
+    holder = holding(history=[])
+    state, _ = upgrade_state({"_extra_state": {"history": [jitter]}}, holder.state_dict(), holder)
+    holder.load_state_dict(state)
+    assert holder.history[0].saturation == 0.3

@@ -1,4 +1,4 @@
-"""Whole steps of every learner against the plain calculations of references*.py."""
+"""Whole steps of every learner equal the plain calculations in references*.py."""
 
 from functools import cache, partial
 

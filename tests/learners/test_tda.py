@@ -1,4 +1,4 @@
-"""TDA's batches against a slow calculation that takes one image at a time."""
+"""TDA answers a batch as a slow calculation does that takes one image at a time."""
 
 import math
 from functools import cache, partial

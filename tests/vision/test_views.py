@@ -4,8 +4,7 @@ from helpers import random_images
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as reference
 
-from streamtta.vision import views as colour
-from streamtta.vision import views as geometry
+from streamtta.vision import views
 from streamtta.vision.views import Views
 
 
@@ -24,7 +23,7 @@ def test_flips_can_be_turned_off():
 
 def test_blur_equals_torchvision_away_from_the_edges():
     images = torch.rand(2, 3, 32, 32)
-    blurred = geometry.gaussian_blur(images, torch.tensor([0.0, 1.5]))
+    blurred = views.gaussian_blur(images, torch.tensor([0.0, 1.5]))
     assert torch.equal(blurred[0], images[0])
     expected = reference.gaussian_blur(images[1], [17, 17], [1.5, 1.5])
     torch.testing.assert_close(blurred[1, :, 8:-8, 8:-8], expected[:, 8:-8, 8:-8])
@@ -32,7 +31,7 @@ def test_blur_equals_torchvision_away_from_the_edges():
 
 def test_a_crop_of_the_whole_area_is_a_resize():
     images = torch.rand(2, 3, 24, 24)
-    cropped = geometry.random_resized_crop(images, (10, 10), min_area=1)
+    cropped = views.random_resized_crop(images, (10, 10), min_area=1)
     torch.testing.assert_close(cropped, reference.resize(images, [10, 10]), atol=1e-4, rtol=0)
 
 
@@ -41,7 +40,7 @@ def test_crops_have_the_areas_of_torchvision(shape):
     image = torch.zeros(1, 1, *shape)
     boxes = [RandomResizedCrop.get_params(image, (0.2, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
     theirs = torch.tensor([height * width for _, _, height, width in boxes]) / image.numel()
-    ours = torch.mul(*geometry._random_box(image.expand(20000, -1, -1, -1), 0.2)) / image.numel()
+    ours = torch.mul(*views._random_box(image.expand(20000, -1, -1, -1), 0.2)) / image.numel()
     levels = torch.tensor([0.1, 0.5, 0.9])
     torch.testing.assert_close(ours.quantile(levels), theirs.quantile(levels), atol=0.02, rtol=0)
 
@@ -55,7 +54,7 @@ def test_the_equalised_view_stretches_a_fifth_of_dull_images():
 
 def test_brightness_jitter_scales_each_image_by_its_own_factor():
     images = torch.rand(64, 3, 4, 4) / 2 + 0.1
-    factors = (colour.jitter_colours(images, colour.Jitter(0.4, 0, 0, 0)) / images).flatten(1)
+    factors = (views.jitter_colours(images, views.Jitter(0.4, 0, 0, 0)) / images).flatten(1)
     assert factors.std(1).max() < 1e-4
     assert 0.6 <= factors.min() < 0.7
     assert 1.3 < factors.max() <= 1.4

@@ -21,8 +21,8 @@ class ContrastOptions(FlipOptions, OptimizerOptions):
     contrast_weight: NonNegativeFloat = 1
     """This is the weight of the contrastive loss."""
     projection_width: Count | None = None
-    """This adds a two-layer projection head of this width before the contrast; the authors use 128,
-    except on DomainNet-126."""
+    """If this is set, a two-layer projection head of this width comes before the contrast; the
+    authors use 128, except on DomainNet-126."""
 
 
 def projection_head(model: Classifier, width: int | None) -> nn.Module:

@@ -1,7 +1,20 @@
 """This module turns attributes into data that `torch.load(weights_only=True)` reads, and back.
 
-Tensors, numbers, text, and lists, tuples and dicts of those stay as they are. Anything else
-becomes `{TAG: kind, "content": ..., "class": ...}`.
+Pickle is not used, since loading a pickle can run any code. Tensors, numbers, text, and lists,
+tuples and dicts of those stay as they are. Any other value becomes a dict, `{TAG: kind, "content":
+..., "class": "module:Class"}`, of one of these kinds:
+
+    Kind          Value                                  Content
+    alias         one that was packed or saved earlier   its location
+    constant      a function, a path, an open file       nothing; the live value is kept
+    weight        a tensor that is trained               its values and `requires_grad`
+    state dict    an optimiser, a scheduler, a module    its state dict
+    generator     a random number generator              its state
+    numpy         an array or a scalar                   its bytes, dtype and shape
+    enum          a member of an enum                    its name
+    mapping       any other dict, such as a `Counter`    its items
+    collection    a deque, a set, a named tuple          its items and `maxlen`
+    record        a dataclass or a plain object          its attributes
 """
 
 import copy
@@ -23,13 +36,13 @@ from streamtta.vision.views import Views
 
 TAG = "streamtta packed 1"
 
-Place = tuple[str | int, ...]
-"""The way to a value: an attribute's name, and then a key or an index for each level below it."""
+Location = tuple[str | int, ...]
+"""A location is an attribute's name, followed by a key or an index for each level below it."""
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _COLLECTIONS = (deque, set, frozenset, list, tuple)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_PLUGIN_MODULE = "streamtta_plugin_"  # The rest of the name depends on where the file lies.
+_PLUGIN_MODULE = "streamtta_plugin_"
 
 
 class UnrestorableError(Exception):
@@ -37,12 +50,12 @@ class UnrestorableError(Exception):
 
 
 def is_constant(value: Any) -> bool:
-    """Tell whether a value is left as it is, such as a function, a path or an open file."""
+    """Return whether a value is not saved at all, such as a function, a path or an open file."""
     if isinstance(value, type | Settings | Views):
         return True
-    kinds = (*_PLAIN, *_COLLECTIONS, *_GENERATORS, dict, Tensor, Enum)
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "OVT"
+        return value.dtype.kind in "OVT"  # These dtypes are more than their raw bytes.
+    kinds = (*_PLAIN, *_COLLECTIONS, *_GENERATORS, dict, Tensor, Enum)
     return not (isinstance(value, kinds) or has_state_dict(value) or _is_record(type(value)))
 
 
@@ -51,7 +64,7 @@ def has_state_dict(value: Any) -> bool:
 
 
 def is_plain_python(kind: Any) -> bool:
-    """Tell whether a class has no part in C, whose state its attributes would not show."""
+    """Return whether a class has no part in C, whose state its attributes would not show."""
     return kind.__new__ is object.__new__
 
 
@@ -63,72 +76,80 @@ def fields_of(value: Any) -> dict[str, Any]:
 
 
 class Packer:
-    """Packs values. One that it meets again becomes an alias, so that the two stay one object.
+    """A packer turns values into plain data.
+
+    A value that it meets a second time becomes an alias, so that both are one object after loading.
 
     Args:
-        members: The modules, parameters and buffers that the state dict holds already, by name.
-        attributes_of: Returns what a module's own state dict leaves out, by dotted name.
+        registered: The modules, parameters and buffers that the state dict already holds, by name.
+        attributes_of: A function that returns the attributes which a module's state dict lacks.
     """
 
     def __init__(
-        self, members: Mapping[str, Any], attributes_of: Callable[[nn.Module], dict[str, Any]]
+        self, registered: Mapping[str, Any], attributes_of: Callable[[nn.Module], dict[str, Any]]
     ) -> None:
         self._attributes_of = attributes_of
-        # Each value is kept beside its place, so that its id cannot pass to another.
-        self._met: dict[int, tuple[Place, Any]] = {
-            id(member): ((name,), member) for name, member in members.items()
+        # Each value is kept alive here, so that Python cannot give its id to another.
+        self._packed: dict[int, tuple[Location, Any]] = {
+            id(member): ((name,), member) for name, member in registered.items()
         }
-        self.constants: list[tuple[Place, Any]] = []
-        """The values that were left as they are."""
+        self.constants: list[tuple[Location, Any]] = []
+        """These are the constants that were met, each with its location."""
 
-    def pack(self, value: Any, place: Place) -> Any:
+    def pack(self, value: Any, location: Location) -> Any:
+        """Return the plain data for the value at this location."""
+
         def tagged(kind: str, content: Any = None) -> dict[str, Any]:
             return {TAG: kind, "content": content, "class": _class_name(value)}
 
-        def each(items: Any) -> list[Any]:
-            return [self.pack(item, (*place, index)) for index, item in enumerate(items)]
+        def pack_items(items: Any) -> list[Any]:
+            return [self.pack(item, (*location, index)) for index, item in enumerate(items)]
 
-        def named(items: Mapping[Any, Any]) -> dict[Any, Any]:
-            return {key: self.pack(item, (*place, key)) for key, item in items.items()}
+        def pack_values(items: Mapping[Any, Any]) -> dict[Any, Any]:
+            return {key: self.pack(item, (*location, key)) for key, item in items.items()}
 
         if type(value) in _PLAIN:
             return value
         if type(value) is tuple:
-            return tuple(each(value))
+            return tuple(pack_items(value))
         if isinstance(value, Enum):
             return tagged("enum", value.name)
         if is_constant(value):
-            self.constants.append((place, value))
+            self.constants.append((location, value))
             return tagged("constant")
-        if id(value) in self._met:
-            return tagged("alias", self._met[id(value)][0])
-        self._met[id(value)] = place, value
+        if id(value) in self._packed:
+            return tagged("alias", self._packed[id(value)][0])
+        self._packed[id(value)] = location, value
 
         if isinstance(value, Tensor):
             if _is_weight(value):
                 return tagged("weight", (value.detach(), value.requires_grad))
             return value.detach()
         if type(value) is list:
-            return each(value)
+            return pack_items(value)
         if type(value) is dict and all(type(key) in _PLAIN for key in value):
-            return named(value)
+            return pack_values(value)
         if has_state_dict(value):
-            state = Packer({}, self._attributes_of).pack(dict(value.state_dict()), ())
-            return tagged("state dict", state) | {"attributes": named(self._beside_state(value))}
+            state = self._pack_separately(dict(value.state_dict()))
+            attributes = pack_values(self._attributes_outside_state_dict(value))
+            return tagged("state dict", state) | {"attributes": attributes}
         if isinstance(value, np.ndarray | np.generic):
             raw = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
             scalar = isinstance(value, np.generic)
             return tagged("numpy", (raw, value.dtype.str, value.shape, scalar))
         if isinstance(value, dict):
-            return tagged("mapping", each(value.items()))
+            return tagged("mapping", pack_items(value.items()))
         if isinstance(value, _COLLECTIONS):
-            return tagged("collection", (each(value), getattr(value, "maxlen", None)))
+            return tagged("collection", (pack_items(value), getattr(value, "maxlen", None)))
         if isinstance(value, _GENERATORS):
-            state = Packer({}, self._attributes_of).pack(_generator_state(value), ())
-            return tagged("generator", state)
-        return tagged("record", named(fields_of(value)))
+            return tagged("generator", self._pack_separately(_generator_state(value)))
+        return tagged("record", pack_values(fields_of(value)))
 
-    def _beside_state(self, value: Any) -> dict[str, Any]:
+    def _pack_separately(self, state: Any) -> Any:
+        """Pack the state that an object hands out, with no alias to anything outside it."""
+        return Packer({}, self._attributes_of).pack(state, ())
+
+    def _attributes_outside_state_dict(self, value: Any) -> dict[str, Any]:
         """Return what an object's state dict leaves out, such as a scheduler's optimiser."""
         if isinstance(value, nn.Module):
             return self._attributes_of(value)
@@ -136,114 +157,149 @@ class Packer:
 
 
 class Unpacker:
-    """Makes values again, in the order in which they were packed. `members` is as for `Packer`."""
+    """An unpacker restores values, which it must get in the order in which they were packed.
 
-    def __init__(self, members: Mapping[str, Any]) -> None:
-        self._made: dict[Place, Any] = {(name,): member for name, member in members.items()}
-        self._reused = {id(member) for member in members.values()}
+    `registered` is as for `Packer`.
+    """
 
-    def set_attribute(self, root: Any, name: str, saved: Any, place: Place) -> None:
+    def __init__(self, registered: Mapping[str, Any]) -> None:
+        self._unpacked: dict[Location, Any] = {
+            (name,): member for name, member in registered.items()
+        }
+        self._in_use = {id(member) for member in registered.values()}
+        """These are the ids of the live objects that already stand for a saved one."""
+
+    def set_attribute(self, root: Any, name: str, saved: Any, location: Location) -> None:
         """Restore an attribute of `root`, or with a dotted name one of a module inside it."""
         path, _, attribute = name.rpartition(".")
         owner = root.get_submodule(path) if path else root
-        value = self.unpack(saved, getattr(owner, attribute, None), place)
+        value = self.unpack(saved, getattr(owner, attribute, None), location)
         object.__setattr__(owner, attribute, value)  # This gets past a frozen dataclass.
 
-    def unpack(self, saved: Any, current: Any, place: Place) -> Any:
+    def unpack(self, saved: Any, current: Any, location: Location) -> Any:
         """Return the value that `saved` was packed from, which shares no memory with `saved`.
 
-        `current` is the value that it replaces. Weights, optimisers and other objects are loaded
-        into it, since other code refers to them.
+        `current` is the live value that it replaces. Weights, optimisers and other objects are
+        loaded into the live value, since other code refers to it.
         """
-        made: Any
-        if isinstance(saved, Tensor):
-            made = _into_weight(saved, current) if _fits(saved, current) else saved.detach().clone()
+        value: Any
+        if isinstance(saved, Tensor) and _is_weight_like(current, saved):
+            value = _copy_into(current, saved)
+        elif isinstance(saved, Tensor):
+            value = saved.detach().clone()
         elif type(saved) is tuple:
-            made = tuple(self._each(saved, current, place))
+            value = tuple(self._unpack_items(saved, current, location))
         elif type(saved) is list:
-            made = self._made[place] = []  # An item may refer back to the list.
-            made += self._each(saved, current, place)
-        elif not isinstance(saved, dict):
-            return saved
-        elif TAG in saved:
-            made = self._unpack_tagged(saved, current, place)
-        else:
-            made = self._made[place] = {}
-            known = current if isinstance(current, dict) else {}
+            value = self._unpacked[location] = []  # An item may refer back to the list.
+            value += self._unpack_items(saved, current, location)
+        elif isinstance(saved, dict) and TAG in saved:
+            value = self._unpack_tagged(saved, current, location)
+        elif isinstance(saved, dict):
+            value = self._unpacked[location] = {}
+            live = current if isinstance(current, dict) else {}
             for key, item in saved.items():
-                made[key] = self.unpack(item, known.get(key), (*place, key))
-        self._made[place] = made
-        return made
+                value[key] = self.unpack(item, live.get(key), (*location, key))
+        else:
+            return saved
+        self._unpacked[location] = value
+        return value
 
-    def _each(self, saved: Any, current: Any, place: Place) -> list[Any]:
-        olds = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
-        return [self.unpack(item, olds.get(n), (*place, n)) for n, item in enumerate(saved)]
+    def _unpack_items(self, saved: Any, current: Any, location: Location) -> list[Any]:
+        live = dict(enumerate(current)) if isinstance(current, list | tuple | deque) else {}
+        return [self.unpack(item, live.get(n), (*location, n)) for n, item in enumerate(saved)]
 
-    def _unpack_tagged(self, saved: dict[str, Any], current: Any, place: Place) -> Any:
-        kind, content, class_name = saved[TAG], saved["content"], saved["class"]
-        alike = type(current).__qualname__ == class_name.partition(":")[2]
-        if kind == "alias" and content in self._made:
-            return self._made[content]
-        if kind == "constant" and alike:
-            return current
-        if kind == "weight":
-            values, trained = content
-            if _fits(values, current):
-                return _into_weight(values, current)
-            weight = nn.Parameter(values.clone()) if "Parameter" in class_name else values.clone()
-            return weight.requires_grad_(trained)
-        if kind == "numpy":
-            raw, dtype, shape, scalar = content
-            array = np.frombuffer(raw.cpu().numpy().tobytes(), dtype).reshape(shape).copy()
-            return array[()] if scalar else array
-        if kind == "state dict" and has_state_dict(current):
-            self._fill(current, saved.get("attributes", {}), place)
-            current.load_state_dict(Unpacker({}).unpack(content, None, ()))
-            if isinstance(current, torch.optim.Optimizer):
-                _restride_moments(current)
-            return current
-        if kind == "generator" and alike:
-            return _with_generator_state(current, Unpacker({}).unpack(content, None, ()))
+    def _unpack_tagged(self, saved: dict[str, Any], current: Any, location: Location) -> Any:
+        content, class_name = saved["content"], saved["class"]
+        # The module is not compared, since a plugin's file or one of our classes may have moved.
+        is_same_class = type(current).__qualname__ == class_name.partition(":")[2]
+        match saved[TAG]:
+            case "alias" if content in self._unpacked:
+                return self._unpacked[content]
+            case "constant" if is_same_class:
+                return current
+            case "weight":
+                return _unpack_weight(content, class_name, current)
+            case "state dict" if has_state_dict(current):
+                self._set_attributes(current, saved.get("attributes", {}), location)
+                current.load_state_dict(_unpack_separately(content))
+                if isinstance(current, torch.optim.Optimizer):
+                    _match_moment_strides(current)
+                return current
+            case "generator" if is_same_class:
+                _set_generator_state(current, _unpack_separately(content))
+                return current
+            case "numpy":
+                raw, dtype, shape, is_scalar = content
+                array = np.frombuffer(raw.cpu().numpy().tobytes(), dtype).reshape(shape).copy()
+                return array[()] if is_scalar else array
 
-        made = type(current) if alike else _class_named(class_name)
-        if kind == "mapping" and issubclass(made, dict):
-            if not alike and "defaultdict" in class_name:  # Its factory was not saved.
-                raise UnrestorableError
-            items = self._each(content, list(current.items()) if alike else None, place)
-            mapping = copy.copy(current) if alike else made()
-            mapping.clear()
-            for key, item in items:
-                mapping[key] = item
-            return mapping
-        if kind == "collection" and issubclass(made, _COLLECTIONS):
-            items = self._each(content[0], current, place)
-            if issubclass(made, deque):
-                return made(items, content[1])
-            return getattr(made, "_make", made)(items)  # A named tuple has `_make`.
-        if kind == "enum" and issubclass(made, Enum):
-            return made[content]
-        if kind == "record" and _is_record(made):
-            return self._record(made, content, current if alike else None, place)
+        # The other kinds can be built from their class alone. The file names that class, so it
+        # is checked against the kind before it is called.
+        cls = type(current) if is_same_class else _find_class(class_name)
+        match saved[TAG]:
+            case "enum" if issubclass(cls, Enum):
+                return cls[content]
+            case "mapping" if issubclass(cls, dict):
+                return self._unpack_mapping(cls, content, current, location)
+            case "collection" if issubclass(cls, _COLLECTIONS):
+                items, maxlen = self._unpack_items(content[0], current, location), content[1]
+                if issubclass(cls, deque):
+                    return cls(items, maxlen)
+                return getattr(cls, "_make", cls)(items)  # A named tuple has `_make`.
+            case "record" if _is_record(cls):
+                return self._unpack_record(cls, content, current, location)
         raise UnrestorableError
 
-    def _record(self, kind: Any, content: dict[str, Any], current: Any, place: Place) -> Any:
-        # A dataclass is a value, which may be shared with other code, so it is never changed.
-        if current is None or is_dataclass(current) or id(current) in self._reused:
-            current = kind.__new__(kind) if current is None else copy.copy(current)
-        self._reused.add(id(current))
-        for name in fields_of(current).keys() - content.keys():
-            object.__delattr__(current, name)
-        self._fill(current, content, place)
-        return current
+    def _unpack_mapping(self, cls: Any, content: Any, current: Any, location: Location) -> Any:
+        if type(current) is cls:
+            mapping, live_items = copy.copy(current), list(current.items())
+        elif "defaultdict" in cls.__qualname__:  # Its factory was not saved.
+            raise UnrestorableError
+        else:
+            mapping, live_items = cls(), []
+        mapping.clear()
+        for key, item in self._unpack_items(content, live_items, location):
+            mapping[key] = item
+        return mapping
 
-    def _fill(self, owner: Any, attributes: dict[str, Any], place: Place) -> None:
-        self._made[place] = owner  # An attribute may refer back to its owner.
+    def _unpack_record(self, cls: Any, content: Any, current: Any, location: Location) -> Any:
+        if type(current) is not cls:
+            record = cls.__new__(cls)
+        elif is_dataclass(current) or id(current) in self._in_use:
+            # A dataclass is a value that other code may share, so it is never changed in place.
+            record = copy.copy(current)
+        else:
+            record = current
+        self._in_use.add(id(record))
+        for name in fields_of(record).keys() - content.keys():
+            object.__delattr__(record, name)
+        self._set_attributes(record, content, location)
+        return record
+
+    def _set_attributes(self, owner: Any, attributes: dict[str, Any], location: Location) -> None:
+        self._unpacked[location] = owner  # An attribute may refer back to its owner.
         for name, item in attributes.items():
-            self.set_attribute(owner, name, item, (*place, name))
+            self.set_attribute(owner, name, item, (*location, name))
+
+
+def _unpack_separately(saved: Any) -> Any:
+    return Unpacker({}).unpack(saved, None, ())
+
+
+def _unpack_weight(content: tuple[Tensor, bool], class_name: str, current: Any) -> Tensor:
+    values, requires_grad = content
+    if _is_weight_like(current, values):
+        return _copy_into(current, values)
+    weight = nn.Parameter(values.clone()) if "Parameter" in class_name else values.clone()
+    return weight.requires_grad_(requires_grad)
 
 
 def _is_record(kind: type) -> bool:
-    """Tell whether the attributes are all that an object of this class holds."""
+    """Return whether an object of this class is fully described by its attributes.
+
+    Our own helpers and the standard library's are left out, and so is an object that holds a
+    resource, which its `__del__` shows.
+    """
     if kind is SimpleNamespace or is_dataclass(kind):
         return True
     package = kind.__module__.partition(".")[0]
@@ -256,19 +312,22 @@ def _is_weight(value: Any) -> bool:
     return trained or isinstance(value, nn.Parameter)
 
 
-def _fits(values: Tensor, current: Any) -> bool:
+def _is_weight_like(current: Any, values: Tensor) -> bool:
+    """Return whether `current` is a weight that these values can be copied into."""
     return _is_weight(current) and current.shape == values.shape
 
 
 @torch.no_grad()
-def _into_weight(values: Tensor, weight: Tensor) -> Tensor:
+def _copy_into(weight: Tensor, values: Tensor) -> Tensor:
     return weight.copy_(values)
 
 
-def _restride_moments(optimizer: torch.optim.Optimizer) -> None:
-    """Lay each moment out as its parameter is, since fused optimisers pair them by address."""
+def _match_moment_strides(optimizer: torch.optim.Optimizer) -> None:
+    """Give each moment its parameter's strides, since fused optimisers pair them by address."""
     for parameter, moments in optimizer.state.items():
-        for name, moment in moments.items() if isinstance(parameter, Tensor) else ():
+        if not isinstance(parameter, Tensor):
+            continue
+        for name, moment in moments.items():
             fits = isinstance(moment, Tensor) and moment.shape == parameter.shape
             if fits and not moment.is_sparse and moment.stride() != parameter.stride():
                 moments[name] = torch.empty_like(parameter, dtype=moment.dtype).copy_(moment)
@@ -278,14 +337,14 @@ def _class_name(value: Any) -> str:
     return f"{type(value).__module__}:{type(value).__qualname__}"
 
 
-def _class_named(name: str) -> Any:
+def _find_class(name: str) -> Any:
     """Find a class among the modules already imported, so that a stored state imports nothing."""
     module, _, path = name.partition(":")
-    homes = [module]
-    if module.startswith(_PLUGIN_MODULE):
-        homes += [other for other in reversed(sys.modules) if other.startswith(_PLUGIN_MODULE)]
-    for home in homes:
-        found: Any = sys.modules.get(home)
+    candidates = [module]
+    if module.startswith(_PLUGIN_MODULE):  # The rest of its name depends on where the file lies.
+        candidates += [other for other in reversed(sys.modules) if other.startswith(_PLUGIN_MODULE)]
+    for candidate in candidates:
+        found: Any = sys.modules.get(candidate)
         for part in path.split("."):
             found = vars(found).get(part) if hasattr(found, "__dict__") else None
         if isinstance(found, type):
@@ -299,11 +358,10 @@ def _generator_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _with_generator_state(generator: Any, state: Any) -> Any:
+def _set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
         generator.setstate(state)
     else:
         generator.set_state(state.cpu() if isinstance(state, Tensor) else state)
-    return generator

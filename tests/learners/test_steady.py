@@ -1,4 +1,4 @@
-"""Whom `steady`'s committee believes."""
+"""`steady`'s committee believes the right member, and its BatchNorm hooks are exact."""
 
 import pytest
 import torch
