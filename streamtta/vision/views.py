@@ -21,8 +21,10 @@ _QUARTER_TURN = _LUMA.new_tensor([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.
 
 
 class Jitter(NamedTuple):
-    """These are the largest colour changes: three factors of 1 ± this, and a share of a hue
-    turn."""
+    """A jitter limits each colour change.
+
+    The first three are factors from 1 - x to 1 + x. `hue` is a share of the hue circle.
+    """
 
     brightness: float
     contrast: float

@@ -77,8 +77,7 @@ class FeatureBank(RingBuffer):
 
     @torch.no_grad()
     def fill(self, target: Target, predict: Callable[[Tensor], Prediction]) -> None:
-        """Replace the contents with the prediction for each target sample, in the slot of its
-        id."""
+        """Replace the contents with a prediction for each target sample, in its id's slot."""
         self.per_sample, self.size, self.capacity = True, target.size, target.size
         self.all_directions, self.all_lengths, self.all_probabilities = (
             column.new_zeros(target.size, column.shape[1])
