@@ -28,15 +28,15 @@ class NeighbourhoodOptions(FlipOptions, ScheduleOptions):
     weight_decay: NonNegativeFloat = 1e-3
     """This is the weight of the L2 penalty on the trained parameters."""
     lr_decay: NonNegativeFloat = 0.3
-    """As progress goes from 0 to 1, the learning rate is multiplied by (1 + 10 progress) to minus
-    this power."""
+    """The learning rate is divided by (1 + 10 progress) to this power, where progress goes from 0
+    to 1 over the training."""
     neighbours: Length = 2
     """Each prediction is attracted to those of this many nearest samples (κ in UCon-SFDA)."""
     dispersion_weight: NonNegativeFloat = 1
     """This is the weight of the dispersion loss at the start (λ_CL in UCon-SFDA)."""
     dispersion_decay: NonNegativeFloat = 0.75
-    """The weight of the dispersion loss is multiplied by (1 + 10 progress) to minus this power
-    (β)."""
+    """The weight of the dispersion loss is divided by (1 + 10 progress) to this power (β), where
+    progress goes from 0 to 1 over the training."""
     queue_size: Length = 16384
     """Online, a queue of this many recent samples takes the place of the memory bank."""
     horizon: PositiveInt = 1000
@@ -91,6 +91,7 @@ class Neighbourhood(Stateful):
         self.step, self.steps = 0, options.horizon
 
     def start_offline(self, target: Target, model: Classifier) -> None:
+        """Fill the bank from the whole target, and let the schedules span all epochs."""
         self.memory.fill(target, model)
         self.step, self.steps = 0, target.steps
 

@@ -27,7 +27,6 @@ from streamtta.vision.views import Views, to_device
 
 LOSSES = ("clean", "compactness", "diversity", "prototype", "instance")
 
-
 # These constants govern the fit of the Gaussian mixture.
 _K_MEANS_ROUNDS = 10
 _MAX_ROUNDS = 50
@@ -49,7 +48,7 @@ class CngOptions(FixedOptions, VotingOptions):
     clean_temperature: PositiveFloat = 0.25
     """This is the temperature of the prototype scores that the mixture is fitted to."""
     key_neighbours: Count = 10
-    """A key is not used as a negative if any of its nearest keys, of which this many count, has the
+    """A queued key is not used as a negative if one of its `key_neighbours` nearest keys has the
     sample's pseudo-label."""
     mixup_alpha: PositiveFloat = 1
     """The mix-up ratio is drawn from a Beta distribution with this as both parameters."""
@@ -107,6 +106,7 @@ class CngSfda(Learner):
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
         options = self.options
+        # Pseudo-label the weak view, and split the batch into its clean and its noisy region.
         voting = self.votes.per_sample or self.votes.size >= options.warmup
         weak = self.views.weak(batch.images)
         strong = options.strong(self.views, batch.images)
@@ -124,6 +124,7 @@ class CngSfda(Learner):
                 terms["compactness"] = terms.get("compactness", 0) + loss.detach()
         optimizer_step(self.optimizer)
 
+        # The teacher follows the student, and both queues take the teacher's outputs.
         update_ema(self.teacher, self.model, options.teacher_momentum)
         self.votes.store(batch.ids, self.teacher(weak, "train"))
         if keys is not None:

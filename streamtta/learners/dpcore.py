@@ -67,6 +67,8 @@ class DpCore(Learner):
 
     @torch.no_grad()
     def study_source(self, batches: Iterable[Batch]) -> None:
+        """Measure the statistics of the source images that the model is sure of, without
+        prompts."""
         unprompted, entropies = [], []
         for batch in batches:
             _, layers = self._vit.run(batch.images, self.first_prompts[:0])
@@ -86,15 +88,17 @@ class DpCore(Learner):
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Prediction:
+        """Answer with the coreset's mixed prompts if they reduce the discrepancy, else with
+        none."""
         if len(images) == 1:
             return self.model(images)
         answer, statistics = self._run(images, self.first_prompts[:0])
-        weights, known = self.coreset.weights(statistics, self.options.temperature), False
+        weights = self.coreset.weights(statistics, self.options.temperature)
+        known = False
         if self.coreset.size:
             mixed, prompted_statistics = self._run(images, self.coreset.mixed(weights))
-            ratio = _discrepancy(prompted_statistics, self.source) / _discrepancy(
-                statistics, self.source
-            )
+            remaining = _discrepancy(prompted_statistics, self.source)
+            ratio = remaining / _discrepancy(statistics, self.source)
             if ratio < 1:
                 answer = mixed
             known = bool(ratio < self.options.known_ratio)
@@ -147,10 +151,10 @@ class Lookup(Prediction):
 class Coreset(RingBuffer):
     """The coreset holds the feature statistics and the prompts of each domain met so far."""
 
-    def __init__(self, capacity: int, like: Tensor) -> None:
+    def __init__(self, capacity: int, prompts: Tensor) -> None:
         super().__init__(capacity)
-        self.statistics = like.new_zeros(capacity, 2, like.shape[1])
-        self.prompts = like.new_zeros(capacity, *like.shape)
+        self.statistics = prompts.new_zeros(capacity, 2, prompts.shape[1])
+        self.prompts = prompts.new_zeros(capacity, *prompts.shape)
 
     def add(self, statistics: Tensor, prompts: Tensor) -> None:
         slots, *entry = self.allocate(statistics[None], prompts[None])

@@ -57,6 +57,7 @@ class Foa(Learner):
 
     @torch.no_grad()
     def study_source(self, batches: Iterable[Batch]) -> None:
+        """Measure the statistics of the source's class tokens and features, without prompts."""
         tokens, features, no_prompts = [], [], self._vit.prompts[:0]
         for batch in batches:
             output, layers = self._vit.run(batch.images, no_prompts)

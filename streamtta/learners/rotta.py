@@ -35,7 +35,8 @@ class RottaOptions(FlipOptions, OptimizerOptions):
     bank_size: Length = 64
     """The class-balanced memory bank holds this many images."""
     update_every: PositiveInt = 64
-    """The learner trains on its bank once for this many samples, whatever the batch size."""
+    """The learner trains on its bank each time this many samples have arrived, whatever the batch
+    size."""
     statistics_rate: Share = 0.05
     """At each update, the BatchNorm statistics move this share of the way to the bank's."""
 

@@ -28,8 +28,8 @@ class ShotOptions(FlipOptions, ScheduleOptions):
     weight_decay: NonNegativeFloat = 1e-3
     """This is the weight of the L2 penalty on the trained parameters."""
     lr_decay: NonNegativeFloat = 0.75
-    """Offline, the learning rate is multiplied by (1 + 10 progress) to minus this power, as
-    progress goes from 0 to 1."""
+    """Offline, the learning rate is divided by (1 + 10 progress) to this power, where progress goes
+    from 0 to 1 over all epochs."""
     pseudo_label_weight: NonNegativeFloat = 0.3
     """This is the weight of the cross-entropy against the clustered pseudo-labels."""
 

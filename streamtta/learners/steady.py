@@ -61,7 +61,8 @@ class SteadyOptions(FlipOptions, OptimizerOptions):
     bank_size: Length = 64
     """The class-balanced bank holds this many images."""
     update_every: PositiveInt = 64
-    """The learner trains on its bank once for this many samples, whatever the batch size."""
+    """The learner trains on its bank each time this many samples have arrived, whatever the batch
+    size."""
     caution: NonNegativeFloat = 2
     """This is the frozen model's head start when a few classes prevail; a lower value gains more,
     but is less safe."""
@@ -82,12 +83,13 @@ class Steady(Learner):
 
     def __init__(self, model: Classifier, options: SteadyOptions) -> None:
         super().__init__(model, options)
+        # `source` is the frozen member and `model` the slow one. `quick` serves the other two.
         self.source, self.quick = frozen_copy(model), frozen_copy(model)
         layers = hook_batch_norms(self.quick)
         # Early layers see the style of an image, and late ones its class.
         self._quick_layers = layers[: math.ceil(len(layers) / 2)]
         self._slow_layers = hook_batch_norms(model)
-        self._trained, self._anchors = _encoder_norms(model), _encoder_norms(self.source)
+        self._trained, self._source_norms = _encoder_norms(model), _encoder_norms(self.source)
         self.optimizer = make_optimizer(model, self._trained, options)
         self.views = Views(model.size, options.flip)
         self.bank = BalancedBank(options.bank_size)
@@ -98,7 +100,7 @@ class Steady(Learner):
         frozen = self.source(images)
         if self._quick_layers:
             quick, single, moved = self._predict_quick_and_single(images)
-        else:
+        else:  # Without BatchNorm, both would repeat the frozen member's answer.
             quick, single, moved = frozen, frozen, []
         passes = frozen, quick, single, self.model(images)
         logits, record = self.committee.vote(passes)
@@ -134,25 +136,27 @@ class Steady(Learner):
         return quick, single, after
 
     def _train_on_bank(self) -> Tensor:
+        """Move the slow member's statistics to the bank's, and self-train it on half of the
+        bank."""
         images = torch.stack(self.bank.images)
         half = torch.randperm(len(images))[: math.ceil(self.options.bank_size / 2)]
         half = half.to(images.device)
         with torch.no_grad(), track_statistics(self._slow_layers, STATISTICS_RATE):
             own = self.model(images, "batch").logits[half]
-            # The source weights give half of the target, so that a mistake cannot feed on itself.
+            # The source weights give half of the target, so that a mistake is not self-sustaining.
             targets = (own + self.source(images[half], "batch").logits) / 2
         logits = self.model(self.views.warped_noisy(images[half]), "batch").logits
         loss = symmetric_cross_entropy(logits, targets).mean() + diversity(logits)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self._trained, MAX_GRADIENT_NORM)
         optimizer_step(self.optimizer)
-        move_towards(self._trained, self._anchors, SOURCE_MOMENTUM)
+        move_towards(self._trained, self._source_norms, SOURCE_MOMENTUM)
         return loss
 
 
 @dataclass(frozen=True)
 class Vote(Prediction):
-    """This prediction also holds the state that `adapt` will store, since `predict` may not."""
+    """This prediction also holds the new state, which only `adapt` is allowed to store."""
 
     record: Tensor = field(kw_only=True)
     statistics: list[Tensor] = field(kw_only=True)
@@ -246,7 +250,7 @@ def track_statistics(layers: list[BatchNorm], rate: float) -> AbstractContextMan
 def blend_instance_statistics(
     layers: list[BatchNorm], share: float
 ) -> AbstractContextManager[None]:
-    """Make each layer normalise an image with this share of its own statistics, and keep none."""
+    """Make each layer take this share of its statistics from the image, without storing them."""
     return _hook_setting(layers, "own_share", share)
 
 
@@ -264,22 +268,24 @@ def _hook_setting(layers: list[BatchNorm], name: str, value: float) -> Iterator[
 
 @torch.no_grad()
 def _move_statistics(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
-    if not (rate := vars(layer)["drift_rate"]):
+    rate = vars(layer)["drift_rate"]
+    if not rate:
         return
     mean, variance = _running_statistics([layer])
     values = inputs[0].to(mean.dtype).movedim(1, -1).flatten(0, -2)
     new_mean = values.mean(0)
     new_variance = (values - new_mean).square_().mean(0)
-    # This is the variance of old and new together, so that single images add up to a batch.
+    # The variance is that of old and new values together, so single images add up to a batch's.
     variance.lerp_(new_variance + (1 - rate) * (new_mean - mean).square(), rate)
     mean.lerp_(new_mean, rate)
 
 
 def _blend_statistics(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> Tensor | None:
     """Rescale the input, so that the layer's own arithmetic gives the blended normalisation."""
-    pixels = tuple(range(2, inputs[0].ndim))
-    if not (share := vars(layer)["own_share"]) or math.prod(inputs[0].shape[2:]) == 1:
+    share = vars(layer)["own_share"]
+    if not share or math.prod(inputs[0].shape[2:]) == 1:  # One pixel has no variance.
         return None
+    pixels = tuple(range(2, inputs[0].ndim))
     mean, variance = (each.view(-1, *(1 for _ in pixels)) for each in _running_statistics([layer]))
     values = inputs[0].to(mean.dtype)
     own_mean = values.mean(pixels, keepdim=True)

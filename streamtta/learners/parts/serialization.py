@@ -1,8 +1,8 @@
 """This module turns attributes into data that `torch.load(weights_only=True)` reads, and back.
 
-Pickle is not used, since loading a pickle can run any code. Tensors, numbers, text, and lists,
-tuples and dicts of those stay as they are. Any other value becomes a dict, `{TAG: kind, "content":
-..., "class": "module:Class"}`, of one of these kinds:
+That mode refuses arbitrary objects, because unpickling one can run any code. Tensors, numbers,
+text, and lists, tuples and dicts of those stay as they are. Any other value becomes a dict,
+`{TAG: kind, "content": ..., "class": "module:Class"}`, of one of these kinds:
 
     Kind          Value                                  Content
     alias         one that was packed or saved earlier   its location
@@ -54,7 +54,7 @@ def is_constant(value: Any) -> bool:
     if isinstance(value, type | Settings | Views):
         return True
     if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "OVT"  # These dtypes are more than their raw bytes.
+        return value.dtype.kind in "OVT"  # Raw bytes do not describe these dtypes.
     kinds = (*_PLAIN, *_COLLECTIONS, *_GENERATORS, dict, Tensor, Enum)
     return not (isinstance(value, kinds) or has_state_dict(value) or _is_record(type(value)))
 
@@ -64,7 +64,7 @@ def has_state_dict(value: Any) -> bool:
 
 
 def is_plain_python(kind: Any) -> bool:
-    """Return whether a class has no part in C, whose state its attributes would not show."""
+    """Return whether a class is pure Python, so that its attributes are all of its state."""
     return kind.__new__ is object.__new__
 
 
@@ -170,7 +170,7 @@ class Unpacker:
         """These are the ids of the live objects that already stand for a saved one."""
 
     def set_attribute(self, root: Any, name: str, saved: Any, location: Location) -> None:
-        """Restore an attribute of `root`, or with a dotted name one of a module inside it."""
+        """Restore an attribute of `root`. A dotted name leads to a module inside `root`."""
         path, _, attribute = name.rpartition(".")
         owner = root.get_submodule(path) if path else root
         value = self.unpack(saved, getattr(owner, attribute, None), location)
@@ -183,7 +183,7 @@ class Unpacker:
         loaded into the live value, since other code refers to it.
         """
         value: Any
-        if isinstance(saved, Tensor) and _is_weight_like(current, saved):
+        if isinstance(saved, Tensor) and _is_weight_of_same_shape(current, saved):
             value = _copy_into(current, saved)
         elif isinstance(saved, Tensor):
             value = saved.detach().clone()
@@ -288,7 +288,7 @@ def _unpack_separately(saved: Any) -> Any:
 
 def _unpack_weight(content: tuple[Tensor, bool], class_name: str, current: Any) -> Tensor:
     values, requires_grad = content
-    if _is_weight_like(current, values):
+    if _is_weight_of_same_shape(current, values):
         return _copy_into(current, values)
     weight = nn.Parameter(values.clone()) if "Parameter" in class_name else values.clone()
     return weight.requires_grad_(requires_grad)
@@ -308,12 +308,12 @@ def _is_record(kind: type) -> bool:
 
 
 def _is_weight(value: Any) -> bool:
+    """Return whether a value is a parameter, or a loose tensor that is being trained."""
     trained = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
     return trained or isinstance(value, nn.Parameter)
 
 
-def _is_weight_like(current: Any, values: Tensor) -> bool:
-    """Return whether `current` is a weight that these values can be copied into."""
+def _is_weight_of_same_shape(current: Any, values: Tensor) -> bool:
     return _is_weight(current) and current.shape == values.shape
 
 
