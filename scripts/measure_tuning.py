@@ -1,12 +1,12 @@
-"""What tuning without labels loses on Fashion-MNIST, on images and corruptions that it never saw.
+"""Measure what tuning without labels loses on Fashion-MNIST.
 
     python scripts/measure_tuning.py [FOLDER]
 
-It takes about four minutes on one core, and carries on if it is stopped.
+Each choice is graded on images and corruptions that the tuning never saw. The script takes about
+four minutes on one core, and resumes if it is stopped.
 """
 
 import sys
-from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 
@@ -18,7 +18,7 @@ RATES = ["1e-4", "1e-3", "1e-2", "1e-1"]
 
 
 def sweep(folder, name, shards, corruptions):
-    """Each method's points, by their names."""
+    """Run the sweep, and return the rows that `tune` gives, by method and then by point."""
     domains = {kind: {"shards": shards, "corrupt": kind} for kind in corruptions}
     sequence = [{"domain": kind, "samples": 1024} for kind in corruptions]
     scenario = {
@@ -28,8 +28,8 @@ def sweep(folder, name, shards, corruptions):
     points = {}
     for method in METHODS:
         learner = {"method": method} | ({"strong_view": "light"} if method == "cng-sfda" else {})
-        own = scenario | {"learners": [learner], "sweep": {f"learners.{method}.lr": RATES}}
-        table = streamtta.tune(own, folder / f"{name}-{method}.yaml", runs=folder / name / method)
+        swept = scenario | {"learners": [learner], "sweep": {f"learners.{method}.lr": RATES}}
+        table = streamtta.tune(swept, folder / f"{name}-{method}.yaml", runs=folder / name / method)
         points[method] = {row["point"]: row for row in table.to_pylist()}
     return points
 
@@ -40,8 +40,8 @@ if __name__ == "__main__":
     test = sweep(folder, "test", "shard-00000{1..4}.tar", ["gaussian_noise", "contrast", "fog"])
     errors = {
         method: [
-            100 * test[method][best(points.values(), key=itemgetter(figure))["point"]]["error"]
-            for figure, best in CRITERIA.values()
+            100 * test[method][criterion.choose(points.values())["point"]]["error"]
+            for criterion in CRITERIA.values()
         ]
         for method, points in tuning.items()
     }

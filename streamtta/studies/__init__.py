@@ -1,1 +1,1 @@
-"""Studies that write scenarios and call `run`."""
+"""A study, `stress` or `tune`, answers one question by running many variants of a scenario."""

@@ -1,4 +1,4 @@
-"""A model that reads a class off a pixel, and learners with planted faults."""
+"""These tests use a model that reads a class off a pixel, and a learner with planted faults."""
 
 import io
 import json
@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -29,10 +30,11 @@ from streamtta.results.metrics.stress import ALPHA
 from streamtta.scenario.load import load_points
 from streamtta.store.folder import find_runs
 from streamtta.stream import plan
-from streamtta.studies.stress.conditions import STRESSES, in_runs, long_tailed
-from streamtta.studies.stress.draft import Draft
-from streamtta.studies.stress.material import Material, NotApplicableError
-from streamtta.studies.stress.subjects import subjects_of
+from streamtta.studies.stress import stressing
+from streamtta.studies.stress.base_scenario import base_scenarios
+from streamtta.studies.stress.base_stream import BaseStream, NotApplicableError
+from streamtta.studies.stress.conditions import Condition
+from streamtta.studies.stress.stresses import STRESSES, class_run_order, long_tail_order
 
 PLUGIN = '''
 import streamtta, torch
@@ -93,7 +95,7 @@ def colours(tmp_path_factory):
 
 
 @pytest.fixture
-def own(colours):
+def day_and_dusk(colours):
     """The source is right by day, and on one class of three at dusk."""
     domains = {"day": {"shards": "day"}, "dusk": {"shards": "dusk"}, "clean": {"base": "day"}}
     return {
@@ -106,123 +108,188 @@ def own(colours):
 
 @pytest.fixture
 def undrawn(monkeypatch):
-    monkeypatch.setattr("streamtta.studies.stress.stressing.draw_stress", lambda _: None)
-    monkeypatch.setattr("streamtta.studies.stress.stressing.save_figure", lambda *_: None)
+    """Skip the figure, which takes longer than the runs."""
+    monkeypatch.setattr(stressing, "draw_stress", lambda *_: None)
+    monkeypatch.setattr(stressing, "save_figure", lambda *_: None)
 
 
-def said(text):
+def one_line(text):
     return " ".join(text.split())
 
 
 def stresses(scenario, samples=256):
-    (subject,) = subjects_of(load_points(scenario), ExperimentCache())
-    material = Material(subject, samples)
-    return {kind.name: kind(material) for kind in STRESSES}
+    (base,) = base_scenarios(load_points(scenario), ExperimentCache())
+    stream = BaseStream(base, samples)
+    return {kind.name: kind(stream) for kind in STRESSES}
 
 
-def played(each, level, seed=0):
-    """The domain, label and key of each sample that a stress plays, without running it."""
-    subject = each.material.subject
-    draft = Draft(subject, Path("inputs").absolute())
-    stream = draft.finished(each.sequence(draft, level, each.material.samples, seed))
-    (point,) = load_points(subject.derived(stream, each.rules(level), list(subject.entries), seed))
+def derived_scenario(kind, level, seed=0):
+    condition = Condition(kind, level, (seed,))
+    learners = list(condition.base_scenario.learners)
+    return condition.scenario(learners, seed, Path("inputs").absolute())
+
+
+class Played(NamedTuple):
+    domains: list
+    labels: list
+    keys: list
+
+
+def played(kind, level, seed=0):
+    """Return the samples that a stress plays at a level, without running it."""
+    (point,) = load_points(derived_scenario(kind, level, seed))
     data = ExperimentCache().open(point.scenario).data
     picks = [pick for part in plan.segments(data, seed) for pick in part.picks(range(part.size))]
     samples = [data.samples[pick.domain].read(pick.number) for pick in picks]
     domains = [data.domain_of(pick.domain, pick.number).partition("-")[0] for pick in picks]
-    return domains, [sample.label for sample in samples], [sample.key for sample in samples]
+    return Played(domains, [each.label for each in samples], [each.key for each in samples])
 
 
 def run_lengths(values):
     return [len(list(same)) for _, same in groupby(values)]
 
 
-def test_each_stress_plays_what_its_level_says(own):
-    made = stresses(own)
-    assert run_lengths(played(made["as-given"], 256)[0]) == [128, 128]
-    domains, labels, keys = played(made["class-runs"], 16)
-    assert {length % 16 for length in run_lengths(labels)} == {0} and len(set(keys)) == 384
-    assert keys != played(made["class-runs"], 16, seed=1)[2]
-    domains, labels, _ = played(made["long-tail"], 100)
+def mark_as_older(run):
+    older = dict.fromkeys(run.record.behaviour, 0)
+    run.record.model_copy(update={"behaviour": older}).write(run.folder)
+
+
+def test_as_given_cuts_each_segment_in_proportion(day_and_dusk):
+    assert run_lengths(played(stresses(day_and_dusk)["as-given"], 256).domains) == [128, 128]
+
+
+def test_class_runs_have_the_length_of_the_level_and_repeat_no_image(day_and_dusk):
+    _, labels, keys = played(stresses(day_and_dusk)["class-runs"], 16)
+    assert {length % 16 for length in run_lengths(labels)} == {0}
+    assert len(set(keys)) == 384
+
+
+def test_each_seed_draws_its_own_samples(day_and_dusk):
+    class_runs = stresses(day_and_dusk)["class-runs"]
+    assert played(class_runs, 16).keys != played(class_runs, 16, seed=1).keys
+
+
+def test_a_long_tail_falls_by_the_ratio_of_the_level(day_and_dusk):
+    labels = played(stresses(day_and_dusk)["long-tail"], 100).labels
     assert sorted(np.bincount(labels[:128])) == [1, 12, 115]
-    assert max(run_lengths(played(made["mixed-domains"], 2)[0])) < 15
-    assert run_lengths(played(made["short-domains"], 20)[0]) == [20] * 12
-    assert made["short-domains"].rules(20) == {"full_batches": True}
-    assert run_lengths(played(made["long-horizon"], 1024)[0]) == [128] * 8
-    assert {key[:3] for key in played(made["no-shift"], 1)[2]} == {"day"}
-    domains, labels, _ = played(made["junk-noise"], 128)
-    assert run_lengths(domains) == [128, 128, 128] and set(labels[128:256]) == {-1}
+
+
+def test_mixed_domains_are_shuffled_together(day_and_dusk):
+    assert max(run_lengths(played(stresses(day_and_dusk)["mixed-domains"], 2).domains)) < 15
+
+
+def test_short_domains_alternate_and_batches_run_across_them(day_and_dusk):
+    short_domains = stresses(day_and_dusk)["short-domains"]
+    assert run_lengths(played(short_domains, 20).domains) == [20] * 12
+    assert derived_scenario(short_domains, 20)["full_batches"] is True
+
+
+def test_a_long_horizon_repeats_the_short_stream(day_and_dusk):
+    assert run_lengths(played(stresses(day_and_dusk)["long-horizon"], 1024).domains) == [128] * 8
+
+
+def test_no_shift_plays_the_domain_called_clean(day_and_dusk):
+    assert {key[:3] for key in played(stresses(day_and_dusk)["no-shift"], 1).keys} == {"day"}
+
+
+def test_a_burst_of_junk_has_no_labels_and_comes_between_the_domains(day_and_dusk):
+    domains, labels, _ = played(stresses(day_and_dusk)["junk-noise"], 128)
+    assert run_lengths(domains) == [128, 128, 128]
+    assert set(labels[128:256]) == {-1}
 
 
 @pytest.mark.parametrize(("classes", "each"), [(2, 5000), (1000, 50)])
 def test_runs_and_tails_are_real_with_any_number_of_classes(classes, each):
     labels, rng = np.arange(classes * each) % classes, np.random.default_rng(0)
-    runs = labels[in_runs(labels, 50, 1000, rng)].reshape(20, 50)
+    runs = labels[class_run_order(labels, 50, 1000, rng)].reshape(20, 50)
     assert (runs == runs[:, :1]).all() and len(np.unique(runs)) == min(classes, 20)
-    counts = np.sort(np.bincount(labels[long_tailed(labels, 10, 5000, rng)]))
+    counts = np.sort(np.bincount(labels[long_tail_order(labels, 10, 5000, rng)]))
     assert counts.sum() == 5000 and counts[-1] / counts[0] == pytest.approx(10, rel=0.35)
 
 
-def test_a_short_version_keeps_the_forms_and_the_class_runs_of_the_stream(own):
-    own["stream"]["domains"]["noisy"] = {"base": "day", "corrupt": "gaussian_noise"}
-    own["stream"]["sequence"] = [
+def test_a_short_version_keeps_the_forms_and_the_class_runs_of_the_stream(day_and_dusk):
+    day_and_dusk["stream"]["domains"]["noisy"] = {"base": "day", "corrupt": "gaussian_noise"}
+    day_and_dusk["stream"]["sequence"] = [
         {"domain": "dusk", "order": "by-class"},
         {"mix": ["day", "dusk"], "samples": 300},
         {"domain": "noisy", "samples": 300, "severity": [1, 3]},
     ]
-    made = stresses(own, 768)
+    made = stresses(day_and_dusk, 768)
     domains, labels, _ = played(made["as-given"], 768)
     assert len(domains) == 768 and labels[:384] == sorted(labels[:384])
     assert set(domains[384:576]) == {"day", "dusk"} and set(domains[576:]) == {"noisy"}
-    draft = Draft(made["as-given"].material.subject, Path("inputs"))
-    (mix,) = made["mixed-domains"].sequence(draft, 3, 768, 0)
-    assert draft.finished([mix])["domains"][mix["mix"][2]]["severity"] == [3]
+    stream = derived_scenario(made["mixed-domains"], 3)["stream"]
+    (mix,) = stream["sequence"]
+    assert stream["domains"][mix["mix"][2]]["severity"] == [3]
 
 
-def test_no_shift_needs_images_that_are_known_to_be_unshifted(own):
-    del own["stream"]["domains"]["clean"]
+def test_no_shift_needs_images_that_are_known_to_be_unshifted(day_and_dusk):
+    del day_and_dusk["stream"]["domains"]["clean"]
     with pytest.raises(NotApplicableError, match="call one `clean`"):
-        played(stresses(own)["no-shift"], 1)
-    own["stream"]["domains"]["fog"] = {"shards": "day", "corrupt": "fog"}
-    for sequence, more in (
+        played(stresses(day_and_dusk)["no-shift"], 1)
+
+
+@pytest.mark.parametrize(
+    ("domain", "settings"),
+    [
         ("dusk", {"source_data": {"domain": "day"}}),
         ("dusk", {"probes": {"domains": ["dusk", "day"]}}),
         ("fog", {}),
-    ):
-        own["stream"]["sequence"] = [sequence]
-        no_shift = stresses(own | more)["no-shift"]
-        (part,) = no_shift.parts
-        assert part.domain == "day" or part.uncorrupted
-        assert {key[:3] for key in played(no_shift, 1)[2]} == {"day"}
+    ],
+)
+def test_no_shift_falls_back_on_source_data_probes_or_uncorrupted_images(
+    day_and_dusk, domain, settings
+):
+    del day_and_dusk["stream"]["domains"]["clean"]
+    day_and_dusk["stream"]["domains"]["fog"] = {"shards": "day", "corrupt": "fog"}
+    day_and_dusk["stream"]["sequence"] = [domain]
+    no_shift = stresses(day_and_dusk | settings)["no-shift"]
+    (subset,) = no_shift.domains
+    assert subset.domain == "day" or subset.uncorrupted
+    assert {key[:3] for key in played(no_shift, 1).keys} == {"day"}
 
 
-def test_a_log_with_few_labels_plays_them_all_and_has_a_domain_for_each_camera(own):
+def test_a_log_with_few_labels_plays_them_all_and_has_a_domain_for_each_camera(day_and_dusk):
     lines = ["path,label,domain"]
     for n in range(200):
         write(f"{n}.png", image(n % 3, n >= 100))
         lines.append(f"{n}.png,{n % 3 if n % 5 == 0 else ''},{'gate' if n >= 100 else 'yard'}")
     streamtta.pack(write("log.csv", "\n".join(lines)), "log")
-    made = stresses(own | {"stream": "log/stream.yaml"}, 128)
+    made = stresses(day_and_dusk | {"stream": "log/stream.yaml"}, 128)
     _, labels, keys = played(made["as-given"], 128)
     assert (len(labels), len(labels) - labels.count(-1)) == (128, 40)
     assert keys == sorted(keys, key=int)
-    assert played(made["short-domains"], 5)[0][:11] == ["gate"] * 5 + ["yard"] * 5 + ["gate"]
-    assert -1 not in played(made["class-runs"], made["class-runs"].ladder[-1])[1]
-    assert len(played(made["junk-black"], 64)[0]) == 192
+    assert played(made["short-domains"], 5).domains[:11] == ["gate"] * 5 + ["yard"] * 5 + ["gate"]
+    assert -1 not in played(made["class-runs"], made["class-runs"].search_levels[-1]).labels
+    assert len(played(made["junk-black"], 64).domains) == 192
 
+
+def test_a_stream_without_labels_is_refused(day_and_dusk):
+    write("0.png", image(0, shifted=False))
     streamtta.pack(write("bare.csv", "path\n0.png\n"), "bare")
     with pytest.raises(InputError, match="needs labels"):
-        stress(own | {"stream": "bare/stream.yaml"})
+        stress(day_and_dusk | {"stream": "bare/stream.yaml"})
 
 
-def test_the_command_finds_a_planted_fault_and_resumes(own):
-    own["learners"] = ["source", {"method": "planted", "lifetime": 64}]
-    own["stream"]["sequence"] = ["dusk"]
+def test_the_command_finds_a_planted_fault_and_resumes(day_and_dusk):
+    day_and_dusk["learners"] = ["source", {"method": "planted", "lifetime": 64}]
+    day_and_dusk["stream"]["sequence"] = ["dusk"]
     # Dusk swaps two classes, so the names must confirm that the labels are in order.
-    own["model"]["class_names"] = str(write("classes.txt", "red\ngreen\nblue\n").absolute())
+    day_and_dusk["model"]["class_names"] = str(
+        write("classes.txt", "red\ngreen\nblue\n").absolute()
+    )
     only = "as-given,short-domains,long-horizon,no-shift,junk-black"
-    command = ["stress", save_scenario(own), "--out", "out", "--samples", "64", "--only", only]
-    output = said(CliRunner().invoke(main, command, catch_exceptions=False).output)
+    command = [
+        "stress",
+        save_scenario(day_and_dusk),
+        "--out",
+        "out",
+        "--samples",
+        "64",
+        "--only",
+        only,
+    ]
+    output = one_line(CliRunner().invoke(main, command, catch_exceptions=False).output)
     table = read("out/stress.parquet")
     assert rows(table, "stress", "level", "verdict")[:4] == [
         ("as-given", 64, "helps"),
@@ -232,9 +299,8 @@ def test_the_command_finds_a_planted_fault_and_resumes(own):
     ]
     as_given = Path("out/runs/64-samples/as-given-64")
     errors = dict(rows(streamtta.load_results(as_given).domains(), "learner", "errors"))
-    assert (
-        table["gain"][0].as_py() == pytest.approx(errors["source"] / 64) and not errors["planted"]
-    )
+    assert errors["planted"] == 0
+    assert table["gain"][0].as_py() == pytest.approx(errors["source"] / 64)
     about = json.loads(pq.read_schema("out/stress.parquet").metadata[b"streamtta"])
     assert (about["format"], about["skipped"][0]["stress"]) == (1, "short-domains")
     assert output.index("runs will take about") < output.index("[1/")
@@ -249,15 +315,15 @@ def test_the_command_finds_a_planted_fault_and_resumes(own):
 
 
 def test_the_search_saves_breaks_that_lose_when_replayed_from_elsewhere(
-    own, undrawn, monkeypatch, caplog
+    day_and_dusk, undrawn, monkeypatch, caplog
 ):
-    own["batch_size"], own["stream"]["sequence"] = 32, ["day"]
-    own["learners"] = [
+    day_and_dusk["batch_size"], day_and_dusk["stream"]["sequence"] = 32, ["day"]
+    day_and_dusk["learners"] = [
         {"method": "planted", "name": "small", "least_batch": 12},
         {"method": "planted", "name": "sound"},
     ]
     with caplog.at_level("INFO", "streamtta"):
-        stress(own, "out", search=True, samples=32, only="small-batches")
+        stress(day_and_dusk, "out", search=True, samples=32, only="small-batches")
     forecasts = re.findall(r"(\d+) runs? will take about", caplog.text)
     assert len(forecasts) > 1 and sum(map(int, forecasts)) == caplog.text.count("finished")
     (saved,) = Path("out/breaks").absolute().iterdir()
@@ -271,32 +337,41 @@ def test_the_search_saves_breaks_that_lose_when_replayed_from_elsewhere(
     ]
 
 
-def test_a_late_collapse_is_found_and_played_until_it_outweighs_the_gains(own, undrawn, capsys):
-    own["learners"] = [{"method": "planted", "lifetime": 96}]
-    own["stream"]["sequence"] = [{"domain": "day", "samples": 24}, {"domain": "dusk", "samples": 8}]
-    stress(own, "out", search=True, samples=32, only="long-horizon")
-    assert "planted a horizon of 128 samples" in said(capsys.readouterr().out)
+def test_a_late_collapse_is_found_and_played_until_it_outweighs_the_gains(
+    day_and_dusk, undrawn, capsys
+):
+    day_and_dusk["learners"] = [{"method": "planted", "lifetime": 96}]
+    day_and_dusk["stream"]["sequence"] = [
+        {"domain": "day", "samples": 24},
+        {"domain": "dusk", "samples": 8},
+    ]
+    stress(day_and_dusk, "out", search=True, samples=32, only="long-horizon")
+    assert "planted a horizon of 128 samples" in one_line(capsys.readouterr().out)
     errors = streamtta.run("out/breaks/planted-long-horizon.yaml").domains()
     totals = errors.group_by("learner").aggregate([("errors", "sum"), ("samples", "sum")])
     (_, usual, samples), (_, ours, _) = rows(totals, "learner", "errors_sum", "samples_sum")
     assert samples > 128 and ours > usual
 
 
-def test_a_loss_that_a_fresh_seed_does_not_show_is_no_break(own, undrawn, capsys):
-    own["learners"] = [{"method": "planted", "unlucky": True}]
-    own["stream"]["sequence"] = ["day"]
-    table = stress(own, "out", search=True, samples=64, only="as-given")
+def test_a_loss_that_a_fresh_seed_does_not_show_is_no_break(day_and_dusk, undrawn, capsys):
+    day_and_dusk["learners"] = [{"method": "planted", "unlucky": True}]
+    day_and_dusk["stream"]["sequence"] = ["day"]
+    table = stress(day_and_dusk, "out", search=True, samples=64, only="as-given")
     assert table["verdict"].to_pylist() == ["hurts"]
-    output = said(capsys.readouterr().out)
+    output = one_line(capsys.readouterr().out)
     assert "None was found" in output and "fresh seed too" not in output
     assert not Path("out/breaks").exists()
 
 
-def test_a_loss_that_a_fresh_seed_only_hints_at_is_named_and_not_saved(own, undrawn, capsys):
-    own["learners"] = [{"method": "planted", "unlucky": True, "lifetime": 192}]
-    own["stream"]["sequence"] = ["day"]
-    stress(own, "out", search=True, samples=64, only="as-given")
-    assert "planted the stream as given - ? -25.0 None was found" in said(capsys.readouterr().out)
+def test_a_loss_that_a_fresh_seed_only_hints_at_is_named_and_not_saved(
+    day_and_dusk, undrawn, capsys
+):
+    day_and_dusk["learners"] = [{"method": "planted", "unlucky": True, "lifetime": 192}]
+    day_and_dusk["stream"]["sequence"] = ["day"]
+    stress(day_and_dusk, "out", search=True, samples=64, only="as-given")
+    assert "planted the stream as given - ? -25.0 None was found" in one_line(
+        capsys.readouterr().out
+    )
     assert not Path("out/breaks").exists()
 
 
@@ -307,61 +382,78 @@ def test_chance_is_seldom_called_harm_anywhere_in_twenty_conditions():
     assert verdicts.count("hurts") / len(verdicts) < 0.05 / 20
 
 
-def test_cases_sweeps_seeds_and_rules_each_keep_their_meaning(own, undrawn, capsys):
-    own["learners"] = ["planted", {"method": "planted", "name": "episodic", "reset": "segment"}]
-    own["cases"] = {"late": {"stream.sequence": ["dusk", "day"]}, "one": {"stream.sequence": "day"}}
-    own |= {"sweep": {"learners.planted.lifetime": [0, 999]}, "seeds": [0, 1]}
-    table = stress(own, "out", samples=32, only="short-domains")
+def test_cases_sweeps_seeds_and_rules_each_keep_their_meaning(day_and_dusk, undrawn, capsys):
+    day_and_dusk["learners"] = [
+        "planted",
+        {"method": "planted", "name": "episodic", "reset": "segment"},
+    ]
+    day_and_dusk["cases"] = {
+        "late": {"stream.sequence": ["dusk", "day"]},
+        "one": {"stream.sequence": "day"},
+    }
+    day_and_dusk |= {"sweep": {"learners.planted.lifetime": [0, 999]}, "seeds": [0, 1]}
+    table = stress(day_and_dusk, "out", samples=32, only="short-domains")
     gains = dict(rows(table, "learner", "gain"))
     assert list(gains) == [f"planted (case late, lifetime {lifetime})" for lifetime in (0, 999)]
     assert [gain > 0 for gain in gains.values()] == [False, True]
     assert len(list(Path("out/runs/late").glob("*/*-seed-1"))) == 1
-    assert "for episodic (case late): its rules end" in said(capsys.readouterr().out)
+    assert "for episodic (case late): its rules end" in one_line(capsys.readouterr().out)
 
 
-def test_a_run_that_fails_is_told_and_the_rest_is_written(own, undrawn, capsys):
-    own["learners"], own["batch_size"] = [{"method": "planted", "least_batch": 2, "crash": True}], 8
+def test_a_run_that_fails_is_told_and_the_rest_is_written(day_and_dusk, undrawn, capsys):
+    day_and_dusk["learners"], day_and_dusk["batch_size"] = (
+        [{"method": "planted", "least_batch": 2, "crash": True}],
+        8,
+    )
     with pytest.raises(RunsFailedError, match=r"(?s)batches of 1: planted.*too few"):
         stress(
-            own,
+            day_and_dusk,
             "out",
             samples=16,
             only="small-batches",
             overrides={"stream.sequence": [{"domain": "day", "samples": 16}]},
         )
     assert read("out/stress.parquet")["level"].to_pylist() == [4]
-    assert "A run failed with batches of 1." in said(capsys.readouterr().out)
+    assert "A run failed with batches of 1." in one_line(capsys.readouterr().out)
 
 
-def test_more_samples_need_no_other_folder_and_lose_no_runs(own, undrawn, caplog):
-    first, more = (stress(own, "out", samples=n, only="mixed-domains") for n in (16, 64))
+def test_more_samples_need_no_other_folder_and_lose_no_runs(day_and_dusk, undrawn, caplog):
+    first, more = (stress(day_and_dusk, "out", samples=n, only="mixed-domains") for n in (16, 64))
     assert more["low"][0].as_py() > first["low"][0].as_py()
     caplog.clear()
     with caplog.at_level("INFO", "streamtta"):
-        assert stress(own, "out", samples=16, only="mixed-domains") == first
+        assert stress(day_and_dusk, "out", samples=16, only="mixed-domains") == first
     assert "finished" not in caplog.text
 
 
-def test_changes_are_refused_or_redone_as_by_run(own, undrawn, caplog):
+def test_changes_are_refused_or_redone_as_by_run(day_and_dusk, undrawn, caplog):
     def again(**options):
         caplog.clear()
         with caplog.at_level("INFO", "streamtta"):
-            gain = stress(own, "out", samples=16, only="as-given", **options)["gain"][0].as_py()
+            gain = stress(day_and_dusk, "out", samples=16, only="as-given", **options)["gain"][
+                0
+            ].as_py()
         return gain, caplog.text.count("finished")
 
     gain, _ = again()
     assert (again(), again(redo="planted")) == ((gain, 0), (gain, 1))
-    own["learners"] = [{"method": "planted", "lifetime": 0}]
+    day_and_dusk["learners"] = [{"method": "planted", "lifetime": 0}]
     with pytest.raises(InputError, match="lifetime was"):
         again()
     assert again(overwrite=True)[0] < 0 < gain
+
+
+def test_a_misspelt_stress_gets_a_suggestion(day_and_dusk):
     with pytest.raises(InputError, match="did you mean 'no-shift'"):
-        stress(own, only="noshift")
+        stress(day_and_dusk, only="noshift")
+
+
+def test_the_source_alone_is_refused(day_and_dusk):
     with pytest.raises(InputError, match="a learner besides `source`"):
-        stress(own | {"learners": "source"})
+        stress(day_and_dusk | {"learners": "source"})
 
 
-def test_a_log_keeps_its_order_as_given_and_is_shuffled_where_a_stress_says_so(own):
+def test_a_log_keeps_its_order_as_given_and_is_shuffled_where_a_stress_says_so(day_and_dusk):
     lines = ["path,label,domain"]
     for n in range(120):
         write(f"{n}.png", image(n // 20 % 3, n >= 60))
@@ -370,25 +462,25 @@ def test_a_log_keeps_its_order_as_given_and_is_shuffled_where_a_stress_says_so(o
     definition = yaml.YAML(typ="safe").load(Path("log/stream.yaml"))
     definition.pop("order", None)
     definition["domains"]["clean"] = {"base": "log"}
-    made = stresses(own | {"stream": definition | {"root": "log"}}, 128)
-    assert run_lengths(played(made["as-given"], 120)[1]) == [20] * 6
-    assert run_lengths(played(made["long-horizon"], 240)[1]) == [20] * 12
-    assert max(run_lengths(played(made["mixed-domains"], 2)[0])) < 15
+    made = stresses(day_and_dusk | {"stream": definition | {"root": "log"}}, 128)
+    assert run_lengths(played(made["as-given"], 120).labels) == [20] * 6
+    assert run_lengths(played(made["long-horizon"], 240).labels) == [20] * 12
+    assert max(run_lengths(played(made["mixed-domains"], 2).domains)) < 15
     for name, level in ("mixed-domains", 2), ("short-domains", 20), ("no-shift", 1):
-        assert max(run_lengths(played(made[name], level)[1])) < 15
+        assert max(run_lengths(played(made[name], level).labels)) < 15
 
 
-def test_a_second_command_in_the_folder_waits_for_the_first(own, undrawn, caplog):
+def test_a_second_command_in_the_folder_waits_for_the_first(day_and_dusk, undrawn, caplog):
     caplog.set_level("INFO", "streamtta")
     with ThreadPoolExecutor() as pool, FileLock("out/.lock"):
-        second = pool.submit(stress, own, "out", samples=16, only="junk-black")
+        second = pool.submit(stress, day_and_dusk, "out", samples=16, only="junk-black")
         while "Waiting for another `stress`" not in caplog.text and not second.done():
             time.sleep(0.01)
         assert [path.name for path in Path("out").iterdir()] == [".lock"]
     assert rows(second.result(), "stress", "level") == [("junk-black", 64)]
 
 
-def test_junk_frames_appear_whole_or_not_at_all(own, monkeypatch):
+def test_junk_frames_appear_whole_or_not_at_all(day_and_dusk, monkeypatch):
     def stopped(self, folder, samples):
         write(folder / "shard-000000.tar", "half")
         assert not list(Path("inputs").glob("black*"))
@@ -396,9 +488,9 @@ def test_junk_frames_appear_whole_or_not_at_all(own, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(DomainWriter, "write", stopped)
-        played(stresses(own)["junk-black"], 64)
+        played(stresses(day_and_dusk)["junk-black"], 64)
     assert not list(Path("inputs").iterdir())
-    assert played(stresses(own)["junk-black"], 64)[1].count(-1) == 64
+    assert played(stresses(day_and_dusk)["junk-black"], 64).labels.count(-1) == 64
 
 
 @pytest.mark.parametrize(
@@ -410,23 +502,21 @@ def test_junk_frames_appear_whole_or_not_at_all(own, monkeypatch):
         "runs/16-samples/as-given-16/scenario.yaml",
     ],
 )
-def test_a_file_that_stress_did_not_write_is_kept(own, name):
+def test_a_file_that_stress_did_not_write_is_kept(day_and_dusk, name):
     mine = write(f"out/{name}", "mine")
     with pytest.raises(InputError, match="is not an earlier output"):
-        stress(own, "out", samples=16, only="as-given", search=True)
+        stress(day_and_dusk, "out", samples=16, only="as-given", search=True)
     assert mine.read_text() == "mine" and not list(Path("out").rglob("run.json"))
 
 
-def test_seeds_of_an_older_version_are_marked_and_not_pooled(own, undrawn):
+def test_seeds_of_an_older_version_are_marked_and_not_pooled(day_and_dusk, undrawn):
     def again():
-        table = stress(own | {"seeds": [0, 1]}, "out", samples=16, only="as-given")
+        table = stress(day_and_dusk | {"seeds": [0, 1]}, "out", samples=16, only="as-given")
         return table["condition"].to_pylist()
 
     assert again() == ["the stream as given"]
     for name, remark in ("as-given-16", "1 of 2 seeds"), ("as-given-16-seed-1", "older version"):
-        run = find_runs(Path("out/runs/16-samples", name))[-1]
-        older = dict.fromkeys(run.record.behaviour, 0)
-        run.record.model_copy(update={"behaviour": older}).write(run.folder)
+        mark_as_older(find_runs(Path("out/runs/16-samples", name))[-1])
         assert again() == [f"the stream as given [{remark}]"]
 
 
@@ -434,10 +524,10 @@ def test_a_condition_that_would_grade_the_source_data_is_skipped(scenario, undra
     scenario |= {"source_data": {"domain": "c"}, "learners": ["bn", "eata"]}
     table = stress(scenario, "out", samples=64, only="as-given,no-shift")
     assert ("eata", "as-given") in rows(table, "learner", "stress")
-    assert [
-        row for row in rows(table, "learner", "stress", "level") if row[1:] == ("no-shift", 1)
-    ] == [("bn", "no-shift", 1)]
-    assert "for eata: no shift would be graded on its `source_data`" in said(
+    levels = rows(table, "learner", "stress", "level")
+    assert ("bn", "no-shift", 1) in levels
+    assert ("eata", "no-shift", 1) not in levels
+    assert "for eata: no shift would be graded on its `source_data`" in one_line(
         capsys.readouterr().out
     )
 

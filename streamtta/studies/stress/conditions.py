@@ -1,322 +1,202 @@
-"""The stresses that change a stream's domains, batches or length, and the list of all stresses."""
+"""This module runs each stress condition as a scenario, and reads the learners' gains from it."""
 
-from dataclasses import replace
-from functools import cached_property
-from typing import ClassVar
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-import numpy as np
-from numpy.random import Generator
-
-from streamtta.scenario.schema import Rules
-from streamtta.seeding import rng_for
-from streamtta.stream.arrangement import Numbers, apportion, class_shares, rank_in_class
-from streamtta.studies.stress.base import LENGTHS, Stress, nearest
-from streamtta.studies.stress.draft import Draft, Junk, Part
-from streamtta.studies.stress.material import Material, NotApplicableError
-from streamtta.studies.stress.subjects import Tree
-
-# MERGED classes.py: The stresses that arrange samples by class, each through a list of keys.
-#
-# The stream language's `order` and `imbalance` depend on a segment's size and on the number of
-# classes. In a short segment of 1,000 classes, `dirichlet` makes no runs at all.
-
-
-_RUNS = 24
-"""A run of one class is little more than one piece of evidence, so a stream needs this many."""
-
-
-class ClassRuns(Stress):
-    name, wording = "class-runs", "classes in runs of {:,}"
-
-    @property
-    def parts(self) -> list[Part]:
-        return self.material.parts
-
-    @cached_property
-    def ladder(self) -> list[int]:
-        return self._run_lengths()
-
-    def _run_lengths(self) -> list[int]:
-        # The median sample's class sets the longest run that most of the stream can be in.
-        counts = [np.unique(_labels(self.material, p), return_counts=True)[1] for p in self.parts]
-        sizes = np.concatenate(counts)
-        longest = min(int(np.median(sizes.repeat(sizes))), 8 * self.material.batch)
-        if longest < 4 or max(map(len, counts)) < 2:
-            raise NotApplicableError("it takes two classes of four labelled samples in a domain")
-        return [run for run in LENGTHS if 2 < run <= longest] or [longest]
-
-    @property
-    def levels(self) -> list[int]:
-        batch = self.material.batch
-        return nearest(self.ladder, batch // 3, batch, 3 * batch)
-
-    def sequence(self, draft: Draft, level: int, samples: int, seed: int) -> list[Tree]:
-        scale = samples / self.material.samples
-        most = 2 * samples  # whoever asks for few samples gets few runs
-        size = max(samples, min(round(_RUNS * level * scale), most)) // len(self.parts)
-        sequence = []
-        for number, part in enumerate(self.parts):
-            labels, rng = _labels(self.material, part), rng_for(seed, "runs", number)
-            places = in_runs(labels, level, max(size, 1), rng)
-            sequence.append(_stored(draft, part, places))
-        return sequence
+from streamtta.adapt.recipe import with_needed_source_data
+from streamtta.errors import InputError
+from streamtta.evaluate.experiment import ExperimentCache
+from streamtta.evaluate.leakage import without_graded_source_images
+from streamtta.files import short_folder_name
+from streamtta.launch.conflicts import settle_conflicts
+from streamtta.launch.preflight import plan_jobs
+from streamtta.launch.run import run_jobs, unfinished
+from streamtta.launch.slurm import Slurm
+from streamtta.results.metrics.intervals import Gain
+from streamtta.results.metrics.stress import gain_over
+from streamtta.runs.execute import Failure
+from streamtta.runs.job import Job, run_folder
+from streamtta.scenario.load import load_points
+from streamtta.scenario.schema import LearnerEntry
+from streamtta.store.folder import Run, read_run
+from streamtta.studies.stress.base_scenario import BaseScenario, Settings
+from streamtta.studies.stress.builder import StreamBuilder
+from streamtta.studies.stress.stresses import Stress
+from streamtta.studies.writing import check_scenario_output, write_scenario
 
 
-class LongTail(Stress):
-    name, wording = "long-tail", "a long tail of {:,} to 1"
+@dataclass(frozen=True)
+class Condition:
+    """A condition is a stress at one level, with the seeds that it is run on.
 
-    @cached_property
-    def ladder(self) -> list[int]:
-        if all(np.ptp(_labels(self.material, part)) == 0 for part in self.material.parts):
-            raise NotApplicableError("no domain has two classes")
-        return [3, 10, 30, 100, 300, 1000, 10_000]
+    Each seed has a scenario of its own, because the seed also chooses the samples.
+    """
+
+    stress: Stress
+    level: int
+    seeds: tuple[int, ...]
+    length_factor: int = 1
+    """The stream has this many times the usual number of samples."""
+
+    @classmethod
+    def for_grading(cls, stress: Stress, level: int) -> "Condition":
+        """Return the condition that a level is graded on, with the seeds of the user's scenario."""
+        return cls(stress, stress.level_to_run(level), stress.stream.base_scenario.scenario.seeds)
 
     @property
-    def levels(self) -> list[int]:
-        return [10, 1000]
+    def base_scenario(self) -> BaseScenario:
+        return self.stress.stream.base_scenario
 
-    def sequence(self, draft: Draft, level: int, samples: int, seed: int) -> list[Tree]:
-        parts, sequence = self.material.parts, []
-        for number, part in enumerate(parts):
-            labels, rng = _labels(self.material, part), rng_for(seed, "tail", number)
-            places = long_tailed(labels, level, max(samples // len(parts), 1), rng)
-            sequence.append(_stored(draft, part, places))
-        return sequence
+    def scenario(self, learners: list[str], seed: int, inputs_folder: Path) -> Settings:
+        """Return the scenario of one seed, and write the files that it reads to `inputs_folder`."""
+        builder = StreamBuilder(self.base_scenario, inputs_folder)
+        samples = self.length_factor * self.stress.stream.samples
+        stream = builder.build(self.stress.sequence(builder, self.level, samples, seed))
+        return self.base_scenario.derive(stream, self.stress.rules(self.level), learners, seed)
 
-
-class NoShift(ClassRuns):
-    """A level is the length of the runs of one class, and at 1 the classes are shuffled."""
-
-    name, wording = "no-shift", "unshifted classes in runs of {:,}"
-
-    @property
-    def parts(self) -> list[Part]:
-        return self.material.clean_parts
-
-    @cached_property
-    def ladder(self) -> list[int]:
-        _ = self.parts  # without clean images, not even level 1 applies
-        try:
-            return [1, *self._run_lengths()]
-        except NotApplicableError:
-            return [1]
-
-    @property
-    def levels(self) -> list[int]:
-        return nearest(self.ladder, 1, 2 * self.material.batch)
-
-    def sequence(self, draft: Draft, level: int, samples: int, seed: int) -> list[Tree]:
-        if level > 1:
-            return super().sequence(draft, level, samples, seed)
-        return [self._plainly(draft, part, samples // len(self.parts)) for part in self.parts]
-
-    def describe(self, level: int) -> str:
-        return super().describe(level) if level > 1 else "no shift"
+    def __str__(self) -> str:
+        return self.stress.describe(self.level)
 
 
-def in_runs(labels: Numbers, run: int, size: int, rng: Generator) -> Numbers:
-    """Places among `labels`, in runs of `run` samples of one class, or of all that it has."""
-    shuffled = rng.permutation(len(labels))
-    _, classes, sizes = np.unique(labels[shuffled], return_inverse=True, return_counts=True)
-    runs, rank = np.maximum(sizes // run, 1), rank_in_class(classes)
-    number = rank // run
-    # Each class's runs are spread over the whole, so that a start of any length is a fair sample.
-    places = (number + rng.random((len(sizes), runs.max() + 1))[classes, number]) / runs[classes]
-    whole = np.flatnonzero(number < runs[classes])
-    return shuffled[whole[places[whole].argsort(kind="stable")[:size]]]
+@dataclass(frozen=True)
+class ConditionRunner:
+    """A runner runs many conditions at once under `out`, so that jobs and a cluster stay busy."""
+
+    out: Path
+    cache: ExperimentCache
+    plugins: tuple[Path, ...]
+    """This process has loaded the plugins already, but other processes need their paths."""
+    device: str | None
+    jobs: int | None
+    cluster: Slurm | None
+    overwrite: bool
+    progress: bool
+    user_files: list[Path]
+    """No written scenario may replace one of these files."""
+    failures: dict[str, Failure] = field(default_factory=dict)
+    planned_folders: set[Path] = field(default_factory=set)
+
+    def plan(self, wanted: Iterable[tuple[Condition, str]]) -> list[Job]:
+        """Write the scenarios for these conditions and learners, and return the unfinished runs."""
+        # Learners in the same condition share its scenario and its run of the source.
+        learners_in: dict[Condition, list[str]] = defaultdict(list)
+        for condition, learner in dict.fromkeys(wanted):
+            learners_in[condition].append(learner)
+        todo: list[Job] = []
+        for condition, learners in learners_in.items():
+            for seed in condition.seeds:
+                todo += self._plan_seed(condition, learners, seed)
+        return todo
+
+    def run(self, todo: list[Job]) -> None:
+        self.failures.update(run_jobs(todo, self.cache, self.jobs, self.cluster, self.progress))
+
+    def scenario(self, condition: Condition, learners: list[str], seed: int) -> Settings:
+        return condition.scenario(learners, seed, self.out / "inputs")
+
+    def has_planned(self, condition: Condition, learner: str) -> bool:
+        return self.planned_folders.issuperset(self._run_folders(condition, learner))
+
+    def refuse(self, condition: Condition, learner: str, reason: str) -> None:
+        """Count a learner's runs in a condition as failed, without starting them."""
+        self.failures[f"{condition}: {learner}"] = Failure(reason, bad_input=True)
+        self.planned_folders.update(self._run_folders(condition, learner))
+
+    def leaves_no_source_data(self, condition: Condition, learner: str) -> bool:
+        """Tell whether a condition grades so many of the source images that too few remain."""
+        base = condition.base_scenario
+        entry = LearnerEntry.model_validate(base.learners[learner])
+        if not (base.scenario.source_data and with_needed_source_data(entry, None).source_data):
+            return False
+        for seed in condition.seeds:
+            (point,) = load_points(self.scenario(condition, [learner], seed))
+            with _without_warnings():
+                experiment = self.cache.open(point.scenario)
+            try:
+                without_graded_source_images(experiment, seed)
+            except InputError:
+                return True
+        return False
+
+    def finished_runs(self, condition: Condition, learner: str) -> list[Run]:
+        """Return a learner's run for each seed, or no runs if any of them is unfinished."""
+        folders = self._run_folders(condition, learner)
+        runs = [run for run in map(read_run, folders) if run and run.finished]
+        return runs if len(runs) == len(condition.seeds) else []
+
+    def gain(self, condition: Condition, learner: str, positions: range | None) -> Gain | None:
+        """Return the gain over the source, or None if a run failed or no sample had a label."""
+        if not (pairs := self._comparable_runs(condition, learner)):
+            return None
+        return gain_over([run for run, _ in pairs], [source for _, source in pairs], positions)
+
+    def version_suffix(self, condition: Condition, learner: str) -> str:
+        """Return what to add to a condition's description if another version made some runs."""
+        pairs = self._comparable_runs(condition, learner)
+        remarks = list(dict.fromkeys(filter(None, _version_marks(pairs[0]))))
+        if len(pairs) < len(condition.seeds):
+            remarks.append(f"{len(pairs)} of {len(condition.seeds)} seeds")
+        return f" [{', '.join(remarks)}]" if remarks else ""
+
+    def _plan_seed(self, condition: Condition, learners: list[str], seed: int) -> list[Job]:
+        scenario, folder = self.scenario(condition, learners, seed), self._folder(condition, seed)
+        check_scenario_output(folder / "scenario.yaml", "stress", self.user_files)
+        with _without_warnings():  # The user's own scenario has given the same warnings.
+            planned = plan_jobs(scenario, None, (), folder, self.cache)
+        with _without_warnings() if self.planned_folders else nullcontext():
+            settle_conflicts(planned, folder, self.overwrite, ())
+        folders = [plan.job.folder for plan in planned]
+        if self.planned_folders.isdisjoint(folders):
+            write_scenario(folder / "scenario.yaml", "stress", scenario, f"With {condition}.")
+        heading = ", ".join(filter(None, [condition.base_scenario.name, str(condition)]))
+        # A run that was planned before and is still unfinished has failed, and is not tried again.
+        todo = [
+            replace(job, device=self.device, plugins=self.plugins, heading=f"{heading}: ")
+            for job in unfinished(planned)
+            if job.folder not in self.planned_folders
+        ]
+        self.planned_folders.update(folders)
+        return todo
+
+    def _comparable_runs(self, condition: Condition, learner: str) -> list[tuple[Run, Run]]:
+        """Pair each seed's run with the source's, and keep the pairs that one version made.
+
+        The current version is preferred. Its mark is empty, and so sorts first.
+        """
+        runs, sources = (self.finished_runs(condition, name) for name in (learner, "source"))
+        pairs = list(zip(runs, sources, strict=False))
+        preferred = min(map(_version_marks, pairs), default=None)
+        return [pair for pair in pairs if _version_marks(pair) == preferred]
+
+    def _folder(self, condition: Condition, seed: int) -> Path:
+        name = f"{condition.stress.name}-{condition.level}"
+        if condition.length_factor > 1:
+            name += f"-x{condition.length_factor}"
+        if seed:
+            name += f"-seed-{seed}"
+        # Each `--samples` has its own folder, since users raise it when a verdict is unclear.
+        size = f"{condition.stress.stream.samples}-samples"
+        return self.out / "runs" / short_folder_name(condition.base_scenario.name) / size / name
+
+    def _run_folders(self, condition: Condition, learner: str) -> list[Path]:
+        seeds = condition.seeds
+        return [run_folder(self._folder(condition, seed), learner, seed) for seed in seeds]
 
 
-def long_tailed(labels: Numbers, ratio: int, size: int, rng: Generator) -> Numbers:
-    """Places among `labels`, whose class shares fall by `ratio`. The first class may limit them."""
-    shuffled = rng.permutation(len(labels))
-    _, classes, sizes = np.unique(labels[shuffled], return_inverse=True, return_counts=True)
-    # Classes of about one size are ranked by chance, and a rare one stays rare.
-    ranking = np.argsort(-sizes * rng.uniform(0.5, 1, len(sizes)))
-    shares = class_shares(len(sizes), ratio)
-    quotas = np.empty_like(sizes)
-    quotas[ranking] = apportion(min(size, int(sizes[ranking[0]] * shares.sum())), shares)
-    return rng.permutation(shuffled[rank_in_class(classes) < quotas[classes]])
+def _version_marks(runs: Iterable[Run]) -> list[str]:
+    return [run.record.version_mark or "" for run in runs]
 
 
-def _labels(material: Material, part: Part) -> Numbers:
-    material.require_shards_at_hand()
-    if not part.has_distinct_keys:
-        raise NotApplicableError(f"the keys of {part.domain!r} repeat; `pack` makes them distinct")
-    return part.samples.labels if part.numbers is None else part.samples.labels[part.numbers]
-
-
-def _stored(draft: Draft, part: Part, places: Numbers) -> Tree:
-    numbers = places if part.numbers is None else part.numbers[places]
-    return {"domain": draft.add(replace(part, numbers=numbers)), "order": "stored"}
-
-
-class AsGiven(Stress):
-    name, wording = "as-given", "the stream as given"
-
-    @property
-    def ladder(self) -> list[int]:
-        return [self.material.short.length]
-
-
-class MixedDomains(Stress):
-    name, wording = "mixed-domains", "{:,} domains mixed"
-
-    @property
-    def ladder(self) -> list[int]:
-        self.material.require_shards_at_hand()
-        count = len(_several(self.material))
-        return [mixed for mixed in (2, 3, 4, 6, 8, 12) if mixed < count] + [count]
-
-    @property
-    def levels(self) -> list[int]:
-        return nearest(self.ladder, 2, self.ladder[-1])
-
-    def sequence(self, draft: Draft, level: int, samples: int, seed: int) -> list[Tree]:
-        parts = self.material.parts
-        held = {draft.add(part): part.held(samples // len(parts)) for part in parts}
-        # Each domain is in as many mixes as any other, so all weigh as they do unmixed.
-        ring, mixes = [*held, *held], 1 if level == len(parts) else len(parts)
-        sequence = []
-        for names in (ring[first : first + level] for first in range(mixes)):
-            counts = [max(held[name] // min(level, mixes), 1) for name in names]
-            sequence.append({"mix": names, "samples": sum(counts), "weights": counts})
-        return sequence
-
-
-class ShortDomains(Stress):
-    name, wording = "short-domains", "domains of {:,} samples"
-
-    @cached_property
-    def ladder(self) -> list[int]:
-        parts = _several(self.material)
-        usual = max(part.held(self.material.samples // len(parts)) for part in parts)
-        return [length for length in reversed(LENGTHS) if length < max(usual, 2)]
-
-    @property
-    def levels(self) -> list[int]:
-        return nearest(self.ladder, 3 * self.material.batch // 2, self.material.batch // 3)
-
-    def sequence(self, draft: Draft, level: int, samples: int, seed: int) -> list[Tree]:
-        parts = self.material.parts
-        longest = max(part.held(samples // len(parts)) for part in parts)
-        once = [self._plainly(draft, part, level) for part in parts]
-        return [{"sequence": once, "repeat": max(longest // level, 1)}]
-
-    def rules(self, level: int) -> Tree:
-        return {"full_batches": True}
-
-    def exemption(self, rules: Rules, level: int) -> str | None:
-        told = rules.reset == "segment" or rules.score == "frozen"
-        return "its rules end its batches where domains end" if told else None
-
-    def describe(self, level: int) -> str:
-        return super().describe(level) if level > 1 else "domains of one sample"
-
-
-class SmallBatches(Stress):
-    name, wording = "small-batches", "batches of {:,}"
-
-    @property
-    def ladder(self) -> list[int]:
-        usual = max(rules.batch_size for rules in self.material.subject.rules.values())
-        if usual == 1:
-            raise NotApplicableError("every batch is of one sample already")
-        return [2**power for power in reversed(range((usual - 1).bit_length()))]
-
-    @property
-    def levels(self) -> list[int]:
-        return nearest(self.ladder, 16, 4, 1)
-
-    def sequence(self, draft: Draft, level: int, samples: int, seed: int) -> list[Tree]:
-        # A step costs much the same however few images it has.
-        return self.material.short.sequence(draft, samples // 2 if level == 1 else samples, seed)
-
-    def rules(self, level: int) -> Tree:
-        return {"batch_size": level}
-
-    def exemption(self, rules: Rules, level: int) -> str | None:
-        return "its own batches are no larger" if rules.batch_size <= level else None
-
-
-class LongHorizon(Stress):
-    """The stream comes round again and again. A level is a number of samples."""
-
-    name, wording = "long-horizon", "a horizon of {:,} samples"
-
-    @property
-    def ladder(self) -> list[int]:
-        return [rounds * self._round for rounds in (2, 4, 8, 16, 32)]
-
-    @property
-    def _round(self) -> int:
-        """A tiny stream comes several times in one, or its horizon would not be long."""
-        length = self.material.short.length
-        return length * max(self.material.samples // length, 1)
-
-    @property
-    def levels(self) -> list[int]:
-        return self.ladder[1:3]
-
-    def sequence(self, draft: Draft, level: int, samples: int, seed: int) -> list[Tree]:
-        once = self.material.short.sequence(draft, self.material.samples, seed)
-        return [{"sequence": once, "repeat": level // self.material.short.length}]
-
-    def exemption(self, rules: Rules, level: int) -> str | None:
-        if rules.epochs:
-            return "it is offline"
-        return "it is reset after each segment" if rules.reset == "segment" else None
-
-    def played(self, level: int) -> int:
-        return self.levels[-1] if level <= self.levels[-1] else self.ladder[-1]
-
-    def graded(self, level: int) -> range | None:
-        """Only the end, or early gains would hide a late collapse."""
-        return range(level - max(level // 4, self._round), level)
-
-
-class BlackJunk(Stress):
-    name, wording = "junk-black", "a burst of {:,} black frames"
-    kind: ClassVar[Junk] = "black"
-
-    @property
-    def ladder(self) -> list[int]:
-        usual = max(round(0.4 * self.material.samples / self.material.batch), 1)
-        batches = sorted({max(usual // 16, 1), max(usual // 4, 1), usual, 4 * usual})
-        return [count * self.material.batch for count in batches]
-
-    @property
-    def levels(self) -> list[int]:
-        return self.ladder[-2:-1]
-
-    def sequence(self, draft: Draft, level: int, samples: int, seed: int) -> list[Tree]:
-        once, batch = self.material.short.sequence(draft, samples, seed), self.material.batch
-        if len(once) == 1 and (size := once[0]["samples"]) > 1:
-            early = batch * (size // (4 * batch)) or size // 2
-            once = [once[0] | {"samples": count} for count in (early, size - early)]
-        burst = {"domain": draft.junk(self.kind, batch), "repeat": level // batch}
-        place = max(len(once) // 4, 1)  # early, so that most of what is graded follows it
-        return [*once[:place], burst, *once[place:]]
-
-
-class NoiseJunk(BlackJunk):
-    name, wording, kind = "junk-noise", "a burst of {:,} noise frames", "noise"
-
-
-STRESSES = (
-    AsGiven,
-    ClassRuns,
-    LongTail,
-    MixedDomains,
-    ShortDomains,
-    SmallBatches,
-    LongHorizon,
-    NoShift,
-    BlackJunk,
-    NoiseJunk,
-)
-
-
-def _several(material: Material) -> list[Part]:
-    if len(material.parts) < 2:
-        raise NotApplicableError("the stream has only one domain with labels")
-    return material.parts
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    log = logging.getLogger("streamtta")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -1,7 +1,8 @@
-"""`--search`: the mildest level of a stress at which a learner loses to the source.
+"""`--search` finds the mildest level of a stress at which a learner loses to the source.
 
-Bisection on the ladder finds a suspect. It is a break only if it also loses clearly on a seed that
-had no part in choosing it, so looking at many levels does not turn noise into a break.
+Bisection over the levels finds a suspect. That level is a breaking point only if the learner also
+loses clearly on a fresh seed, which had no part in choosing it. So trying many levels does not turn
+noise into a breaking point.
 """
 
 import logging
@@ -12,123 +13,155 @@ from typing import TypeVar
 
 from streamtta.results.metrics.intervals import Gain, Verdict, judge
 from streamtta.results.metrics.stress import ALPHA
-from streamtta.studies.stress.base import Stress
-from streamtta.studies.stress.trials import Forecast, Runner, Trial, together
+from streamtta.studies.stress.conditions import Condition, ConditionRunner
+from streamtta.studies.stress.duration import DurationEstimator
+from streamtta.studies.stress.stresses import Stress
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Steps = Generator[Trial, None, T]
-"""It yields each trial that it needs, and goes on when that has been run."""
+Search = Generator[Condition, None, T]
+"""A search yields each condition that it needs, and is resumed once that has been run."""
 
-_SUSPICION = 0.3
-"""A loss is worth a closer look if an interval that misses with this chance lies below 0."""
-_LONGEST = 16
-"""A horizon is lengthened to at most so many times that at which the losses start."""
+_SUSPECT_ALPHA = 0.3
+"""A loss is worth a closer look if it is significant at this lenient level."""
+_MAX_HORIZON_FACTOR = 16
+"""A horizon is extended to at most this many times the length at which the losses start."""
 
 
 @dataclass(frozen=True)
-class Break:
+class SearchResult:
+    """A result is the level at which a learner breaks, or is suspected to."""
+
     learner: str
     stress: Stress
     level: int
     verdict: Verdict
-    """On the fresh seed. `unclear` if it seemed to lose there too, and it is then no break."""
-    fresh: Trial
-    """The one that gave the verdict."""
-    replay: Trial | None
-    """One that the learner loses as a whole. None if early gains still outweigh the late losses."""
+    """The verdict is the fresh seed's. If it is `unclear`, the loss is only suspected."""
+    fresh_condition: Condition
+    """This condition gave the verdict."""
+    condition_to_save: Condition | None
+    """The learner loses over the whole of this condition's stream.
+
+    It is None if the loss is only suspected, or if early gains still outweigh the late losses.
+    """
 
 
-def trial_at(stress: Stress, level: int) -> Trial:
-    return Trial(stress, stress.played(level), stress.material.subject.scenario.seeds)
-
-
-def find_breaks(runner: Runner, pairs: list[tuple[Stress, str]], forecast: Forecast) -> list[Break]:
-    """The searches go side by side, a trial of each to a round."""
-    going = {pair: _Search(runner, *pair).steps() for pair in pairs}
-    found: dict[tuple[Stress, str], Break | None] = {}
-    while going:
+def find_breaking_points(
+    runner: ConditionRunner, pairs: list[tuple[Stress, str]], estimator: DurationEstimator
+) -> list[SearchResult]:
+    """Search each pair of stress and learner. A round runs the next condition of every search."""
+    searches = {pair: _LevelSearch(runner, *pair).run() for pair in pairs}
+    found: dict[tuple[Stress, str], SearchResult | None] = {}
+    while searches:
         wanted = []
-        for pair, steps in list(going.items()):
+        for (stress, learner), search in list(searches.items()):
             try:
-                wanted.append((next(steps), pair[1]))
+                condition = next(search)
             except StopIteration as end:
-                found[pair] = end.value
-                del going[pair]
-        if todo := runner.plan(together(wanted)):
-            log.info(f"This round's {forecast.worded(todo)}")
+                found[stress, learner] = end.value
+                del searches[stress, learner]
+                continue
+            if runner.leaves_no_source_data(condition, learner):
+                # The run must count as failed, or the level would pass for a safe one.
+                reason = "the search would grade it on its `source_data`; lower --samples"
+                runner.refuse(condition, learner, reason)
+            else:
+                wanted.append((condition, learner))
+        if todo := runner.plan(wanted):
+            log.info(f"This round's {estimator.describe(todo)}")
             runner.run(todo)
-    return [each for pair in pairs if (each := found[pair])]
+    return [point for pair in pairs if (point := found[pair])]
 
 
-class _Search:
-    def __init__(self, runner: Runner, stress: Stress, learner: str) -> None:
+class _LevelSearch:
+    """This is the search for one learner under one stress. An `index` points into its levels."""
+
+    def __init__(self, runner: ConditionRunner, stress: Stress, learner: str) -> None:
         self._runner, self._stress, self._learner = runner, stress, learner
-        rules = stress.material.subject.rules[learner]
-        self._ladder = [level for level in stress.ladder if not stress.exemption(rules, level)]
+        rules = stress.stream.base_scenario.rules[learner]
+        self._levels = [
+            level for level in stress.search_levels if not stress.skip_reason(rules, level)
+        ]
 
-    def steps(self) -> Steps[Break | None]:
-        last, levels = len(self._ladder) - 1, self._stress.levels
-        known = [rung for rung, level in enumerate(self._ladder) if level in levels]
-        if (first := (yield from _mildest(self._is_suspect, [*known, last], -1))) is None:
+    def run(self) -> Search[SearchResult | None]:
+        harshest, defaults = len(self._levels) - 1, self._stress.default_levels
+        already_run = [index for index, level in enumerate(self._levels) if level in defaults]
+        suspect = yield from _first_loss(self._is_suspect, [*already_run, harshest], safe=-1)
+        if suspect is None:
             return None
-        # The mildest suspect may lose too little to show it, where a harsher level would.
-        tries = [first, min(first + 1, last), last]
-        if (rung := (yield from _mildest(self._is_confirmed, tries, first - 1))) is None:
-            return (yield from self._doubt(last))
-        level, trial = self._ladder[rung], self._fresh(rung)
-        gain = yield from self._gain(trial, self._stress.graded(level))
-        assert gain is not None
-        replay = yield from self._lost_as_a_whole(trial, gain)
-        return Break(self._learner, self._stress, level, judge(gain, ALPHA), trial, replay)
+        # The mildest suspect may lose too little to be confirmed, where a harsher level would be.
+        candidates = [suspect, min(suspect + 1, harshest), harshest]
+        confirmed = yield from _first_loss(self._is_confirmed, candidates, safe=suspect - 1)
 
-    def _doubt(self, rung: int) -> Steps[Break | None]:
-        """Silence about a loss that two seeds hint at would be read as safety."""
-        level, trial = self._ladder[rung], self._fresh(rung)
-        gain = yield from self._gain(trial, self._stress.graded(level))
-        if gain is None or not _hurts(gain, _SUSPICION):
+        index = harshest if confirmed is None else confirmed
+        gain = yield from self._fresh_gain(index)
+        # A loss that both seeds hint at is reported too, because silence would be read as safety.
+        if gain is None or not _hurts(gain, _SUSPECT_ALPHA):
             return None
-        return Break(self._learner, self._stress, level, judge(gain, ALPHA), trial, None)
+        level, fresh, to_save = self._levels[index], self._fresh_condition(index), None
+        if confirmed is not None:
+            to_save = yield from self._extend_until_lost(fresh, gain)
+        return SearchResult(self._learner, self._stress, level, judge(gain, ALPHA), fresh, to_save)
 
-    def _is_suspect(self, rung: int) -> Steps[bool]:
-        level = self._ladder[rung]
-        gain = yield from self._gain(trial_at(self._stress, level), self._stress.graded(level))
-        return _hurts(gain, _SUSPICION)
+    def _is_suspect(self, index: int) -> Search[bool]:
+        level = self._levels[index]
+        condition = Condition.for_grading(self._stress, level)
+        gain = yield from self._gain(condition, self._stress.graded_positions(level))
+        return _hurts(gain, _SUSPECT_ALPHA)
 
-    def _is_confirmed(self, rung: int) -> Steps[bool]:
-        gain = yield from self._gain(self._fresh(rung), self._stress.graded(self._ladder[rung]))
+    def _is_confirmed(self, index: int) -> Search[bool]:
+        gain = yield from self._fresh_gain(index)
         return _hurts(gain, ALPHA)
 
-    def _fresh(self, rung: int) -> Trial:
-        """With a new seed and more samples: most at the harshest level, which is the last word."""
-        level, used = self._ladder[rung], self._stress.material.subject.scenario.seeds
-        seed = next(seed for seed in count() if seed not in used)
-        scale = 4 if level == self._ladder[-1] else 2
-        return Trial(self._stress, level, (seed,), 1 if self._stress.graded(level) else scale)
+    def _fresh_gain(self, index: int) -> Search[Gain | None]:
+        positions = self._stress.graded_positions(self._levels[index])
+        return self._gain(self._fresh_condition(index), positions)
 
-    def _lost_as_a_whole(self, trial: Trial, late: Gain) -> Steps[Trial | None]:
-        """Only a horizon is graded on its end, and it may have to go on for the losses to tell."""
-        longest = _LONGEST * trial.level
-        while whole := (yield from self._gain(trial, None)):
+    def _fresh_condition(self, index: int) -> Condition:
+        """Return a level's condition with an unused seed, and with more samples where it can be."""
+        level, used = self._levels[index], self._stress.stream.base_scenario.scenario.seeds
+        seed = next(seed for seed in count() if seed not in used)
+        if self._stress.graded_positions(level):
+            length_factor = 1  # A horizon's level fixes its length.
+        elif level == self._levels[-1]:
+            length_factor = 4  # The harshest level is the last chance to confirm a loss.
+        else:
+            length_factor = 2
+        return Condition(self._stress, level, (seed,), length_factor)
+
+    def _extend_until_lost(self, condition: Condition, late_gain: Gain) -> Search[Condition | None]:
+        """Return a condition whose whole stream the learner loses, or None if none is in reach.
+
+        This matters for a horizon, which is graded only on its end. It may have to go on for
+        longer before the late losses outweigh the early gains.
+        """
+        longest = _MAX_HORIZON_FACTOR * condition.level
+        while whole := (yield from self._gain(condition, None)):
             if judge(whole).verdict == "hurts":
-                return trial
-            owed = max(whole.value + whole.margin(), 0) / -late.value
-            longer = trial.level * (2 + int(1.5 * owed))
-            if longer > longest or not self._stress.graded(longer):
+                return condition
+            lengths_to_catch_up = max(whole.value + whole.margin(), 0) / -late_gain.value
+            longer = condition.level * (2 + int(1.5 * lengths_to_catch_up))
+            if longer > longest or not self._stress.graded_positions(longer):
                 break
-            trial = replace(trial, level=longer)
+            condition = replace(condition, level=longer)
         return None
 
-    def _gain(self, trial: Trial, positions: range | None) -> Steps[Gain | None]:
-        if not self._runner.has_planned(trial, self._learner):
-            yield trial
-        return self._runner.gain(trial, self._learner, positions)
+    def _gain(self, condition: Condition, positions: range | None) -> Search[Gain | None]:
+        if not self._runner.has_planned(condition, self._learner):
+            yield condition
+        return self._runner.gain(condition, self._learner, positions)
 
 
-def _mildest(loses: Callable[[int], Steps[bool]], tries: list[int], safe: int) -> Steps[int | None]:
-    """The first of `tries` that loses, moved by bisection towards the last that did not."""
-    for lost in tries:
+def _first_loss(
+    loses: Callable[[int], Search[bool]], candidates: list[int], safe: int
+) -> Search[int | None]:
+    """Return the lowest index above `safe` that loses, or None if none of the candidates does.
+
+    The candidates are tried in turn until one loses. Bisection then closes the gap between it and
+    the last index that did not lose.
+    """
+    for lost in candidates:
         if (yield from loses(lost)):
             break
         safe = lost
@@ -136,7 +169,10 @@ def _mildest(loses: Callable[[int], Steps[bool]], tries: list[int], safe: int) -
         return None
     while lost - safe > 1:
         middle = (safe + lost) // 2
-        safe, lost = (safe, middle) if (yield from loses(middle)) else (middle, lost)
+        if (yield from loses(middle)):
+            lost = middle
+        else:
+            safe = middle
     return lost
 
 

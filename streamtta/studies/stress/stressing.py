@@ -1,11 +1,11 @@
-"""`stress`: run every learner under every condition, and say where it helps and where it hurts."""
+"""`stress` runs every learner under every condition, and says where it helps or hurts."""
 
 import logging
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from filelock import FileLock, Timeout
@@ -30,20 +30,29 @@ from streamtta.scenario.document import ScenarioLike, files_of
 from streamtta.scenario.load import load_points
 from streamtta.store.folder import find_runs
 from streamtta.store.tables import write_table
-from streamtta.studies.stress.base import Stress
-from streamtta.studies.stress.conditions import STRESSES
-from streamtta.studies.stress.material import Material, NotApplicableError
-from streamtta.studies.stress.search import Break, find_breaks, trial_at
-from streamtta.studies.stress.subjects import subjects_of
-from streamtta.studies.stress.trials import Forecast, Runner, together
+from streamtta.studies.stress.base_scenario import base_scenarios
+from streamtta.studies.stress.base_stream import BaseStream, NotApplicableError
+from streamtta.studies.stress.conditions import Condition, ConditionRunner
+from streamtta.studies.stress.duration import DurationEstimator
+from streamtta.studies.stress.search import SearchResult, find_breaking_points
+from streamtta.studies.stress.stresses import STRESSES, Stress
 from streamtta.studies.writing import check_scenario_output, write_scenario
 
 log = logging.getLogger(__name__)
 
-Cell = tuple[Stress, int, str]
-"""A stress, a level and a learner."""
+_MIN_SAMPLES = 16
 
-_FEWEST_SAMPLES = 16
+
+class _Test(NamedTuple):
+    """A test is one learner under one stress at one level. It gives one row of the results."""
+
+    stress: Stress
+    level: int
+    learner: str
+
+    @property
+    def condition(self) -> Condition:
+        return Condition.for_grading(self.stress, self.level)
 
 
 def stress(
@@ -68,11 +77,12 @@ def stress(
     stress and level. If some runs fail, the rest is written, and `RunsFailedError` is raised.
 
     Args:
-        scenario: The conditions are derived from its stream, which needs some labels.
-        out: The folder for the results. By default `runs/<the scenario's name>-stress`.
+        scenario: The scenario to derive the conditions from. Its stream needs some labels.
+        out: The folder for the results. The default is `runs/<the scenario's name>-stress`.
         search: Whether to find where each learner starts to lose, and save that in `breaks/`.
-        samples: About how many a condition plays. By default 2,560, or more for many domains.
-        only: The stresses to run, such as `small-batches`. By default all are.
+        samples: The approximate number of samples in a condition. The default is 2,560, or more
+            for a stream with many domains.
+        only: The stresses to run, such as `small-batches`. By default all of them are run.
         overrides, device, plugins, jobs, cluster, overwrite, redo, progress: As for `run`.
 
     >>> table = streamtta.stress(
@@ -84,65 +94,110 @@ def stress(
     {'level': 100, 'verdict': 'hurts'}
     """
     folder = Path(f"{default_out(scenario)}-stress" if out is None else out)
-    kinds, files = _chosen(only), tuple(Path(file).resolve() for file in plugins)
+    stress_types = _chosen_stresses(only)
+    plugin_files = tuple(Path(file).resolve() for file in plugins)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; results need a folder")
-    if samples is not None and samples < _FEWEST_SAMPLES:
-        raise InputError(f"--samples must be at least {_FEWEST_SAMPLES}")
+    if samples is not None and samples < _MIN_SAMPLES:
+        raise InputError(f"--samples must be at least {_MIN_SAMPLES}")
     if cluster is None:
         log.info(f"Running on {device_name(choose_device(device))}")
-    cache = ExperimentCache()
-    own = plan_jobs(scenario, overrides, files, folder, cache)  # for its errors and warnings
-    refuse_permuted_labels([plan.job for plan in own], cache, None if cluster else device)
-    subjects = subjects_of(load_points(scenario, overrides), cache)
-    materials = [Material(subject, samples) for subject in subjects]
-    for line in dict.fromkeys(map(str, materials)):
-        log.info(line)
-    cells, skips = _cells(materials, kinds)
-    inputs = files_of(scenario)
-    runner = Runner(
-        folder.absolute(), cache, files, device, jobs, cluster, overwrite, progress, inputs
-    )
-    pairs = list(dict.fromkeys((each, learner) for each, _, learner in cells))
-    table_path, picture = folder / "stress.parquet", folder / "stress.png"
-    check_output(table_path, has_columns("learner", "stress", "level", "verdict"))
-    check_output(picture, is_figure)
-    for pair in pairs if search else ():
-        check_scenario_output(_break_path(folder, *pair), "stress", inputs)
 
-    with _one_at_a_time(folder):
-        _redo(runner.out, [redo] if isinstance(redo, str) else list(redo), own)
-        forecast = Forecast(cache, jobs, on_cluster=bool(cluster))
-        wanted = [(trial_at(each, level), who) for each, level, who in cells]
-        todo = runner.plan(together(w for w in wanted if not runner.leaves_no_source_data(*w)))
-        with withdrawn([table_path, picture] if todo else []):  # new runs outdate them
+    # The user's own scenario is planned, though never run, to show its errors and warnings.
+    cache = ExperimentCache()
+    user_plans = plan_jobs(scenario, overrides, plugin_files, folder, cache)
+    refuse_permuted_labels([plan.job for plan in user_plans], cache, None if cluster else device)
+    bases = base_scenarios(load_points(scenario, overrides), cache)
+    streams = [BaseStream(base, samples) for base in bases]
+    for line in dict.fromkeys(stream.describe_length() for stream in streams):
+        log.info(line)
+    tests, skips = _list_tests([kind(stream) for stream in streams for kind in stress_types])
+    pairs = list(dict.fromkeys((test.stress, test.learner) for test in tests))
+
+    table_path, figure_path = folder / "stress.parquet", folder / "stress.png"
+    break_paths = [_break_path(folder, *pair) for pair in pairs] if search else []
+    user_files = files_of(scenario)
+    check_output(table_path, has_columns("learner", "stress", "level", "verdict"))
+    check_output(figure_path, is_figure)
+    for path in break_paths:
+        check_scenario_output(path, "stress", user_files)
+
+    runner = ConditionRunner(
+        folder.absolute(),
+        cache,
+        plugin_files,
+        device,
+        jobs,
+        cluster,
+        overwrite,
+        progress,
+        user_files,
+    )
+    estimator = DurationEstimator(cache, jobs, on_cluster=bool(cluster))
+    with _lock_folder(folder):
+        _mark_runs_to_redo(runner.out, [redo] if isinstance(redo, str) else list(redo), user_plans)
+        wanted = [(test.condition, test.learner) for test in tests]
+        todo = runner.plan(each for each in wanted if not runner.leaves_no_source_data(*each))
+        # New runs make the earlier table and figure out of date.
+        with withdrawn([table_path, figure_path] if todo else []):
             if todo:
-                then = ", before the search starts" * search
-                log.info(f"The {forecast.worded(todo)}{then}. For less, lower --samples")
+                scope = ", before the search starts" if search else ""
+                log.info(f"The {estimator.describe(todo)}{scope}. For less, lower --samples")
             runner.run(todo)
-            outcomes = _outcomes(runner, cells, skips)
-            write_table(table_path, table := stored_stress(outcomes, skips))
+            outcomes, ungraded = _grade(runner, tests)
+            skips += ungraded
+            table = stored_stress(outcomes, skips)
+            write_table(table_path, table)
             if outcomes:
-                save_figure(draw_stress(outcomes), picture)
+                save_figure(draw_stress(outcomes), figure_path)
         breaks = None
         if search:
             log.info("Searching for breaking points, in rounds that each depend on the last")
             graded = {(outcome.stress, outcome.learner) for outcome in outcomes}
-            searched = [(each, who) for each, who in pairs if (each.name, who) in graded]
-            found = find_breaks(runner, searched, forecast)
-            # An earlier search may have found what this one has not.
-            with withdrawn(_break_path(folder, *pair) for pair in pairs):
-                breaks = _saved(found, runner, folder)
-    learners = [learner for subject in subjects for learner in subject.entries]
+            searched = [
+                (each, learner) for each, learner in pairs if (each.name, learner) in graded
+            ]
+            points = find_breaking_points(runner, searched, estimator)
+            # An earlier search may have saved a breaking point that this one did not find.
+            with withdrawn(break_paths):
+                breaks = [_save_breaking_point(point, runner, folder) for point in points]
+    learners = [learner for base in bases for learner in base.learners]
     print_stress(Console(), folder, learners, outcomes, skips, breaks)
     if runner.failures:
-        raise error_for(runner.failures, len(runner.planned))
+        raise error_for(runner.failures, len(runner.planned_folders))
     return table
 
 
+def _chosen_stresses(only: str | Iterable[str]) -> list[type[Stress]]:
+    names = [name.strip() for name in (only.split(",") if isinstance(only, str) else only)]
+    known = [kind.name for kind in STRESSES]
+    for name in names:
+        if name not in known:
+            raise InputError(f"--only: {unknown('stress', name, known)}")
+    return [kind for kind in STRESSES if not names or kind.name in names]
+
+
+def _list_tests(stresses: list[Stress]) -> tuple[list[_Test], list[Skip]]:
+    """Return the tests to run, and a skip for each stress that a learner meets at no level."""
+    tests: list[_Test] = []
+    skips: list[Skip] = []
+    for each in stresses:
+        for learner, rules in each.stream.base_scenario.rules.items():
+            try:
+                reasons = {level: each.skip_reason(rules, level) for level in each.default_levels}
+            except NotApplicableError as error:
+                skips.append(Skip(learner, each.name, str(error)))
+                continue
+            if levels := [level for level, reason in reasons.items() if not reason]:
+                tests += [_Test(each, level, learner) for level in levels]
+            else:
+                skips.append(Skip(learner, each.name, str(reasons[each.default_levels[0]])))
+    return tests, skips
+
+
 @contextmanager
-def _one_at_a_time(folder: Path) -> Iterator[None]:
-    """Wait for another `stress` in the folder, since they share inputs, runs and the table."""
+def _lock_folder(folder: Path) -> Iterator[None]:
+    """Wait for any other `stress` in the folder, since the two would share inputs and runs."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
@@ -156,81 +211,60 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _chosen(only: str | Iterable[str]) -> list[type[Stress]]:
-    names = [name.strip() for name in (only.split(",") if isinstance(only, str) else only)]
-    known = [kind.name for kind in STRESSES]
+def _mark_runs_to_redo(out: Path, names: list[str], user_plans: list[Planned]) -> None:
+    """Mark these learners' runs in every condition, so that no later search meets a stale one."""
+    if not names:
+        return
+    unswept_names = {plan.job.label: plan.job.learner.label for plan in user_plans}
+    known = dict.fromkeys(["source", *unswept_names, *unswept_names.values()])
     for name in names:
         if name not in known:
-            raise InputError(f"--only: {unknown('stress', name, known)}")
-    return [kind for kind in STRESSES if kind.name in (names or known)]
-
-
-def _cells(materials: list[Material], kinds: list[type[Stress]]) -> tuple[list[Cell], list[Skip]]:
-    cells: list[Cell] = []
-    skips: list[Skip] = []
-    for each in (kind(material) for material in materials for kind in kinds):
-        for learner, rules in each.material.subject.rules.items():
-            try:
-                _ = each.ladder
-                reasons = {level: each.exemption(rules, level) for level in each.levels}
-            except NotApplicableError as error:
-                reasons = {0: str(error)}
-            cells += [(each, level, learner) for level, reason in reasons.items() if not reason]
-            if all(reasons.values()):
-                skips.append(Skip(learner, each.name, str(next(iter(reasons.values())))))
-    return cells, skips
-
-
-def _redo(out: Path, names: list[str], own: list[Planned]) -> None:
-    """In every trial, so that a later search meets no run of the learner as it was."""
-    labels = {plan.job.label: plan.job.learner.label for plan in own}
-    for name in names:
-        if name not in (known := ["source", *labels, *labels.values()]):
-            raise InputError(f"--redo: {unknown('learner', name, dict.fromkeys(known))}")
-    for path in (out / "runs").rglob("scenario.yaml") if names else ():
+            raise InputError(f"--redo: {unknown('learner', name, known)}")
+    for path in (out / "runs").rglob("scenario.yaml"):
         for run in find_runs(path.parent):
-            if {run.record.learner, labels.get(run.record.learner)} & set(names):
+            if run.record.learner in names or unswept_names.get(run.record.learner) in names:
                 mark_for_redoing(run)
 
 
-def _outcomes(runner: Runner, cells: list[Cell], skips: list[Skip]) -> list[Outcome]:
-    """A cell that has no gain joins `skips`."""
-    outcomes = []
-    for each, level, learner in cells:
-        trial, condition = trial_at(each, level), each.describe(level)
-        if gain := runner.gain(trial, learner, each.graded(level)):
-            condition += runner.remark(trial, learner)
-            outcomes.append(Outcome(learner, each.name, level, condition, judge(gain, ALPHA)))
-        elif runner.leaves_no_source_data(trial, learner):
-            reason = f"{condition} would be graded on its `source_data`; lower --samples"
-            skips.append(Skip(learner, each.name, reason))
-        elif runner.runs(trial, learner) and runner.runs(trial, "source"):
-            skips.append(Skip(learner, each.name, f"no sample had a label with {condition}"))
+def _grade(runner: ConditionRunner, tests: list[_Test]) -> tuple[list[Outcome], list[Skip]]:
+    """Return an outcome for each test that has a gain, and a skip for each that has none."""
+    outcomes, skips = [], []
+    for test in tests:
+        condition, learner, name = test.condition, test.learner, test.stress.name
+        description = test.stress.describe(test.level)
+        if gain := runner.gain(condition, learner, test.stress.graded_positions(test.level)):
+            description += runner.version_suffix(condition, learner)
+            outcomes.append(Outcome(learner, name, test.level, description, judge(gain, ALPHA)))
+        elif runner.leaves_no_source_data(condition, learner):
+            reason = f"{description} would be graded on its `source_data`; lower --samples"
+            skips.append(Skip(learner, name, reason))
+        elif runner.finished_runs(condition, learner) and runner.finished_runs(condition, "source"):
+            skips.append(Skip(learner, name, f"no sample had a label with {description}"))
         else:
-            skips.append(Skip(learner, each.name, f"a run failed with {condition}", failed=True))
-    return outcomes
+            skips.append(Skip(learner, name, f"a run failed with {description}", failed=True))
+    return outcomes, skips
 
 
-def _break_path(folder: Path, each: Stress, learner: str) -> Path:
-    return folder / "breaks" / f"{short_folder_name(learner)}-{each.name}.yaml"
+def _break_path(folder: Path, stress: Stress, learner: str) -> Path:
+    return folder / "breaks" / f"{short_folder_name(learner)}-{stress.name}.yaml"
 
 
-def _saved(breaks: list[Break], runner: Runner, folder: Path) -> list[BreakRow]:
-    rows = []
-    for found in breaks:
-        learner, condition, path = found.learner, found.stress.describe(found.level), None
-        condition += runner.remark(found.fresh, learner)
-        if trial := found.replay:
-            path, (run,) = _break_path(folder, found.stress, learner), runner.runs(trial, learner)
-            scenario = runner.scenario(trial, [learner], run.record.seed)
-            # An unstable learner can magnify the rounding that the number of threads decides.
-            scenario["threads"] = run.record.threads
-            plugins = shlex.join(
-                word for file in runner.plugins for word in ("--plugin", str(file))
-            )
-            advice = f" Give `run` this file and {plugins}" * bool(plugins)
-            comment = f"{learner} loses to the source with {trial}.{advice}"
-            write_scenario(path, "stress", scenario, comment)
-        outcome = Outcome(learner, found.stress.name, found.level, condition, found.verdict)
-        rows.append(BreakRow(outcome, path))
-    return rows
+def _save_breaking_point(point: SearchResult, runner: ConditionRunner, folder: Path) -> BreakRow:
+    """Write the scenario that replays a breaking point, if it has one, and return its row."""
+    learner, condition = point.learner, point.condition_to_save
+    description = point.stress.describe(point.level)
+    description += runner.version_suffix(point.fresh_condition, learner)
+    outcome = Outcome(learner, point.stress.name, point.level, description, point.verdict)
+    if condition is None:
+        return BreakRow(outcome, None)
+    (run,) = runner.finished_runs(condition, learner)
+    scenario = runner.scenario(condition, [learner], run.record.seed)
+    # The number of threads affects rounding, which an unstable learner can magnify.
+    scenario["threads"] = run.record.threads
+    comment = f"{learner} loses to the source with {condition}."
+    if runner.plugins:
+        options = " ".join(f"--plugin {shlex.quote(str(file))}" for file in runner.plugins)
+        comment += f" Give `run` this file and {options}"
+    path = _break_path(folder, point.stress, learner)
+    write_scenario(path, "stress", scenario, comment)
+    return BreakRow(outcome, path)

@@ -1,3 +1,5 @@
+"""These tests cover `tune`, and what a report says about a tuned learner."""
+
 import json
 import shutil
 from pathlib import Path
@@ -13,7 +15,7 @@ import streamtta
 from streamtta import InputError, tune
 from streamtta.scenario.load import load_points
 from streamtta.store.folder import find_runs
-from streamtta.studies.tuning import CRITERIA, _Outputs, choice_tables
+from streamtta.studies.tuning import CRITERIA, _ProbabilitySums, choice_tables
 
 
 @pytest.fixture
@@ -22,9 +24,10 @@ def swept(scenario):
     return scenario | {"learners": ["source", "tent"], "sweep": sweep}
 
 
-def tuning_row(*arguments, **overrides):
+def tuning_row(scenario, **overrides):
+    """Run a scenario, and return Tent's row in the report's table on tuning."""
     shutil.rmtree("out", ignore_errors=True)
-    streamtta.run(*arguments, "out", overrides=overrides, progress=False)
+    streamtta.run(scenario, "out", overrides=overrides, progress=False)
     streamtta.report("out", "report.md")
     text = Path("report.md").read_text()
     assert ("| tuned on graded samples |" in text) == ("| graded samples |" in text)
@@ -33,13 +36,13 @@ def tuning_row(*arguments, **overrides):
 
 def test_each_criterion_chooses_its_best_point_from_the_same_runs(swept):
     chosen = set()
-    for by, (figure, best) in CRITERIA.items():
+    for by, (score, best) in CRITERIA.items():
         points = tune(swept, "tuned.yaml", by=by, progress=False).to_pylist()[1:]
         if by == "labels":
             made = {path: path.stat().st_mtime_ns for path in Path("runs").glob("*/*/*/*/*")}
         (point,) = load_points("tuned.yaml")
         source, tent = point.scenario.learners
-        expected = best(points, key=lambda row: row[figure])
+        expected = best(points, key=lambda row: row[score])
         assert [row for row in points if row["chosen"]] == [expected]
         assert f"lr {tent.options['lr']}" == expected["point"]
         assert (tent.tuned.by, tent.tuned.points, source.tuned) == (by, 3, None)
@@ -97,11 +100,11 @@ def test_the_criteria_equal_their_definitions():
     logits = 3 * np.random.default_rng(0).standard_normal((50, 4))
     probabilities = softmax(logits, axis=1)
     logits[7, 1], probabilities[7] = np.nan, 0.25
-    outputs = _Outputs()
+    sums = _ProbabilitySums()
     for part in np.split(logits, [20]):
-        outputs.add(part)
+        sums.add(part)
     mean_entropy = entropy(probabilities, axis=1).mean()
-    assert outputs.figures() == pytest.approx(
+    assert sums.scores() == pytest.approx(
         {
             "entropy": mean_entropy,
             "infomax": entropy(probabilities.mean(0)) - mean_entropy,
@@ -172,6 +175,9 @@ def test_a_file_that_tune_did_not_write_is_kept(swept):
     with pytest.raises(InputError, match=r"mine\.yaml exists, and is not an earlier output"):
         tune(swept, "mine.yaml")
     assert not Path("runs").exists()
+
+
+def test_a_tuned_scenario_of_format_1_is_replaced(swept):
     first_line = "# Tuned by labels. To grade it on another stream, add --set stream=FILE to `run`."
     tune(swept, write("format-1.yaml", f"{first_line}\nlearners: [tent]\n"))
     assert len(load_points("format-1.yaml")[0].scenario.learners) == 2

@@ -1,0 +1,98 @@
+"""A base scenario is the part of the user's scenario that every stress condition starts from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from streamtta.errors import InputError
+from streamtta.evaluate.experiment import Experiment, ExperimentCache
+from streamtta.scenario.load import Point
+from streamtta.scenario.schema import Rules, Scenario
+from streamtta.seeding import derive_seed
+
+Settings = dict[str, Any]
+"""Settings are a scenario, or a part of one, as the plain values that YAML holds."""
+
+_SCENARIO_RULES = ("batch_size", "full_batches")
+_LEARNER_RULES = tuple(rule for rule in Rules.model_fields if rule not in _SCENARIO_RULES)
+"""These rules move into each learner's entry, because the source has no use for them."""
+_NOT_INHERITED = ("stream", "learners", "seeds", "probes", "record", "save_model", "published")
+_MAX_NAME_LENGTH = 100
+
+
+@dataclass(frozen=True, eq=False)
+class BaseScenario:
+    """A base scenario is one stream and one model, with all the learners that run on them.
+
+    A scenario gives several if it has cases, or if it sweeps its stream or its model.
+    """
+
+    name: str
+    """The name lists the case and the swept settings. It is empty if there are none."""
+    scenario: Scenario
+    experiment: Experiment
+    inherited: Settings
+    """Every derived scenario keeps these settings."""
+    learners: dict[str, Settings] = field(default_factory=dict)
+    """Each learner's entry is under its name in the results. The source is left out."""
+    rules: dict[str, Rules] = field(default_factory=dict)
+
+    def derive(self, stream: Settings, rules: Settings, learners: list[str], seed: int) -> Settings:
+        """Return a scenario that plays `stream`, in which `rules` override each learner's own."""
+        entries = [
+            {key: value for key, value in self.learners[name].items() if key not in rules}
+            for name in learners
+        ]
+        own = {"learners": ["source", *entries], "seeds": [seed], "stream": stream}
+        return self.inherited | rules | own
+
+
+def base_scenarios(points: list[Point], cache: ExperimentCache) -> list[BaseScenario]:
+    """Group the points of a sweep by their stream and model."""
+    bases: dict[str, BaseScenario] = {}
+    for point in points:
+        name = _base_name(point)
+        if name not in bases:
+            inherited = {
+                key: value
+                for key, value in point.tree.plain().items()
+                if key not in _NOT_INHERITED + _LEARNER_RULES
+            }
+            bases[name] = BaseScenario(name, point.scenario, cache.open(point.scenario), inherited)
+        _add_learners(bases[name], point)
+    if not all(base.learners for base in bases.values()):
+        raise InputError("`stress` needs a learner besides `source`, as with --set learners=tent")
+    return list(bases.values())
+
+
+def _base_name(point: Point) -> str:
+    parts = [point.case] if point.case else []
+    for key, value in point.swept.items():
+        if key.partition(".")[0] not in ("learners", *Rules.model_fields):
+            parts.append(f"{key} {value}")
+    return ", ".join(parts)
+
+
+def _add_learners(base: BaseScenario, point: Point) -> None:
+    """Add a point's learners. Each entry gets those of the point's rules that are not inherited."""
+    settings, scenario = point.tree.plain(), point.scenario
+    rules = {
+        rule: settings[rule]
+        for rule in Rules.model_fields
+        if rule in settings
+        and (rule in _LEARNER_RULES or settings[rule] != base.inherited.get(rule))
+    }
+    for learner, entry in zip(scenario.learners, settings["learners"], strict=True):
+        name = _shorten_name(point.label_for(learner))
+        if learner.method == "source" or name in base.learners:
+            continue
+        base.learners[name] = {"method": learner.method} | rules | entry
+        if name != learner.method:
+            base.learners[name]["name"] = name
+        base.rules[name] = scenario.rules_for(learner)
+
+
+def _shorten_name(label: str) -> str:
+    """Cut a swept learner's label to the length that a name may have, and keep it unique."""
+    if len(label) <= _MAX_NAME_LENGTH:
+        return label
+    return f"{label[: _MAX_NAME_LENGTH - 10]}… {derive_seed(label) % 16**8:08x}"

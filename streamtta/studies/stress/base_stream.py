@@ -1,0 +1,265 @@
+"""The stresses take two things from the user's stream: a short version of it, and its domains."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate
+from math import ceil
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from streamtta.errors import InputError
+from streamtta.seeding import rng_for
+from streamtta.shards.index import NO_LABEL
+from streamtta.shards.samples import Samples
+from streamtta.stream import plan
+from streamtta.stream.arrangement import Numbers
+from streamtta.stream.data import StreamData, text_column
+from streamtta.stream.definition import Entry
+from streamtta.studies.stress.base_scenario import BaseScenario, Settings
+from streamtta.studies.stress.builder import DomainSubset, StreamBuilder
+
+T = TypeVar("T")
+
+# By default a condition has 40 batches, or 8 for each of up to 16 domains if that is more. Where a
+# stream has many domains, each may get as few as half of those 8.
+_DEFAULT_BATCHES = 40
+_BATCHES_PER_DOMAIN = 8
+_MAX_COUNTED_DOMAINS = 16
+
+_MAX_STRETCHES = 4
+"""An excerpt of an ordered segment consists of at most this many unbroken stretches."""
+_MAX_SEARCHED_ROWS = 1_000_000
+"""Where labels are few, about this many rows of a segment are searched for them."""
+
+
+class NotApplicableError(InputError):
+    """A stress cannot be applied to this stream. The message is the reason for skipping it."""
+
+
+class BaseStream:
+    """A base stream is the user's stream, as the stresses draw on it."""
+
+    def __init__(self, base_scenario: BaseScenario, samples: int | None) -> None:
+        self.base_scenario = base_scenario
+        self._data = base_scenario.experiment.data
+        self._stream = self._data.stream
+        self._entries = [entry for _, entry, _ in self._stream.segments()]
+        batch_sizes = (rules.gather or rules.batch_size for rules in base_scenario.rules.values())
+        self.batch_size = max(64, *batch_sizes)
+        """Lengths are counted in batches of this size, so that every learner takes enough steps."""
+        domains = min(max(len(self._entries), len(self._stream.used_domains)), _MAX_COUNTED_DOMAINS)
+        default_batches = max(_DEFAULT_BATCHES, _BATCHES_PER_DOMAIN * domains)
+        self.samples = samples or default_batches * self.batch_size
+        """A condition plays about this many samples."""
+        self._max_domains = max(2, 2 * self.samples // (_BATCHES_PER_DOMAIN * self.batch_size))
+        self.is_streamed = _is_streamed(self._data)
+        if not (self.is_streamed or any(map(_has_labels, self._data.packed.values()))):
+            raise InputError("`stress` needs labels to tell harm by, and this stream has none")
+        self.short = ShortStream(self._data, self.samples, self.batch_size, self._max_domains)
+
+    def describe_length(self) -> str:
+        text = f"A condition plays about {self.short.length:,} samples"
+        kept, total = len(self.short.segments), len(self._entries)
+        return f"{text}, from {kept} of the stream's {total:,} segments" if kept < total else text
+
+    @cached_property
+    def domains(self) -> list[DomainSubset]:
+        """Return the labelled samples of each domain. A severity ramp counts at its highest."""
+        corruptions = self._data.corruptions
+        played = dict.fromkeys(
+            (name, max(entry.severity) if entry.severity and corruptions[name] else None)
+            for entry in self._entries
+            for name in entry.domains
+        )
+        subsets = [
+            subset
+            for name, severity in played
+            for subset in self._labelled_subsets(self._data, name, severity)
+        ]
+        return _evenly_spaced(subsets, self._max_domains)
+
+    @cached_property
+    def clean_domains(self) -> list[DomainSubset]:
+        """Return the domains whose images are like those that the model was trained on."""
+        side_domains, stream = self.base_scenario.scenario.side_domains, self._stream
+        named = [name for name in stream.domains if name.casefold() in ("clean", "source")]
+        # A probed domain that the stream also plays may well be a shifted one.
+        probed = [name for name in side_domains["probes"] if name not in stream.used_domains]
+        for name in *named, *side_domains["source_data"], *probed:
+            if not stream.corruptions(name):
+                return self._open_clean_domain(name)
+        # Several corruptions of the same images give only one clean domain.
+        corrupted = {}
+        for subset in self.domains:
+            if self._data.corruptions[subset.domain]:
+                indices = None if subset.indices is None else subset.indices.tobytes()
+                corrupted[id(subset.samples), indices] = subset
+        if not corrupted:
+            raise NotApplicableError(
+                "no domain is known to be unshifted; call one `clean`, or name it in `probes` or "
+                "`source_data`"
+            )
+        return [replace(subset, severity=None, uncorrupted=True) for subset in corrupted.values()]
+
+    def require_local_shards(self) -> None:
+        if self.is_streamed:
+            raise NotApplicableError("remote shards are played in stored order; copy them here")
+
+    def _open_clean_domain(self, name: str) -> list[DomainSubset]:
+        stream = self._stream.only(name, None)
+        if self.is_streamed:
+            stream = stream.model_copy(update={"order": "stored"})
+        try:
+            data = StreamData(stream)
+        except InputError as error:
+            raise NotApplicableError(f"{name!r} cannot be played: {error}") from None
+        if not (subsets := self._labelled_subsets(data, name, None)):
+            raise NotApplicableError(f"{name!r} has no labels")
+        return _evenly_spaced(subsets, self._max_domains)
+
+    def _labelled_subsets(
+        self, data: StreamData, name: str, severity: float | None
+    ) -> list[DomainSubset]:
+        """Return a domain's labelled samples, split by its `domain_column` if it has one."""
+        samples = data.samples[name]
+        if not (self.is_streamed or _has_labels(samples)):
+            return []
+        if self.is_streamed or not _has_distinct_keys(samples):
+            return [DomainSubset(name, samples, None, severity, has_distinct_keys=False)]
+        labelled = np.flatnonzero(samples.labels != NO_LABEL)
+        groups = [labelled]
+        if column := self._stream.domains[self._stream.lineage(name)[0]].domain_column:
+            values = text_column(samples.log, column).fill_null("").to_numpy()[labelled]
+            _, codes, sizes = np.unique(values, return_inverse=True, return_counts=True)
+            largest = np.argsort(-sizes, kind="stable")[: self._max_domains]
+            groups = [labelled[codes == code] for code in sorted(largest)]
+        return [
+            DomainSubset(name, samples, None if len(group) == len(samples) else group, severity)
+            for group in groups
+        ]
+
+
+class _Cut(NamedTuple):
+    """A cut is a segment of the user's stream, with its length there and in the short stream."""
+
+    entry: Entry
+    full_length: int
+    length: int
+
+
+class ShortStream:
+    """A short stream is the user's stream, cut to about `samples` samples.
+
+    Its segments keep their order and their kind. If they do not all fit, it takes `max_segments`
+    of them, evenly spaced.
+    """
+
+    def __init__(self, data: StreamData, samples: int, batch_size: int, max_segments: int) -> None:
+        self._data, self._stream, self._batch_size = data, data.stream, batch_size
+        self.segments = [(entry, repeats) for _, entry, repeats in data.stream.segments()]
+        ends = accumulate(self._full_length(entry, samples) for entry, _ in self.segments)
+        if any(end > samples for end in ends):
+            self.segments = _evenly_spaced(self.segments, max_segments)
+        cuts, rounds = self._cuts(samples)
+        self.length = rounds * sum(cut.length for cut in cuts)
+
+    def sequence(self, builder: StreamBuilder, samples: int, seed: int) -> list[Settings]:
+        cuts, rounds = self._cuts(samples)
+        return [self._segment(builder, cut, seed) for cut in cuts] * rounds
+
+    def _full_length(self, entry: Entry, limit: int) -> int:
+        """Return a segment's length. If that takes downloads, count only as far as `limit`."""
+        return self._data.size_of(entry) or self._data.samples[entry.domains[0]].reach(limit)
+
+    def _cuts(self, samples: int) -> tuple[list[_Cut], int]:
+        """Share `samples` among the segments. Also return how many times they are played."""
+        lengths = [self._full_length(entry, samples) for entry, _ in self.segments]
+        totals = [n * repeats for (_, repeats), n in zip(self.segments, lengths, strict=True)]
+        # Cuts are whole batches, since a short batch at the end of each is a stress of its own.
+        unit = min(self._batch_size, max(samples // len(self.segments), 1))
+        cuts = []
+        for (entry, _), length, total in zip(self.segments, lengths, totals, strict=True):
+            share = max(round(samples * total / sum(totals) / unit), 1) * unit
+            in_class_order = self._data.order_of(entry) not in ("shuffled", "stored")
+            stays_whole = sum(lengths) <= samples or (
+                in_class_order and not self._needs_excerpt(entry)
+            )
+            cuts.append(_Cut(entry, length, length if stays_whole else min(length, share)))
+        # A stream that is too short is repeated, up to its own length or the number of its images.
+        images = sum(each.reach(samples) for each in set(self._data.packed.values()))
+        return cuts, max(1, min(samples, max(sum(totals), images)) // sum(lengths))
+
+    def _segment(self, builder: StreamBuilder, cut: _Cut, seed: int) -> Settings:
+        entry, full_length, length = cut
+        # A derived stream is shuffled by default, so a segment names its order only if it differs.
+        inherited = {"imbalance"} if self._stream.order == "shuffled" else {"imbalance", "order"}
+        segment = self._stream.model_dump(mode="json", include=inherited, exclude_defaults=True)
+        segment |= entry.model_dump(mode="json", exclude_unset=True, exclude={"repeat"})
+        if length < full_length and self._needs_excerpt(entry):
+            domain = builder.add_subset(self._excerpt(entry, length, seed))
+            severity = {"severity": segment["severity"]} if "severity" in segment else {}
+            return severity | {"domain": domain, "samples": length, "order": "stored"}
+        if entry.mix and entry.samples is None:
+            segment["weights"] = self._data.counts(entry)
+        for name in entry.domains:
+            builder.add_domain(name)
+        return segment | {"samples": length}
+
+    def _needs_excerpt(self, entry: Entry) -> bool:
+        """Tell whether just lowering `samples` would lose a segment's order or its few labels."""
+        if _is_streamed(self._data) or entry.domain is None:
+            return False
+        samples, order = self._data.samples[entry.domain], self._data.order_of(entry)
+        return (order != "shuffled" or _has_few_labels(samples)) and _has_distinct_keys(samples)
+
+    def _excerpt(self, entry: Entry, length: int, seed: int) -> DomainSubset:
+        """Choose `length` rows of a segment, in the order in which the user's stream plays them.
+
+        If labels are few, the labelled rows are chosen first. If not, the rows are a few unbroken
+        stretches.
+        """
+        (name,) = entry.domains
+        samples = self._data.samples[name]
+        segment = next(each for each in plan.segments(self._data, seed) if each.entry is entry)
+
+        def indices_at(rows: Numbers) -> Numbers:
+            return np.array([pick.number for pick in segment.picks(rows)])
+
+        rng = rng_for(seed, "excerpt", segment.number)
+        if _has_few_labels(samples):
+            stride = ceil(segment.size / max(2 * length, _MAX_SEARCHED_ROWS))
+            indices = indices_at(np.arange(0, segment.size, stride))
+            unlabelled = samples.labels[indices] == NO_LABEL
+            labelled_first = np.lexsort((rng.random(len(indices)), unlabelled))
+            return DomainSubset(name, samples, indices[np.sort(labelled_first[:length])])
+        stretches = max(1, min(_MAX_STRETCHES, length // (2 * self._batch_size)))
+        stretch_of_row = np.arange(length) * stretches // length
+        skipped = (stretch_of_row + rng.random()) * (segment.size - length) / stretches
+        return DomainSubset(name, samples, indices_at(np.arange(length) + skipped.astype(int)))
+
+
+def _is_streamed(data: StreamData) -> bool:
+    """Tell whether shards are downloaded as they are played, so no label is known beforehand."""
+    return any(
+        data.is_sequential(entry) and data.samples[entry.domains[0]].is_remote
+        for _, entry, _ in data.stream.segments()
+    )
+
+
+def _has_distinct_keys(samples: Samples) -> bool:
+    return len(np.unique(samples.keys)) == len(samples)
+
+
+def _has_labels(samples: Samples) -> bool:
+    return bool((samples.labels != NO_LABEL).any())
+
+
+def _has_few_labels(samples: Samples) -> bool:
+    return bool((samples.labels == NO_LABEL).mean() > 0.5)
+
+
+def _evenly_spaced(items: Sequence[T], limit: int) -> list[T]:
+    count = min(len(items), limit)
+    return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]
