@@ -1,63 +1,92 @@
-"""How often the interval from drawn labels holds the gain that all labels would give.
+"""Measure how often the interval from drawn labels holds the gain that all labels would give.
 
     python scripts/simulate_asking.py [TRIALS] [DIR]
 
-DIR is a folder of fully labelled runs with a `source`, which is tried after the made-up streams.
+DIR is a folder of fully labelled runs with a `source`. It is tried after the made-up streams.
 """
 
-import re
 import sys
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 import streamtta
-from streamtta.results.asking.draws import Estimate, chances_of, in_random_order, weights_for
-
-PLANS = {
-    "20": [range(20)],
-    "200": [range(200)],
-    "200, half the losses skipped": [range(200)],
-    "40 of 100, then 100": [range(40), range(100, 200)],
-    "up to 4 × 100, until clear": [range(start, start + 100) for start in range(0, 400, 100)],
-}
-"""The rows that are reached in each round."""
+from streamtta.results.asking.sampling import (
+    HorvitzThompson,
+    inclusion_probabilities,
+    random_order,
+    sampling_weights,
+)
 
 
-@dataclass(frozen=True)
-class Stream:
-    """Each array is (learners, samples)."""
+class Labelling(NamedTuple):
+    """A labelling says how a simulated person fills in the table."""
 
-    differs: np.ndarray
-    saved: np.ndarray
+    rounds: list[range]
+    """Each round has the rows that the person reaches in it."""
+    skips_losses: bool = False
+    stops_when_clear: bool = False
 
-
-def made_up(size, *learners):
-    """Each learner is the numbers of samples that it fixes, breaks, and gets wrong another way."""
-    rng, differs, saved = np.random.default_rng(0), [], []
-    hardness = rng.random(size)  # learners tend to disagree on the same samples
-    for counts in learners:
-        rows = rng.permutation(np.argsort(hardness + rng.random(size) / 10)[: sum(counts)])
-        differs.append(np.isin(np.arange(size), rows))
-        saved.append(np.bincount(rows, np.repeat([1, -1, 0], counts), size))
-    return Stream(np.array(differs), np.array(saved))
+    @property
+    def should_be_unbiased(self):
+        return not (self.skips_losses or self.stops_when_clear)
 
 
-STREAMS = {
-    "30% disagree, gain 10": (20_000, (3300, 1300, 1400)),
-    "5% disagree, gain 1": (20_000, (500, 300, 200)),
-    "5% disagree, gain 0": (20_000, (400, 400, 200)),
-    "30 disagreements": (20_000, (18, 7, 5)),
-    "3 disagreements": (20_000, (3, 0, 0)),
-    "2% of disagreements count": (20_000, (40, 0, 1960)),
-    "4 learners, 0.1% to 80% disagree": (
-        20_000,
-        *[(15, 5, 0), (300, 300, 100), (2500, 1500, 1000), (500, 12_000, 3500)],
+LABELLINGS = {
+    "20": Labelling([range(20)]),
+    "200": Labelling([range(200)]),
+    "200, half the losses skipped": Labelling([range(200)], skips_losses=True),
+    "40 of 100, then 100": Labelling([range(40), range(100, 200)]),
+    "up to 4 × 100, until clear": Labelling(
+        [range(start, start + 100) for start in range(0, 400, 100)], stops_when_clear=True
     ),
 }
 
+STREAM_LENGTH = 20_000
+STREAMS = {
+    "30% disagree, gain 10": [(3300, 1300, 1400)],
+    "5% disagree, gain 1": [(500, 300, 200)],
+    "5% disagree, gain 0": [(400, 400, 200)],
+    "30 disagreements": [(18, 7, 5)],
+    "3 disagreements": [(3, 0, 0)],
+    "2% of disagreements count": [(40, 0, 1960)],
+    "4 learners, 0.1% to 80% disagree": [
+        (15, 5, 0),
+        (300, 300, 100),
+        (2500, 1500, 1000),
+        (500, 12_000, 3500),
+    ],
+}
+"""A learner is given by how many samples it fixes, breaks, and gets wrong in another way."""
 
-def from_runs(folder):
+
+class Stream(NamedTuple):
+    """Each array compares the learners with the source, and has the shape (learners, samples)."""
+
+    differs: np.ndarray
+    errors_saved: np.ndarray
+
+
+class Result(NamedTuple):
+    """Each array has an entry for each learner. The bias is in standard errors."""
+
+    coverage: np.ndarray
+    bias: np.ndarray
+    mean_margin: np.ndarray
+    labels: int
+
+
+def made_up_stream(length, learners):
+    rng, differs, errors_saved = np.random.default_rng(0), [], []
+    hardness = rng.random(length)  # Learners tend to disagree on the same samples.
+    for counts in learners:
+        rows = rng.permutation(np.argsort(hardness + rng.random(length) / 10)[: sum(counts)])
+        differs.append(np.isin(np.arange(length), rows))
+        errors_saved.append(np.bincount(rows, np.repeat([1, -1, 0], counts), length))
+    return Stream(np.array(differs), np.array(errors_saved))
+
+
+def stream_from_runs(folder):
     table = streamtta.load_results(folder).predictions()
     table = table.filter(table["seed"].to_numpy() == table["seed"][0].as_py())
     names = table["learner"].to_numpy()
@@ -67,56 +96,65 @@ def from_runs(folder):
     return Stream(others != source, (others == labels).astype(float) - (source == labels))
 
 
-def trial(stream, plan, rng, until_clear=False, skips=False):
-    """Each learner's gain from one draw, and the number of labels that the draw took."""
-    weights, size = weights_for(list(stream.differs * 1.0)), stream.saved.shape[1]
-    images, clocks = in_random_order(weights, rng)
-    reached, gains = np.zeros(len(images), bool), {}
-    # Skipping only images that a learner breaks is what flatters it most.
-    hard = skips & (stream.saved[:, images] < 0).any(0) & (np.arange(len(images)) % 2 == 1)
-    for rounds, rows in enumerate(plan, 1):
-        if rows[0] >= len(images):
+def label_one_draw(stream, labelling, rng):
+    """Return each learner's estimated gain, and the number of labels that were given."""
+    weights, length = sampling_weights(list(stream.differs * 1.0)), stream.differs.shape[1]
+    images, clocks = random_order(weights, rng)
+    reached, too_hard, gains = np.zeros(len(images), bool), np.zeros(len(images), bool), {}
+    if labelling.skips_losses:
+        # Skipping only the images that a learner breaks is what flatters it most.
+        too_hard = (stream.errors_saved[:, images] < 0).any(0) & (np.arange(len(images)) % 2 == 1)
+    for rounds, rows in enumerate(labelling.rounds, 1):
+        if rows.start >= len(images):
             break
-        reached[[row for row in rows if row < len(images)]] = True
-        chances, answered = chances_of(weights[images], clocks, reached), reached & ~hard
-        for learner, (differs, saved) in enumerate(zip(stream.differs, stream.saved, strict=True)):
-            if until_clear and (last := gains.get(learner)) and abs(last.value) > last.margin():
+        reached[rows.start : rows.stop] = True
+        probabilities = inclusion_probabilities(weights[images], clocks, reached)
+        labelled = reached & ~too_hard
+        for learner, (differs, errors_saved) in enumerate(zip(*stream, strict=True)):
+            last = gains.get(learner)
+            if labelling.stops_when_clear and last and abs(last.value) > last.margin():
                 continue
-            own = differs[images]
-            known, stakes = (saved[images] * answered)[own] / size, np.ones(own.sum()) / size
-            skipped, count = (reached & hard)[own] / size, answered.sum()
-            gains[learner] = Estimate(known, stakes, skipped, chances[own], count, rounds).gain
-    return list(gains.values()), answered.sum()
+            differing = differs[images]
+            gains[learner] = HorvitzThompson(
+                effects=(errors_saved[images] * labelled)[differing] / length,
+                max_effects=np.ones(differing.sum()) / length,
+                skipped_effects=(reached & too_hard)[differing] / length,
+                probabilities=probabilities[differing],
+                label_count=labelled.sum(),
+                rounds=rounds,
+            ).gain
+    return list(gains.values()), labelled.sum()
 
 
-def simulate(stream, name, trials):
-    """For each learner: coverage, bias in standard errors, and mean half-width. And the labels."""
-    rng, truth = np.random.default_rng(0), stream.saved.mean(1)
-    found = [
-        trial(stream, PLANS[name], rng, "until" in name, "skip" in name) for _ in range(trials)
-    ]
-    errors = np.array([[gain.value for gain in gains] for gains, _ in found]) - truth
-    margins = np.array([[gain.margin() for gain in gains] for gains, _ in found])
+def simulate(stream, labelling, trials):
+    rng, truth = np.random.default_rng(0), stream.errors_saved.mean(1)
+    draws = [label_one_draw(stream, labelling, rng) for _ in range(trials)]
+    errors = np.array([[gain.value for gain in gains] for gains, _ in draws]) - truth
+    margins = np.array([[gain.margin() for gain in gains] for gains, _ in draws])
     bias = errors.mean(0) / (errors.std(0) / np.sqrt(trials) + 1e-12)
-    return (np.abs(errors) <= margins).mean(0), bias, margins.mean(0), found[0][1]
+    return Result((np.abs(errors) <= margins).mean(0), bias, margins.mean(0), draws[0][1])
 
 
 if __name__ == "__main__":
     trials = int(sys.argv[1]) if sys.argv[1:] else 2000
-    streams = {name: made_up(*counts) for name, counts in STREAMS.items()}
-    streams |= {folder: from_runs(folder) for folder in sys.argv[2:]}
-    print("| Stream |", *(f"{name} |" for name in PLANS), "Labels | ± | Uniform labels |")
+    streams = {name: made_up_stream(STREAM_LENGTH, learners) for name, learners in STREAMS.items()}
+    streams |= {folder: stream_from_runs(folder) for folder in sys.argv[2:]}
+    print("| Stream |", *(f"{name} |" for name in LABELLINGS), "Labels | ± | Uniform labels |")
     biases = []
     for title, stream in streams.items():
-        results = {name: simulate(stream, name, trials) for name in PLANS}
-        biases += [
-            np.abs(result[1]).max()
-            for name, result in results.items()
-            if not re.search("until|skip", name)
+        results = {name: simulate(stream, each, trials) for name, each in LABELLINGS.items()}
+        for name, result in results.items():
+            if LABELLINGS[name].should_be_unbiased:
+                biases.append(np.abs(result.bias).max())
+        usual = results["200"]
+        # Uniform sampling would need this many labels for an equally narrow interval.
+        uniform = 1.96**2 * stream.errors_saved.var(1) / usual.mean_margin**2
+        cells = [
+            title,
+            *(f"{result.coverage.min():.1%}" for result in results.values()),
+            str(usual.labels),
+            ", ".join(f"{100 * margin:.2g}" for margin in usual.mean_margin),
+            ", ".join(f"{count:,.0f}" for count in uniform),
         ]
-        _, _, margins, labels = results["200"]
-        uniform = 1.96**2 * stream.saved.var(1) / margins**2  # for an interval as narrow
-        cells = [f"{held.min():.1%}" for held, *_ in results.values()]
-        cells += [str(labels), ", ".join(f"{100 * margin:.2g}" for margin in margins)]
-        print(f"| {title} |", " | ".join([*cells, ", ".join(f"{n:,.0f}" for n in uniform)]), "|")
+        print(f"| {' | '.join(cells)} |")
     print(f"The largest bias is {max(biases):.1f} of its standard errors.")

@@ -1,4 +1,4 @@
-"""`ask`, and verdicts from its answers."""
+"""These tests cover `ask`, and the verdicts that come from its answers."""
 
 import codecs
 import csv
@@ -20,14 +20,14 @@ from PIL import Image
 import streamtta
 from streamtta import InputError, ask, report
 from streamtta.cli import main
-from streamtta.results.asking.draws import chances_of, in_random_order
+from streamtta.results.asking.sampling import inclusion_probabilities, random_order
 from streamtta.store.folder import find_runs
 
 AT = np.arange(1000)
 TRUTH = AT % 3
 SOURCE = np.where(AT % 10 < 2, (TRUTH + 1) % 3, TRUTH)
 BETTER = np.where(AT % 10 == 0, TRUTH, np.where(AT % 50 == 5, (TRUTH + 1) % 3, SOURCE))
-"""It fixes 100 samples and breaks 20."""
+"""This learner fixes 100 samples and breaks 20."""
 NAMES = ("cat", "dog", "fox")
 
 
@@ -36,12 +36,19 @@ def out():
     make_up_log("out", {"source": SOURCE, "mine": BETTER}, half=np.where(AT < 500, "a", "b"))
 
 
+@pytest.fixture
+def answered(out):
+    ask("out", "ask.csv", 40)
+    fill()
+
+
 def table(path="ask.csv"):
     with open(path, encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 
 
 def fill(path="ask.csv", which=slice(None), spell=NAMES.__getitem__, **dialect):
+    """Write the true label into some rows of the table, as a person would."""
     found = table(path)
     for row in found[which]:
         row["label"] = spell(TRUTH[int(row["key"])])
@@ -114,7 +121,7 @@ def test_a_second_round_extends_the_file_or_fills_another_and_settles_the_verdic
     assert "Round 2 has no answers" in Path("report.md").read_text()
 
 
-def test_answers_are_read_as_spreadsheets_save_them_and_skips_are_named(out):
+def test_answers_are_read_as_spreadsheets_save_them(out):
     ask("out", "ask.csv", 40, seed=0)
     fill()
     clean, text = verdict(), Path("ask.csv").read_text()
@@ -126,9 +133,14 @@ def test_answers_are_read_as_spreadsheets_save_them_and_skips_are_named(out):
             "\r\n".join([header.title(), *lines[::-1], ";;;"]), "utf-8-sig"
         )
         assert verdict("saved.csv") == clean
-    lines = text.splitlines()
-    lines[3], lines[-1] = (re.sub(r"\w+$", mark, lines[n]) for n, mark in ((3, ""), (-1, "?")))
-    Path("ask.csv").write_text("\n".join(lines[:5] + lines[6:]))
+
+
+def test_an_empty_row_a_deleted_row_and_a_question_mark_count_as_skipped(answered):
+    lines = Path("ask.csv").read_text().splitlines()
+    lines[3] = re.sub(r"\w+$", "", lines[3])
+    lines[-1] = re.sub(r"\w+$", "?", lines[-1])
+    del lines[5]
+    Path("ask.csv").write_text("\n".join(lines))
     assert verdict()["answers"] == 37
     assert "Skipped rows: 3 (" in Path("report.md").read_text()
 
@@ -220,17 +232,28 @@ def test_a_draw_of_format_1_gives_its_verdict_and_takes_another_round():
     assert report("log-runs", "report.md", labels="ask.csv") == before
 
 
-def test_what_the_draw_cannot_answer_is_refused_with_the_reason(out, caplog):
+def test_a_table_without_labels_is_refused(out):
     ask("out", "ask.csv", 40)
     with pytest.raises(InputError, match="has a label yet"):
         verdict()
-    for answer, problem in {"foxx": r"ask.csv:2: .*did you mean 'fox'", "3": "0 to 2"}.items():
-        fill(spell=lambda label, answer=answer: answer)
-        with pytest.raises(InputError, match=problem):
-            verdict()
-    fill()
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"), [("foxx", r"ask.csv:2: .*did you mean 'fox'"), ("3", "0 to 2")]
+)
+def test_a_label_that_is_no_class_is_refused(out, answer, message):
+    ask("out", "ask.csv", 40)
+    fill(spell=lambda _: answer)
+    with pytest.raises(InputError, match=message):
+        verdict()
+
+
+def test_drawn_labels_cannot_give_a_balanced_error(answered):
     with pytest.raises(InputError, match="size of each class"):
         verdict(metric="balanced")
+
+
+def test_a_learner_that_ran_after_the_draw_is_judged_only_after_a_new_one(answered, caplog):
     make_up_log("out", {"late": TRUTH})
     assert rows(report("out", "report.md", labels="ask.csv"), "learner") == [("mine",)]
     assert "late, seed 0. It was run after" in caplog.text
@@ -240,16 +263,22 @@ def test_what_the_draw_cannot_answer_is_refused_with_the_reason(out, caplog):
     ask("out", "ask.csv", 40)
     fill()
     assert len(report("out", "report.md", labels="ask.csv")) == 2
+
+
+def test_labels_that_were_drawn_from_another_folder_are_refused(answered):
     make_up_log("other", {"source": SOURCE, "mine": BETTER})
     with pytest.raises(InputError, match="was not drawn from other"):
         report("other", labels="ask.csv")
 
 
-def test_a_foreign_file_is_kept_and_a_newer_draw_is_refused(out):
+def test_a_file_that_ask_did_not_write_is_kept(out):
     Path("log.csv").write_text("path\na.png\n")
     with pytest.raises(InputError, match="exists"):
         ask("out", "log.csv")
     assert Path("log.csv").read_text() == "path\na.png\n"
+
+
+def test_a_draw_of_a_newer_format_is_refused(out):
     ask("out", "ask.csv", 5)
     (path,) = Path("out").glob("draw-*.parquet")
     newer = {"streamtta": json.dumps({"format": 3})}
@@ -272,28 +301,27 @@ def test_users_text_stays_text_and_names_that_are_numbers_are_names():
 
 
 def test_each_images_weighted_count_is_one_on_average_for_any_rows():
-    rng, weights, total = (
-        np.random.default_rng(0),
-        np.array([1, 1, 1, 2, 2, 3, 4, 0.5]),
-        np.zeros(8),
-    )
+    rng, total = np.random.default_rng(0), np.zeros(8)
+    weights = np.array([1, 1, 1, 2, 2, 3, 4, 0.5])
     answered = np.array([1, 0, 1, 1, 0, 1, 1, 0], bool)
     for _ in range(4000):
-        images, clocks = in_random_order(weights, rng)
-        total[images] += answered / chances_of(weights[images], clocks, answered)
+        images, clocks = random_order(weights, rng)
+        total[images] += answered / inclusion_probabilities(weights[images], clocks, answered)
     assert total / 4000 == pytest.approx(1, abs=0.08)
 
 
 @pytest.mark.parametrize(
-    "plan",
+    "name",
     ["20", "200, half the losses skipped", "40 of 100, then 100", "up to 4 × 100, until clear"],
 )
-def test_the_interval_covers_the_true_gain(plan):
+def test_the_interval_covers_the_true_gain(name):
     script = runpy.run_path(str(REPOSITORY / "scripts/simulate_asking.py"))
-    stream = script["made_up"](2000, (4, 1, 0), (200, 200, 100), (500, 200, 100))
-    held, bias, *_ = script["simulate"](stream, plan, 150)
-    assert held.min() >= 0.93
-    assert re.search("until|skip", plan) or np.abs(bias).max() < 3
+    stream = script["made_up_stream"](2000, [(4, 1, 0), (200, 200, 100), (500, 200, 100)])
+    labelling = script["LABELLINGS"][name]
+    result = script["simulate"](stream, labelling, 150)
+    assert result.coverage.min() >= 0.93
+    if labelling.should_be_unbiased:
+        assert np.abs(result.bias).max() < 3
 
 
 def test_the_tutorial_goes_from_a_log_without_labels_to_a_verdict_and_an_adapter():

@@ -1,1 +1,1 @@
-"""A verdict from a few labels: which samples to ask about, and what the answers say."""
+"""This package gets a verdict from a few labels. It picks the images, and reads the answers."""

@@ -4,21 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from math import ceil
 from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
 
 from streamtta.errors import InputError, some
-from streamtta.results.asking.draws import (
-    Draw,
-    Estimate,
-    chances_of,
-    draw_path,
-    find_draws,
-    images_of,
+from streamtta.results.asking.draws import Draw, draw_path, find_draws, image_ids
+from streamtta.results.asking.sampling import HorvitzThompson, inclusion_probabilities
+from streamtta.results.asking.sheet import (
+    SKIPPED,
+    Row,
+    check_ids_match_images,
+    parse_label,
+    read_rows,
+    row_id,
 )
-from streamtta.results.asking.sheet import SKIPPED, Row, check_rows, label_in, read_rows, row_id
 from streamtta.results.metrics.columns import CLASS, column_of, split
 from streamtta.results.metrics.evidence import Finding, Part, f1_scores
 from streamtta.results.metrics.groups import Group
@@ -26,56 +29,9 @@ from streamtta.results.metrics.series import Array, numbers_in, unknown_in
 from streamtta.store.folder import Run
 
 
-@dataclass(frozen=True)
-class Answers:
-    """These are the labels that a person gave for one random draw of images."""
-
-    draw: Draw
-    runs: set[Path]
-    """These are the folders of the runs that the draw covers."""
-    labels: Array
-    """It has an entry for each image in the draw's order, which is `SKIPPED` without a label."""
-    marked: Array
-    """This tells whether anything was written for an image, even a question mark."""
-
-    @cached_property
-    def answered(self) -> Array:
-        return np.asarray(self.labels != SKIPPED)
-
-    @cached_property
-    def reached(self) -> Array:
-        """Tell for each row whether it lies above the last mark of its round, or holds that."""
-        rounds = (self.marked[rows][::-1].cumsum()[::-1] > 0 for rows in self._rounds())
-        return np.concatenate([*rounds, self.marked[self.draw.asked :]])
-
-    @property
-    def skipped(self) -> Array:
-        return np.asarray(self.reached & ~self.answered)
-
-    @property
-    def count(self) -> int:
-        return int(self.answered.sum())
-
-    @property
-    def rounds(self) -> int:
-        """Count the rounds that have an answer."""
-        return sum(bool(self.answered[rows].any()) for rows in self._rounds())
-
-    @cached_property
-    def chances(self) -> Array:
-        weights, clocks = (self.draw.order[name].to_numpy() for name in ("weight", "clock"))
-        return chances_of(weights, clocks, self.reached)
-
-    def warnings(self) -> Iterator[str]:
-        for number, rows in enumerate(self._rounds(), 1):
-            if not self.marked[rows].any() and self.marked[rows[0] :].any():
-                yield f"Round {number} has no answers here. If it has a file, add it with --labels."
-
-    def _rounds(self) -> Iterator[Array]:
-        return map(np.arange, [0, *self.draw.rounds], self.draw.rounds)
-
-
 class DrawnLabels:
+    """These are the labels in the files that a person filled in for `ask`."""
+
     def __init__(self, files: Sequence[Path], folders: Sequence[Path], runs: list[Run]) -> None:
         self._runs = runs
         self._answers = _read_answers(files, folders, runs)
@@ -84,16 +40,17 @@ class DrawnLabels:
         return [*self.refusals(), *(text for each in self._answers for text in each.warnings())]
 
     def refusals(self) -> list[str]:
+        """Return a message for each run that no answered draw covers."""
         return [
             f"Not judged by the labels: {run.record.learner}, seed {run.record.seed}. It was run "
             "after they were drawn, or in another folder, so the samples where it alone disagrees "
             "had no chance to be drawn. Ask again to take it in."
             for run in self._runs
-            if not any(run.folder in answers.runs for answers in self._answers)
+            if not any(run.folder in answers.run_folders for answers in self._answers)
         ]
 
     def weigh(self, learner: Group, baseline: Group, columns: Sequence[str]) -> Finding | None:
-        """Judge by the draw with the most answers, among those that were made for both."""
+        """Estimate the gain from the draw with the most answers among those that cover both."""
         for answers in sorted(self._answers, key=lambda each: -each.count):
             pairs = [
                 (ours, theirs)
@@ -101,14 +58,73 @@ class DrawnLabels:
                 for theirs in baseline.runs
                 if ours.record.seed == theirs.record.seed
                 and ours.count_rows("predictions") == theirs.count_rows("predictions")
-                and {ours.folder, theirs.folder} <= answers.runs
+                and {ours.folder, theirs.folder} <= answers.run_folders
             ]
             if pairs:
-                return _Paired.of(answers, pairs).finding(columns)
+                return _PairedPredictions(answers, pairs).judge(columns)
         return None
 
 
-def _read_answers(files: Sequence[Path], folders: Sequence[Path], runs: list[Run]) -> list[Answers]:
+@dataclass(frozen=True)
+class _Answers:
+    """These are the labels that a person gave for one random draw of images.
+
+    Each array has an entry for each image, in the draw's order.
+    """
+
+    draw: Draw
+    run_folders: set[Path]
+    """The draw covers the runs in these folders."""
+    labels: Array
+    """An image without a label has `SKIPPED`."""
+    filled_in: Array
+    """A row is filled in if anything was written in it, even a question mark."""
+
+    @cached_property
+    def labelled(self) -> Array:
+        return self.labels != SKIPPED
+
+    @cached_property
+    def reached(self) -> Array:
+        """Tell for each row whether the person got as far as it, within its round."""
+        reached = self.filled_in.copy()
+        for rows in self._rows_of_rounds():
+            if self.filled_in[rows].any():
+                last = rows[self.filled_in[rows]][-1]
+                reached[rows[0] : last] = True
+        return reached
+
+    @property
+    def skipped(self) -> Array:
+        return self.reached & ~self.labelled
+
+    @property
+    def count(self) -> int:
+        return int(self.labelled.sum())
+
+    @property
+    def rounds(self) -> int:
+        """Count the rounds that have a label."""
+        return sum(bool(self.labelled[rows].any()) for rows in self._rows_of_rounds())
+
+    @cached_property
+    def probabilities(self) -> Array:
+        weights, clocks = (self.draw.order[name].to_numpy() for name in ("weight", "clock"))
+        return inclusion_probabilities(weights, clocks, self.reached)
+
+    def warnings(self) -> Iterator[str]:
+        """Warn of each empty round that is followed by one with answers."""
+        for number, rows in enumerate(self._rows_of_rounds(), 1):
+            if not self.filled_in[rows].any() and self.filled_in[rows[0] :].any():
+                yield f"Round {number} has no answers here. If it has a file, add it with --labels."
+
+    def _rows_of_rounds(self) -> list[Array]:
+        return [np.arange(start, stop) for start, stop in pairwise([0, *self.draw.rounds])]
+
+
+def _read_answers(
+    files: Sequence[Path], folders: Sequence[Path], runs: list[Run]
+) -> list[_Answers]:
     """Return the answers to each draw that has any, and that covers some of the finished runs."""
     draws = {draw.name: draw for folder in folders for draw in find_draws(folder)}
     rows_of = defaultdict(list)
@@ -121,108 +137,113 @@ def _read_answers(files: Sequence[Path], folders: Sequence[Path], runs: list[Run
             )
         rows_of[row.draw].append(row)
     covered = {name: list(filter(draws[name].covers, runs)) for name in rows_of}
-    answers = [_answers(draws[name], rows_of[name], own) for name, own in covered.items() if own]
-    if answers := [each for each in answers if each.count]:
+    parsed = [
+        _parse_answers(draws[name], rows_of[name], covered[name])
+        for name in rows_of
+        if covered[name]
+    ]
+    if answers := [each for each in parsed if each.count]:
         return answers
     if not all(covered.values()):
         raise InputError("every run that the labels were drawn for has changed since; ask again")
     raise InputError(f"no row of {some(files)} has a label yet; fill them in from the top")
 
 
-def _answers(draw: Draw, rows: list[Row], runs: list[Run]) -> Answers:
-    check_rows(rows, draw.samples(range(draw.asked), runs))
-    labels, marked = np.full(len(draw.order), SKIPPED), np.zeros(len(draw.order), bool)
-    numbers: dict[str, int] = {}
+def _parse_answers(draw: Draw, rows: list[Row], runs: list[Run]) -> _Answers:
+    check_ids_match_images(rows, draw.find_samples(range(draw.asked), runs))
+    labels, filled_in = np.full(len(draw.order), SKIPPED), np.zeros(len(draw.order), bool)
+    label_of_text: dict[str, int] = {}
     for row in rows:
-        if row.label not in numbers:
-            numbers[row.label] = label_in(row, runs[0].record)
-        marked[row.number] = True
-        if (label := numbers[row.label]) != SKIPPED:
-            if labels[row.number] not in (SKIPPED, label):
-                raise InputError(
-                    f"{row.place} gives {row_id(row.draw, row.number)} a second, different label; "
-                    "keep one"
-                )
-            labels[row.number] = label
-    return Answers(draw, {run.folder for run in runs}, labels, marked)
+        if row.label not in label_of_text:
+            label_of_text[row.label] = parse_label(row, runs[0].record)
+        label = label_of_text[row.label]
+        filled_in[row.number] = True
+        if label == SKIPPED:
+            continue
+        if labels[row.number] not in (SKIPPED, label):
+            raise InputError(
+                f"{row.place} gives {row_id(row.draw, row.number)} a second, different label; "
+                "keep one"
+            )
+        labels[row.number] = label
+    return _Answers(draw, {run.folder for run in runs}, labels, filled_in)
 
 
-@dataclass(frozen=True)
-class _Paired:
-    """These are two learners' samples, seed after seed, less those of unknown classes."""
+class _PairedPredictions:
+    """These are two learners' predictions for the same samples, one seed after another.
 
-    answers: Answers
-    runs: list[Run]
-    ours: Array
-    theirs: Array
-    images: Array
-    """Each sample's row in the draw, or -1 where all learners agree."""
+    Samples of unknown classes are left out.
+    """
 
-    @classmethod
-    def of(cls, answers: Answers, pairs: list[tuple[Run, Run]]) -> "_Paired":
-        columns, drawn = [], answers.draw.order["image"].combine_chunks()
-        for ours, theirs in pairs:
-            images = pc.index_in(images_of(ours, answers.draw.columns), drawn).fill_null(-1)
-            own = np.stack([*(numbers_in(run, "prediction") for run in (ours, theirs)), images])
-            columns.append(own[:, ~unknown_in(ours)])
-            # The draw left out what the log called unknown then, and the log may have changed.
-            if (columns[-1][2][columns[-1][0] != columns[-1][1]] < 0).any():
-                raise InputError(
-                    "fewer samples are of unknown classes than when the labels were drawn, so some "
-                    f"had no chance to be; delete {draw_path(Path(), answers.draw.name)} and ask "
-                    "again"
-                )
-        return cls(answers, [ours for ours, _ in pairs], *np.concatenate(columns, axis=1))
+    def __init__(self, answers: _Answers, pairs: list[tuple[Run, Run]]) -> None:
+        self._answers, self._runs = answers, [run for run, _ in pairs]
+        draw, seeds = answers.draw, []
+        drawn = draw.order["image"].combine_chunks()
+        for run, baseline in pairs:
+            ours, theirs = numbers_in(run, "prediction"), numbers_in(baseline, "prediction")
+            # An image on which all learners agree is not in the draw, and gets the row -1.
+            draw_rows = pc.index_in(image_ids(run, draw.columns), drawn).fill_null(-1)
+            seeds.append(np.stack([ours, theirs, draw_rows])[:, ~unknown_in(run)])
+        self._ours, self._theirs, self._draw_rows = np.concatenate(seeds, axis=1)
+        self._differs = self._ours != self._theirs
+        # The draw left out what the log called unknown then, and the log may have changed since.
+        if (self._draw_rows[self._differs] < 0).any():
+            raise InputError(
+                "fewer samples are of unknown classes than when the labels were drawn, so some "
+                f"had no chance to be; delete {draw_path(Path(), draw.name)} and ask again"
+            )
 
-    def finding(self, columns: Sequence[str]) -> Finding:
-        answers, whole = self.answers, self._estimate()
-        left = (len(answers.labels) - answers.count) * bool(len(whole.stakes))
-        unclear = abs(whole.gain.value) <= whole.gain.margin()
+    def judge(self, columns: Sequence[str]) -> Finding:
+        """Estimate the gain on the whole stream, and for each value of each of the columns."""
+        answers, estimator = self._answers, self._estimator(np.arange(len(self._ours)))
+        gain = estimator.gain
+        remaining = len(answers.labels) - answers.count if self._differs.any() else 0
+        unclear = abs(gain.value) <= gain.margin()
+        parts: list[Part] = []
+        for column in columns:
+            parts += self._gains_by_class() if column == CLASS else self._gains_by_value(column)
         return Finding(
-            whole.gain,
-            [part for column in columns for part in self._parts(column)],
+            gain,
+            parts,
             answers.count,
-            left,
-            whole.labels_wanted(left) if unclear else None,
+            remaining,
+            estimator.further_labels_needed(remaining) if unclear else None,
             [row_id(answers.draw.name, row) for row in np.flatnonzero(answers.skipped).tolist()],
         )
 
-    def _estimate(self, rows: Array | None = None, label: int | None = None) -> Estimate:
-        """Estimate the gain on some rows. With `label`, only the samples of that class count."""
-        rows = np.arange(len(self.ours)) if rows is None else rows
-        differ, answers = rows[self.ours[rows] != self.theirs[rows]], self.answers
-        ours, theirs = self.ours[differ], self.theirs[differ]
-        images, codes = np.unique(self.images[differ], return_inverse=True)
-        labels = answers.labels[images][codes]
-        saved = ((ours == labels).astype(float) - (theirs == labels)) * (labels != SKIPPED)
-        skipped = answers.skipped[images][codes]
-        if label is not None:
-            saved, skipped = (
-                saved * (labels == label),
-                skipped & ((ours == label) | (theirs == label)),
-            )
-        return Estimate(
-            np.bincount(codes, saved) / len(rows),
-            np.bincount(codes) / len(rows),
-            np.bincount(codes, skipped) / len(rows),
-            answers.chances[images],
-            answers.count,
-            answers.rounds,
+    def _estimator(self, rows: Array, only_class: int | None = None) -> HorvitzThompson:
+        """Return the estimator of the gain on some rows, or on those of them in one class."""
+        answers, differing = self._answers, rows[self._differs[rows]]
+        ours, theirs = self._ours[differing], self._theirs[differing]
+        draw_rows, image_of_sample = np.unique(self._draw_rows[differing], return_inverse=True)
+        labels = answers.labels[draw_rows][image_of_sample]
+        skipped = answers.skipped[draw_rows][image_of_sample]
+        errors_saved = (ours == labels).astype(float) - (theirs == labels)
+        errors_saved[labels == SKIPPED] = 0
+        if only_class is not None:
+            errors_saved[labels != only_class] = 0
+            skipped &= (ours == only_class) | (theirs == only_class)
+        return HorvitzThompson(
+            effects=np.bincount(image_of_sample, errors_saved) / len(rows),
+            max_effects=np.bincount(image_of_sample) / len(rows),
+            skipped_effects=np.bincount(image_of_sample, skipped) / len(rows),
+            probabilities=answers.probabilities[draw_rows],
+            label_count=answers.count,
+            rounds=answers.rounds,
         )
 
-    def _parts(self, column: str) -> Iterator[Part]:
-        if column != CLASS:
-            values = [column_of(run, column).filter(~unknown_in(run)) for run in self.runs]
-            for value, rows in split(values).items():
-                yield Part(
-                    column, value, -(-len(rows) // len(self.runs)), self._estimate(rows).gain
-                )
-            return
+    def _gains_by_value(self, column: str) -> Iterator[Part]:
+        values = [column_of(run, column).filter(~unknown_in(run)) for run in self._runs]
+        for value, rows in split(values).items():
+            samples_per_run = ceil(len(rows) / len(self._runs))
+            yield Part(column, value, samples_per_run, self._estimator(rows).gain)
+
+    def _gains_by_class(self) -> Iterator[Part]:
         # For the F1 scores, the learners are taken to be right where they agree. That is the
         # case in which a loss of recall is least likely to outweigh a gain in precision.
-        differ = self.ours != self.theirs
-        labels = np.where(differ, self.answers.labels[self.images], self.ours)
-        weights = np.where(differ, 1 / self.answers.chances[self.images], 1)
-        f1_gains = f1_scores(labels, self.ours, weights) - f1_scores(labels, self.theirs, weights)
-        for label in np.unique(labels[differ & (labels >= 0)]).tolist():
-            yield Part(CLASS, str(label), None, self._estimate(label=label).gain, f1_gains[label])
+        labels = np.where(self._differs, self._answers.labels[self._draw_rows], self._ours)
+        weights = np.where(self._differs, 1 / self._answers.probabilities[self._draw_rows], 1)
+        f1_gains = f1_scores(labels, self._ours, weights) - f1_scores(labels, self._theirs, weights)
+        for label in np.unique(labels[self._differs & (labels >= 0)]).tolist():
+            gain = self._estimator(np.arange(len(labels)), only_class=label).gain
+            yield Part(CLASS, str(label), None, gain, f1_gains[label])

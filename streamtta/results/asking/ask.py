@@ -11,11 +11,24 @@ from PIL import Image
 
 from streamtta.errors import InputError
 from streamtta.files import PathLike, atomic_write, check_output
-from streamtta.results.asking.draws import Draw, Sample, draw_path, find_draws, make_draw, signature
-from streamtta.results.asking.sheet import Row, append_rows, read_rows, row_id, takes_numbers
+from streamtta.results.asking.draws import (
+    Draw,
+    Sample,
+    draw_path,
+    find_draws,
+    make_draw,
+    run_signature,
+)
+from streamtta.results.asking.sheet import (
+    Row,
+    accepts_class_numbers,
+    append_rows,
+    read_rows,
+    row_id,
+)
 from streamtta.results.metrics.groups import Group, by_task
 from streamtta.results.outputs import is_page_of_images
-from streamtta.results.text import readable, render_page
+from streamtta.results.text import render_page
 from streamtta.store.folder import left_out, require_runs
 from streamtta.store.images import Images
 
@@ -27,14 +40,14 @@ def ask(
 ) -> pa.Table:
     """Draw the samples whose labels best tell a folder's learners apart, and return their rows.
 
-    Fill in the table's `label` from the top, and give it to `report` as `labels`. The images are
-    on a page beside it, with the suffix .html. Calling this again draws a further round.
+    Fill in the table's column `label` from the top, and give the file to `report` as `labels`. The
+    images are on a page beside it, with the suffix .html. Calling this again draws a further round.
 
     Args:
-        folder: The folder that `run` wrote to. It gets a record of the draw.
+        folder: The folder that `run` wrote to. The draw is stored there.
         out: The .csv file to write. If an earlier round is in it, the rows are added below.
-        samples: How many to ask about.
-        seed: Fixes the order of a new draw, which is otherwise random.
+        samples: The number of images to ask about.
+        seed: The seed for the order of a new draw. Without one, the order is not repeatable.
 
     >>> short = {"stream.sequence": [{"domain": "noise", "samples": 64}]}
     >>> _ = streamtta.run("quickstart", "out", overrides=short | {"learners": ["source", "bn"]})
@@ -46,19 +59,21 @@ def ask(
         raise InputError(f"the suffix of {out} must be .csv")
     if samples < 1 or (seed or 0) < 0:
         raise InputError("`samples` must be 1 or more, and `seed` 0 or more")
-    groups, earlier = _learners(folder), _earlier_rows(out)
+    groups, earlier = _read_learners(folder), _read_earlier_rows(out)
     check_output(out.with_suffix(".html"), is_page_of_images, [out])
-    draw = _draw_for(folder, groups, seed)
+    draw = _find_or_make_draw(folder, groups, seed)
     numbers = range(draw.asked, min(draw.asked + samples, len(draw.order)))
     if len(numbers) < samples:
         log.info(f"Only {len(numbers):,} images are left on which the learners disagree.")
 
-    waiting = [
+    # The page also shows the images of earlier rounds that still have no label.
+    unanswered = [
         row.number
         for row in earlier
         if row.draw == draw.name and row.number < draw.asked and not row.label
     ]
-    found = draw.samples([*waiting, *numbers], [run for group in groups for run in group.runs])
+    runs = [run for group in groups for run in group.runs]
+    found = draw.find_samples([*unanswered, *numbers], runs)
     rows = [
         {"id": row_id(draw.name, n), "key": found[n].key, "path": found[n].path, "label": ""}
         for n in numbers
@@ -69,7 +84,7 @@ def ask(
     return pa.Table.from_pylist(rows)
 
 
-def _learners(folder: Path) -> list[Group]:
+def _read_learners(folder: Path) -> list[Group]:
     runs = require_runs(folder)
     for warning in left_out(runs):
         log.warning(warning)
@@ -85,7 +100,7 @@ def _learners(folder: Path) -> list[Group]:
     return tasks[0]
 
 
-def _earlier_rows(out: Path) -> list[Row]:
+def _read_earlier_rows(out: Path) -> list[Row]:
     if not out.exists() or not out.stat().st_size:
         return []
     try:
@@ -97,11 +112,12 @@ def _earlier_rows(out: Path) -> list[Row]:
     raise InputError(f"{out} exists, and cannot take another round: {problem}. Or name a new file")
 
 
-def _draw_for(folder: Path, groups: list[Group], seed: int | None) -> Draw:
-    """Return the draw that was made for these runs, or else a new one."""
+def _find_or_make_draw(folder: Path, groups: list[Group], seed: int | None) -> Draw:
+    """Return the draw that was made for exactly these runs, or else a new one."""
+    runs = [run for group in groups for run in group.runs]
 
     def is_current(draw: Draw) -> bool:
-        return set(draw.runs) == {signature(r, draw.columns) for g in groups for r in g.runs}
+        return set(draw.runs) == {run_signature(run, draw.columns) for run in runs}
 
     draws = find_draws(folder)
     draw = next(filter(is_current, draws), None)
@@ -124,32 +140,32 @@ def _draw_for(folder: Path, groups: list[Group], seed: int | None) -> Draw:
 def _write_page(table: Path, samples: dict[str, Sample]) -> None:
     """Write the images beside the table. The page shows no prediction, which would sway answers."""
     try:
-        pictures = _pictures(samples)
+        pictures = _encode_images(samples)
     except InputError as error:  # The table's paths may be enough to find them.
         log.warning(f"the page has no images: {error}")
         pictures = {}
     names = next(iter(samples.values())).run.record.class_names or ()
     page = render_page(
         Path(__file__).with_name("page.html"),
-        table=readable(table.name),
+        table=table.name,
         samples=samples,
         pictures=pictures,
         names=names,
-        numbered=takes_numbers(names),
+        numbered=accepts_class_numbers(names),
     )
     with atomic_write(table.with_suffix(".html"), private=True) as file:
         file.write(page.encode())
 
 
-def _pictures(samples: dict[str, Sample]) -> dict[str, str]:
+def _encode_images(samples: dict[str, Sample]) -> dict[str, str]:
     """Return each sample's image as a JPEG in base 64."""
     pictures = {}
     for run in {sample.run.folder: sample.run for sample in samples.values()}.values():
         if not run.record.data:
             raise InputError("these runs do not say where their data lay; run one with --redo")
-        own = sorted((each.position, name) for name, each in samples.items() if each.run is run)
-        images = Images(run).at([position for position, _ in own])
-        for (_, name), pixels in zip(own, images, strict=True):
+        in_run = sorted((each.position, name) for name, each in samples.items() if each.run is run)
+        images = Images(run).at([position for position, _ in in_run])
+        for (_, name), pixels in zip(in_run, images, strict=True):
             buffer = io.BytesIO()
             Image.fromarray(pixels).save(buffer, "JPEG", quality=95, subsampling=0)
             pictures[name] = base64.b64encode(buffer.getvalue()).decode()
