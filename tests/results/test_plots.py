@@ -1,3 +1,5 @@
+"""These tests draw made-up runs, and read the lines back from the figure."""
+
 from pathlib import Path
 
 import matplotlib
@@ -30,10 +32,7 @@ def test_the_plot_shows_windowed_error_seeds_domains_and_the_end_of_warm_up():
     assert list(mark.get_xdata()) == [300]
     assert len(axes.collections) == 1
     assert axes.get_legend().get_title().get_text() == "mean over samples"
-    assert [text.get_text() for text in axes.get_legend().texts] == [
-        "_mine: 30.0%",
-        "end of warm-up",
-    ]
+    assert legend(axes) == ["_mine: 30.0%", "end of warm-up"]
     assert [text.get_text() for text in axes.child_axes[0].get_xticklabels()] == ["x", AWKWARD]
     assert Path("error.png").read_bytes().startswith(b"\x89PNG")
 
@@ -96,21 +95,24 @@ def test_learners_are_chosen_by_name():
         plot("out", learners="sorce")
 
 
-def test_error_by_round():
+def test_each_round_of_a_repeating_stream_is_one_point():
     make_up("out", "mine", [1, 3, 3, 5, 8, 8], sizes=[100] * 6)
     assert curves(plot("out", by="round").axes[0]) == {"mine": [[1, 20], [2, 40], [3, 80]]}
+
+
+def test_rounds_need_segments_that_recur():
     make_up("once", "mine", [1, 3])
     with pytest.raises(InputError, match="segments recur"):
         plot("once", by="round")
 
 
-def test_error_against_cost():
+def test_each_learner_is_one_point_of_cost_and_error():
     make_up("out", "source", [5, 7], seconds=0.1)
     make_up("out", "mine", [1, 3], seconds=0.8)
     assert curves(plot("out", by="cost").axes[0]) == {"source": [[1, 60]], "mine": [[8, 20]]}
 
 
-def test_probes():
+def test_probe_errors_are_drawn_at_their_positions():
     probes = [
         {"position": at, "step": at // 100, "domain": "clean", "label": 0, "prediction": n // right}
         for at, right in {0: 9, 1200: 6}.items()
@@ -118,6 +120,9 @@ def test_probes():
     ]
     make_up("out", "mine", [1, 1], probes=probes)
     assert curves(plot("out", probes=True).axes[0]) == {"mine": [[0, 10], [1200, 40]]}
+
+
+def test_runs_without_probes_are_told_to_add_them():
     make_up("none", "mine", [1, 1])
     with pytest.raises(InputError, match="add `probes`"):
         plot("none", probes=True)
@@ -170,6 +175,9 @@ def test_a_curve_leaves_out_samples_without_a_label():
     assert legend(axes) == ["mine: 20.0%"]
     assert axes.lines[0].get_xydata()[-1].tolist() == [1000, 20]
     assert "200 have no label" in axes.get_xlabel()
+
+
+def test_without_labels_the_plot_shows_what_needs_none():
     make_up("none", "mine", [2, 9], unlabelled=range(1200))
     assert [axes.get_ylabel().split(",")[0] for axes in plot("none").axes] == [
         "confidence",

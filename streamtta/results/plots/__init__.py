@@ -1,1 +1,1 @@
-"""Pictures of runs and streams."""
+"""This package draws the figures of runs and streams."""

@@ -1,98 +1,105 @@
-"""Error by round, and on the probes."""
+"""These panels show a moving window, against the position in the stream or against a log's time."""
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from math import gcd
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.dates
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from streamtta.errors import InputError
-from streamtta.results.metrics.groups import Group, shared_and_own_marks
+from streamtta.results.metrics.groups import Group
 from streamtta.results.metrics.series import Array, count_ungraded, numbers_in
 from streamtta.results.plots.bands import Band, bands_of, draw_bands, label_bands
-from streamtta.results.plots.panels import Line, Panel, Sheet
-from streamtta.store.folder import Run, count_errors, find_runs, graded
+from streamtta.results.plots.figures import Layout
+from streamtta.results.plots.panels import Events, Line, Panel, legend_names
+from streamtta.store.folder import Run, find_runs
 from streamtta.store.tables import is_wrong
 
-# MERGED moving.py: Figures over a moving window, against the position in the stream or a log's clock.
+_dates: Any = matplotlib.dates  # The module has no type annotations.
+
+_MAX_POINTS = 1200
+# These formats are for ticks that are years, months, days, hours, minutes and seconds apart. The
+# second list is for a tick that starts a larger unit, such as the first of a month.
+_TICK_FORMATS = ["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%H:%M:%S.%f"]
+_ZERO_TICK_FORMATS = ["", "%Y", "%b %d", "%b %d", "%H:%M", "%H:%M:%S.%f"]
 
 
-_dates: Any = matplotlib.dates  # it has no type annotations
-_POINTS = 1200
-_TICKS = ["%Y", "%b", "%b %d", "%H:%M", "%H:%M", "%H:%M:%S.%f"]
-_FIRST_TICKS = ["", "%Y", "%b %d", "%b %d", "%H:%M", "%H:%M:%S.%f"]
-"""For ticks that are years, months, days, hours, minutes and seconds apart."""
-_FEW_LABELS = 0.5
-"""With a lower share of labels, the figures that need none are drawn too."""
+class _Measure(NamedTuple):
+    """A measure is a value for each sample, and a way to reduce the values in a window."""
 
-
-def _means(values: Array, starts: Array, ends: Array) -> Array:
-    total = np.concatenate([[0], values.cumsum(dtype=float)])
-    means: Array = (total[ends] - total[starts]) / (ends - starts)
-    return means
-
-
-def _commonest(classes: Array, starts: Array, ends: Array) -> Array:
-    codes = classes.astype(int) + 1  # an output that was not finite is -1
-    windows = zip(starts, ends, strict=True)
-    return np.array([np.bincount(codes[start:end]).max() / (end - start) for start, end in windows])
-
-
-@dataclass(frozen=True)
-class _Measure:
     name: str
-    of_samples: Callable[[Run], Array]
-    """NaN for a sample that has none."""
-    of_windows: Callable[[Array, Array, Array], Array] = _means
+    read: Callable[[Run], Array]
+    """A sample that has no value gets NaN."""
+    reduce: Callable[[Array, Array, Array], Array]
+    """The arguments are the values, and the start and the end of each window."""
+    legend_title: str = "mean over samples"
+    """The table that `run` prints has the mean over domains, so the legend says what it gives."""
 
 
-def moving_panels(groups: list[Group], window: int | None, clock: bool = False) -> list[Panel]:
-    """The error, and where labels are few, what can be known without them."""
-    bands = bands_of([run for group in groups for run in _shown(group)])
-    first = _shown(groups[0])[0]
-    total, (unlabelled, unknown) = first.count_rows("predictions"), count_ungraded(first)
+def moving_window_panels(
+    groups: list[Group], window: int | None, by_time: bool = False
+) -> list[Panel]:
+    """Return a panel of the error. If most samples have no label, add measures that need none."""
+    bands = bands_of([run for group in groups for run in _runs_to_draw(group)])
+    first = _runs_to_draw(groups[0])[0]
+    total = first.count_rows("predictions")
+    unlabelled, unknown = count_ungraded(first)
     graded = total - unlabelled - unknown
-    x_label = _clock_label(first) if clock else "samples"
+    x_label = _time_axis_label(first) if by_time else "samples"
 
-    def panel(measure: _Measure, span: int, y_label: str, x_note: str) -> Panel:
-        curves = (_curve(*named, measure, span, clock) for named in names_of(groups).items())
+    def panel(measure: _Measure, size: int, y_label: str, x_note: str) -> Panel:
         return Panel(
-            # The legend lists them as they lie, from the top.
-            [line for _, line in sorted(filter(None, curves), key=lambda curve: -curve[0])],
+            _lines(groups, measure, size, by_time),
             x_label + x_note,
             y_label,
-            # The closing table's mean is over domains, so the legend says which it gives.
-            legend_title="over all samples"
-            if measure.of_windows != _means
-            else "mean over samples",
-            decorate=partial(_decorate, None if clock else bands),
-            heading=None if clock else partial(label_bands, bands),
+            legend_title=measure.legend_title,
+            format_axes=_format_time_axes if by_time else partial(_format_position_axes, bands),
+            draw_heading=None if by_time else partial(label_bands, bands),
         )
 
     panels = []
     if graded:
-        span = window or _window_for(bands, graded / total)
-        note = f" ({unlabelled:,} have no label, and are left out)" * bool(unlabelled)
-        y_label = f"error over the last {span:,} {'labelled ' * (graded < total)}samples, %"
-        panels.append(panel(_Measure("error", _errors), span, y_label, note))
-    if not graded or unlabelled > _FEW_LABELS * total:
-        measures = (
-            _Measure("disagreement with source", partial(_disagreements, _sources(groups))),
-            _Measure("confidence", partial(numbers_in, column="confidence")),
-            _Measure("commonest class", partial(numbers_in, column="prediction"), _commonest),
-        )
-        span = window or _window_for(bands, 1)
-        note = f" (no labels used; window of {span:,})"
-        panels += (panel(each, span, f"{each.name}, %", note) for each in measures)
+        size = window or _default_window(bands, graded / total)
+        samples = "labelled samples" if graded < total else "samples"
+        y_label = f"error over the last {size:,} {samples}, %"
+        note = f" ({unlabelled:,} have no label, and are left out)" if unlabelled else ""
+        panels.append(panel(_Measure("error", _errors, _window_means), size, y_label, note))
+    if not graded or unlabelled > total / 2:
+        size = window or _default_window(bands, 1)
+        note = f" (no labels used; window of {size:,})"
+        for measure in _label_free_measures(groups):
+            panels.append(panel(measure, size, f"{measure.name}, %", note))
     return [panel for panel in panels if panel.lines]
+
+
+def _runs_to_draw(group: Group) -> list[Run]:
+    """Return a learner's finished runs, or its first run if none has finished."""
+    return [run for run in group.runs if run.finished] or group.runs[:1]
+
+
+def _default_window(bands: list[Band], labelled_share: float) -> int:
+    """Return a window that is short enough to show change within a segment, yet hides the noise."""
+    total = bands[-1].stop
+    segment = np.median([band.stop - band.start for band in bands])
+    size = min(total / 20, segment / 4)
+    if len(bands) > 25:
+        size = max(size, total / 100)
+    return int(float(f"{max(size * labelled_share, 1):.1g}"))  # One significant digit is kept.
+
+
+def _label_free_measures(groups: list[Group]) -> list[_Measure]:
+    disagreements = partial(_disagreements, _source_runs(groups))
+    confidences = partial(numbers_in, column="confidence")
+    predictions = partial(numbers_in, column="prediction")
+    return [
+        _Measure("disagreement with source", disagreements, _window_means),
+        _Measure("confidence", confidences, _window_means),
+        _Measure("commonest class", predictions, _commonest_class_shares, "over all samples"),
+    ]
 
 
 def _errors(run: Run) -> Array:
@@ -100,8 +107,8 @@ def _errors(run: Run) -> Array:
     return np.asarray(wrong.cast(pa.float32()))
 
 
-def _sources(groups: list[Group]) -> dict[int, Run]:
-    """By seed. `--learners` may have left the source out, so the folder is searched too."""
+def _source_runs(groups: list[Group]) -> dict[int, Run]:
+    """Return the source's run for each seed, even if `--learners` has left the source out."""
     runs = [*find_runs(groups[0].folder), *(run for group in groups for run in group.runs)]
     return {
         run.record.seed: run
@@ -113,169 +120,117 @@ def _sources(groups: list[Group]) -> dict[int, Run]:
 
 
 def _disagreements(sources: dict[int, Run], run: Run) -> Array:
-    own, source = numbers_in(run, "prediction"), sources.get(run.record.seed)
+    predictions, source = numbers_in(run, "prediction"), sources.get(run.record.seed)
     if source is None or run.record.settings.method == "source":
-        return np.full(len(own), np.nan)
-    differs: Array = own != numbers_in(source, "prediction")[: len(own)]
-    return differs
+        return np.full(len(predictions), np.nan)
+    return predictions != numbers_in(source, "prediction")[: len(predictions)]
 
 
-def _shown(group: Group) -> list[Run]:
-    """An unfinished run is drawn only while its learner has no finished one."""
-    return [run for run in group.runs if run.finished] or group.runs[:1]
+def _window_means(values: Array, starts: Array, ends: Array) -> Array:
+    totals = np.concatenate([[0], values.cumsum(dtype=float)])
+    return (totals[ends] - totals[starts]) / (ends - starts)
 
 
-def _window_for(bands: list[Band], labelled_share: float) -> int:
-    """Short enough to show the course of a segment, long enough to hide the noise."""
-    total, segment = bands[-1].stop, np.median([band.stop - band.start for band in bands])
-    wanted = max(min(total / 20, segment / 4), total / 100 if len(bands) > 25 else 0)
-    return int(float(f"{max(wanted * labelled_share, 1):.1g}"))
+def _commonest_class_shares(classes: Array, starts: Array, ends: Array) -> Array:
+    codes = classes.astype(int) + 1  # An output that was not finite has the class -1.
+    windows = zip(starts, ends, strict=True)
+    return np.array([np.bincount(codes[start:end]).max() / (end - start) for start, end in windows])
 
 
-def _curve(
-    group: Group, name: str, measure: _Measure, window: int, clock: bool
-) -> tuple[float, Line] | None:
-    """With its figure for the whole stream. None if no sample has the measure."""
-    runs, curves, wholes = _shown(group), [], []
-    for run in runs:
-        values = measure.of_samples(run)
-        at = _places(run, clock)[: len(values)]  # a run that is going may have grown since
-        rows = np.flatnonzero(np.isfinite(values) & np.isfinite(at))
-        if count := len(rows := rows[at[rows].argsort(kind="stable")]):
-            ends = np.unique(
-                np.linspace(min(max(window // 2, 1), count), count, _POINTS).astype(int)
-            )
-            shares = measure.of_windows(values[rows], np.maximum(ends - window, 0), ends)
-            curves.append((at[rows[ends - 1]], 100 * shares))
-            wholes.append(measure.of_windows(values[rows], np.array([0]), np.array([count])))
-    if not curves:
+def _lines(groups: list[Group], measure: _Measure, window: int, by_time: bool) -> list[Line]:
+    """Return a line for each learner that has the measure, from the highest line to the lowest."""
+    ranked = []
+    for group, name in legend_names(groups).items():
+        runs = _runs_to_draw(group)
+        curves = [curve for run in runs if (curve := _curve(run, measure, window, by_time))]
+        if not curves:
+            continue
+        x = curves[0].x
+        y = np.array([np.interp(x, curve.x, curve.y) for curve in curves])
+        overall = 100 * float(np.mean([curve.overall for curve in curves]))
+        summary = f"{overall:.1f}%" if runs[0].finished else "unfinished"
+        ranked.append((overall, Line(group, name, x, y, summary, _events(runs[0], by_time))))
+    ranked.sort(key=lambda pair: pair[0], reverse=True)
+    return [line for _, line in ranked]
+
+
+class _Curve(NamedTuple):
+    """A curve is one run's measure in percent, with its share over the whole stream."""
+
+    x: Array
+    y: Array
+    overall: float
+
+
+def _curve(run: Run, measure: _Measure, window: int, by_time: bool) -> _Curve | None:
+    values = measure.read(run)
+    x = _x_values(run, by_time)[: len(values)]  # A run that is still going may have grown since.
+    rows = np.flatnonzero(np.isfinite(values) & np.isfinite(x))
+    if not (count := len(rows)):
         return None
-    at, whole = curves[0][0], 100 * float(np.mean(wholes))
-    shares = np.array([np.interp(at, *curve) for curve in curves])
-    state = f"{whole:.1f}%" if runs[0].finished else "unfinished"
-    return whole, Line(group, name, at, shares, state, _events(runs[0], clock))
+    rows = rows[x[rows].argsort(kind="stable")]
+    x, values = x[rows], values[rows]
+    # The curve starts once its window is half full.
+    first_end = min(max(window // 2, 1), count)
+    ends = np.unique(np.linspace(first_end, count, _MAX_POINTS).astype(int))
+    shares = measure.reduce(values, np.maximum(ends - window, 0), ends)
+    (overall,) = measure.reduce(values, np.array([0]), np.array([count]))
+    return _Curve(x[ends - 1], 100 * shares, overall)
 
 
-def _places(run: Run, clock: bool) -> Array:
-    """Of each sample on the axis. NaN for one without a time."""
-    if not clock:
+def _x_values(run: Run, by_time: bool) -> Array:
+    """Return each sample's place on the x axis. A sample without a time gets NaN."""
+    if not by_time:
         return numbers_in(run, "position") + 1
     times = run.table("predictions", ["time"])["time"]
-    return np.asarray(
-        _dates.date2num((pc.local_timestamp(times) if times.type.tz else times).to_numpy())
-    )
+    if times.type.tz:
+        times = pc.local_timestamp(times)
+    return np.asarray(_dates.date2num(times.to_numpy()))
 
 
-def _clock_label(run: Run) -> str:
+def _events(run: Run, by_time: bool) -> list[Events]:
+    if run.record.settings.score == "frozen":  # It did not learn at the time when it was graded.
+        return []
+    steps = run.table("steps", ["position", "alarm", "voting"])
+    alarms = pc.filter(steps["position"], steps["alarm"]).to_numpy()
+    events = [Events("guard's alarm", "v", alarms)]
+    if "voting" in steps.column_names:
+        steps = steps.filter(pc.is_valid(steps["voting"]))
+        starts_voting = np.diff(steps["voting"].to_numpy(), prepend=1) > 0
+        events.append(Events("end of warm-up", "o", steps["position"].to_numpy()[starts_voting]))
+    if by_time:
+        positions, times = numbers_in(run, "position"), _x_values(run, by_time)
+        events = [each._replace(x=np.interp(each.x, positions, times)) for each in events]
+    return [each for each in events if len(each.x)]
+
+
+def _time_axis_label(run: Run) -> str:
     rows = run.table("predictions", ["step", "time"])
     if "time" not in rows.column_names or rows["time"].null_count == len(rows):
         raise InputError("--by time needs a stream that plays a log with a `time` column")
     times = rows["time"]
-    left_out = f" ({times.null_count:,} samples have none, and are left out)"
-    start = f"time from {pc.min(times).as_py():%Y-%m-%d %H:%M %Z}".strip()
-    return start + left_out * bool(times.null_count)
+    label = f"time from {pc.min(times).as_py():%Y-%m-%d %H:%M %Z}".strip()
+    if times.null_count:
+        label += f" ({times.null_count:,} samples have none, and are left out)"
+    return label
 
 
-def _events(run: Run, clock: bool) -> dict[str, tuple[str, Array]]:
-    if run.record.settings.score == "frozen":  # it learnt at other times than it was graded
-        return {}
-    steps = run.table("steps", ["position", "alarm", "voting"])
-    events = {"guard's alarm": ("v", pc.filter(steps["position"], steps["alarm"]).to_numpy())}
-    if "voting" in steps.column_names:
-        voted = steps.filter(pc.is_valid(steps["voting"]))
-        starts = np.diff(voted["voting"].to_numpy(), prepend=1) > 0
-        events["end of warm-up"] = ("o", voted["position"].to_numpy()[starts])
-    if clock:
-        times = partial(np.interp, xp=numbers_in(run, "position"), fp=_places(run, clock))
-        events = {name: (marker, times(at)) for name, (marker, at) in events.items()}
-    return {name: event for name, event in events.items() if len(event[1])}
+def _format_position_axes(bands: list[Band], axes: Axes, layout: Layout) -> None:
+    _limit_percent_axis(axes)
+    draw_bands(bands, axes, layout)
 
 
-def _decorate(bands: list[Band] | None, axes: Axes, sheet: Sheet) -> None:
-    """Without bands, the axis is the clock."""
-    axes.set_ylim(0, min(axes.get_ylim()[1] * 1.05, 101))
-    if bands:
-        draw_bands(bands, axes, sheet)
-        return
-    ticks = _dates.AutoDateLocator("UTC", minticks=2, maxticks=6 if sheet.is_narrow else 10)
-    axes.xaxis.set_major_locator(ticks)
-    labels = _dates.ConciseDateFormatter(ticks, "UTC", _TICKS, None, _FIRST_TICKS, False)
-    axes.xaxis.set_major_formatter(labels)
+def _format_time_axes(axes: Axes, layout: Layout) -> None:
+    _limit_percent_axis(axes)
+    # The times are local already, and UTC keeps Matplotlib from shifting them.
+    locator = _dates.AutoDateLocator("UTC", minticks=2, maxticks=6 if layout.is_narrow else 10)
+    formatter = _dates.ConciseDateFormatter(
+        locator, "UTC", _TICK_FORMATS, zero_formats=_ZERO_TICK_FORMATS, show_offset=False
+    )
+    axes.xaxis.set_major_locator(locator)
+    axes.xaxis.set_major_formatter(formatter)
     axes.set_xmargin(0)
 
 
-def names_of(groups: list[Group]) -> dict[Group, str]:
-    """With the marks that set each learner apart."""
-    pairs = zip(groups, shared_and_own_marks(groups)[1], strict=True)
-    return {group: f"{group.name} ({marks})" if marks else group.name for group, marks in pairs}
-
-
-def whole_numbers(axes: Axes, sheet: Sheet) -> None:
-    axes.xaxis.set_major_locator(
-        MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
-    )
-
-
-def round_panels(groups: list[Group]) -> list[Panel]:
-    lines = []
-    for group, name in names_of(groups).items():
-        errors = np.array([_error_by_round(run) for run in group.runs])
-        lines.append(Line(group, name, np.arange(errors.shape[1]) + 1, errors))
-    return [Panel(lines, "round", "error, %", "marked curves", decorate=whole_numbers)]
-
-
-def probe_panels(groups: list[Group]) -> list[Panel]:
-    """One for each probed domain."""
-    lines: dict[str, list[Line]] = {}
-    for group, name in names_of(groups).items():
-        seeds = [_probe_errors(run) for run in group.runs]
-        for domain, (positions, _) in seeds[0].items():
-            # A shuffled stream puts each seed's probes at other positions.
-            errors = [np.interp(positions, *probes[domain]) for probes in seeds if domain in probes]
-            lines.setdefault(domain, []).append(Line(group, name, positions, np.array(errors)))
-    bands = bands_of([run for group in groups for run in group.runs])
-    return [
-        Panel(
-            some,
-            "samples",
-            f"frozen error on {domain}, %",
-            "marked curves",
-            decorate=partial(draw_bands, bands),
-            heading=partial(label_bands, bands),
-        )
-        for domain, some in lines.items()
-    ]
-
-
-def _error_by_round(run: Run) -> Array:
-    """In percent. Segments that come only once, such as a clean start, are in no round."""
-    names = [band.name for band in bands_of([run])]
-    visits, seen = Counter(names), Counter[str]()
-    if (rounds := gcd(*(count for count in visits.values() if count > 1))) < 2:
-        raise InputError("--by round needs a stream whose segments recur, as with `repeat`")
-    round_of = np.full(len(names), rounds)
-    for segment, name in enumerate(names):
-        if visits[name] > 1:
-            round_of[segment] = seen[name] * rounds // visits[name]
-            seen[name] += 1
-    counts = count_errors(run)
-    own = round_of[counts["segment"].to_numpy()]
-    errors, samples = (
-        np.bincount(own, counts[name], rounds)[:rounds] for name in ("errors", "samples")
-    )
-    return 100 * errors / np.where(samples, samples, np.nan)
-
-
-def _probe_errors(run: Run) -> dict[str, tuple[Array, Array]]:
-    """By domain, the positions of its probes and their errors in percent."""
-    rows = graded(run, ["domain", "step", "position", "epoch"], "probes")
-    probes = (
-        rows.filter(pc.field("epoch").is_null())
-        .group_by(["domain", "step"], use_threads=False)
-        .aggregate([("wrong", "mean"), ("position", "min")])
-    )
-    found = {}
-    for domain in pc.unique(probes["domain"]).to_pylist():
-        own = probes.filter(pc.field("domain") == domain)
-        found[domain] = own["position_min"].to_numpy(), 100 * own["wrong_mean"].to_numpy()
-    return found
+def _limit_percent_axis(axes: Axes) -> None:
+    axes.set_ylim(0, min(axes.get_ylim()[1] * 1.05, 101))

@@ -1,4 +1,4 @@
-"""`plot`: every figure of a folder's runs."""
+"""`plot` chooses the runs in a folder and the kind of figure, and saves what is drawn."""
 
 import logging
 import re
@@ -7,58 +7,23 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from streamtta.errors import InputError, unknown
 from streamtta.files import PathLike
-from streamtta.results.metrics.diagnostics import SHARES, course, diagnostics_of
+from streamtta.results.metrics.diagnostics import diagnostics_of
 from streamtta.results.metrics.groups import Group, by_task, task_title, under_title
 from streamtta.results.outputs import check_figure_path
+from streamtta.results.plots import curves
 from streamtta.results.plots.figures import COLUMN_WIDTH, SCREEN_WIDTH, save_figure
-from streamtta.results.plots.over_time import (
-    moving_panels,
-    names_of,
-    probe_panels,
-    round_panels,
-    whole_numbers,
-)
-from streamtta.results.plots.panels import Line, Panel, draw_panels
+from streamtta.results.plots.over_time import moving_window_panels
+from streamtta.results.plots.panels import Panel, draw_panels
 from streamtta.results.plots.samples import draw_features, draw_gallery
-from streamtta.results.plots.tradeoffs import cost_panels, sweep_panel
-from streamtta.results.text import readable
 from streamtta.store.folder import Run, left_out, require_runs
 
 log = logging.getLogger(__name__)
 
-
-# MERGED diagnostics.py: Accuracy and what learners log, against the epoch or the step.
-
-
-def diagnostic_panels(groups: list[Group], names: list[str], window: int | None) -> list[Panel]:
-    """One for each name, or two where some learners are offline and some online."""
-    lines: dict[tuple[str, str], list[Line]] = {}
-    for name in names:
-        for group, shown in names_of(groups).items():
-            if seeds := list(filter(None, (course(run, name, window) for run in group.runs))):
-                at = seeds[0].at
-                values = np.array([np.interp(at, *seed) for seed in seeds])
-                unit = "epoch" if group.record.settings.epochs else "step"
-                lines.setdefault((name, unit), []).append(Line(group, shown, at, values))
-    return [
-        Panel(
-            some,
-            unit,
-            f"{SHARES[name]}, %" if name in SHARES else name,
-            "marked curves",
-            decorate=whole_numbers,
-        )
-        for (name, unit), some in lines.items()
-    ]
-
-
 Names = str | Sequence[str]
-Drawer = Callable[[list[Group]], list[Panel]]
 
 
 def plot(
@@ -79,22 +44,25 @@ def plot(
     Args:
         folder: The folder that `run` wrote to.
         out: A .png, .pdf or .svg file to save the figure in.
-        window: The number of samples that each point averages, or that a picture draws on.
-        learners: The names of those to draw. By default all are.
+        window: The number of samples that each point averages. With `features` or `gallery`, it
+            is the number of samples that each panel is drawn from.
+        learners: The names of the learners to draw. By default all of them are drawn.
         by: Draw error against `round`, `cost` or a log's `time`, or accuracy against a swept key.
         diagnostic: Draw `accuracy`, `pseudo_label_accuracy` or a number that learners log, such
             as `clean_share`, against the epoch or the step. Several names give a panel each.
         probes: Draw the frozen error on each probed domain.
         features: Draw the features in two dimensions, with clean and noisy samples marked.
         gallery: Show clean and noisy samples, with pseudo-label and clean probability.
-        width: In inches. By default a PDF fits a paper's column, and the others a screen.
+        width: The width in inches. By default a PDF fits a paper's column, and any other figure
+            fits a screen.
 
     >>> short = {"stream.sequence": [{"domain": "noise", "samples": 64}], "learners": "source"}
     >>> _ = streamtta.run("quickstart", "out", overrides=short)
     >>> streamtta.plot("out", "cost.png", by="cost").axes[0].get_xlabel()
     'ms per sample'
     """
-    if (chosen := bool(by) + bool(diagnostic) + probes + features + gallery) > 1:
+    kinds_chosen = sum(map(bool, (by, diagnostic, probes, features, gallery)))
+    if kinds_chosen > 1:
         raise InputError(
             "a plot is one of --by, --diagnostic, --probes, --features and --gallery; "
             "draw them in turn"
@@ -105,73 +73,92 @@ def plot(
         raise InputError("a plot's width is from 2.5 to 30 inches, and its window is 1 or more")
     if out is not None:
         check_figure_path(Path(out))
-    tasks = _tasks(Path(folder), learners, finished_only=bool(chosen))
-    groups = [group for groups in tasks for group in groups]
+    # Only the default figure can show a run that is still going.
+    tasks = _read_tasks(Path(folder), finished_only=kinds_chosen > 0)
+    if learners:
+        tasks = _keep_learners(tasks, _split_names(learners))
+    groups = [group for task in tasks for group in task]
 
-    if features or gallery:
-        return _saved((draw_features if features else draw_gallery)(groups, window, width), out)
-    if by == "time":
-        panels = _by_task(tasks, partial(moving_panels, window=window, clock=True))
-    elif by and by not in ("round", "cost"):
-        panels = [sweep_panel(groups, readable(by))]
-    elif by:
-        panels = _by_task(tasks, round_panels if by == "round" else cost_panels)
-    elif diagnostic:
-        names = _known_diagnostics(_listed(diagnostic), groups)
-        panels = _by_task(tasks, partial(diagnostic_panels, names=names, window=window))
+    if features:
+        figure = draw_features(groups, window, width)
+    elif gallery:
+        figure = draw_gallery(groups, window, width)
+    elif panels := _choose_panels(tasks, by, diagnostic, probes, window):
+        figure = draw_panels(panels, width)
     else:
-        panels = _by_task(tasks, probe_panels if probes else partial(moving_panels, window=window))
-    if not panels:
         lacking = "probes; add `probes` to the scenario" if probes else "value of that diagnostic"
         raise InputError(f"the runs in {folder} have no {lacking}")
-    return _saved(draw_panels(panels, width), out)
-
-
-def _saved(figure: Figure, out: PathLike | None) -> Figure:
     if out is not None:
         save_figure(figure, Path(out))
     return figure
 
 
 def draw_errors(groups: list[Group]) -> Figure:
-    """Error over time for the learners of one task."""
-    return draw_panels(moving_panels(groups, None), SCREEN_WIDTH)
+    """Draw the error over time of some learners on one stream and model."""
+    return draw_panels(moving_window_panels(groups, None), SCREEN_WIDTH)
 
 
-def _tasks(folder: Path, learners: Names | None, finished_only: bool) -> list[list[Group]]:
-    def has_started(run: Run) -> bool:
-        return not (run.damage or run.record.outdated) and any(
-            map(len, run.parts("predictions", ["step"]))
-        )
-
+def _read_tasks(folder: Path, finished_only: bool) -> list[list[Group]]:
+    """Return the learners of each task, which is one stream with one model."""
     runs = require_runs(folder)
-    shown = [run for run in runs if (run.finished if finished_only else has_started(run))]
+    shown = [run for run in runs if (run.finished if finished_only else _has_predictions(run))]
     for warning in left_out([run for run in runs if run not in shown]):
         log.warning(warning)
-    if not (tasks := by_task(shown)):
+    if not shown:
         state = "finished" if finished_only else "saved a prediction"
         raise InputError(f"no run in {folder} has {state} yet")
-    if not learners:
-        return tasks
-    names, groups = _listed(learners), [group for groups in tasks for group in groups]
+    return by_task(shown)
+
+
+def _has_predictions(run: Run) -> bool:
+    if run.damage or run.record.outdated:
+        return False
+    return any(len(part) for part in run.parts("predictions", ["step"]))
+
+
+def _keep_learners(tasks: list[list[Group]], names: list[str]) -> list[list[Group]]:
+    groups = [group for task in tasks for group in task]
     for name in names:
         if not any(group.is_called(name) for group in groups):
             raise InputError(unknown("learner", name, dict.fromkeys(g.name for g in groups)))
-    chosen = ([g for g in groups if any(map(g.is_called, names))] for groups in tasks)
-    return list(filter(None, chosen))
+    kept = ([group for group in task if any(map(group.is_called, names))] for task in tasks)
+    return [task for task in kept if task]
 
 
-def _by_task(tasks: list[list[Group]], draw: Drawer) -> list[Panel]:
+def _choose_panels(
+    tasks: list[list[Group]],
+    by: str | None,
+    diagnostic: Names | None,
+    probes: bool,
+    window: int | None,
+) -> list[Panel]:
+    groups = [group for task in tasks for group in task]
+    panels_of: Callable[[list[Group]], list[Panel]]
+    if diagnostic:
+        names = _check_diagnostics(_split_names(diagnostic), groups)
+        panels_of = partial(curves.diagnostic_panels, names=names, window=window)
+    elif probes:
+        panels_of = curves.probe_panels
+    elif by == "round":
+        panels_of = curves.round_panels
+    elif by == "cost":
+        panels_of = curves.cost_panels
+    elif not by or by == "time":
+        panels_of = partial(moving_window_panels, window=window, by_time=by == "time")
+    else:
+        # A sweep may change the stream or the model, so its one panel spans all the tasks.
+        return [curves.sweep_panel(groups, by)]
     if len(tasks) == 1:
-        return draw(tasks[0])
+        return panels_of(groups)
     return [
-        replace(panel, title=task_title(groups))
-        for groups in tasks
-        for panel in draw(under_title(groups))
+        replace(panel, title=task_title(task))
+        for task in tasks
+        for panel in panels_of(under_title(task))
     ]
 
 
-def _known_diagnostics(names: list[str], groups: list[Group]) -> list[str]:
+def _check_diagnostics(names: list[str], groups: list[Group]) -> list[str]:
+    """Return the names as the runs spell them. A hyphen or a space may stand for an underscore."""
     known = dict.fromkeys(name for group in groups for name in diagnostics_of(group.runs[0]))
     names = [name if name in known else re.sub("[- ]", "_", name) for name in names]
     for name in names:
@@ -180,7 +167,8 @@ def _known_diagnostics(names: list[str], groups: list[Group]) -> list[str]:
     return names
 
 
-def _listed(names: Names) -> list[str]:
-    """Text is split at commas, but not at those in a name like `tent (lr 1, steps 2)`."""
-    listed = re.split(r",(?![^()]*\))", names) if isinstance(names, str) else names
-    return [readable(name).strip() for name in listed if name.strip()]
+def _split_names(names: Names) -> list[str]:
+    """Split a text at its commas, except for those inside a name like `tent (lr 1, steps 2)`."""
+    if isinstance(names, str):
+        names = re.split(r",(?![^()]*\))", names)
+    return [name.strip() for name in names if name.strip()]

@@ -1,6 +1,8 @@
-"""The pictures of clean and noisy samples."""
+"""These tests cover the figures of clean and noisy samples."""
 
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +13,14 @@ from scipy.spatial.distance import cdist
 import streamtta
 from streamtta import InputError
 from streamtta.results.metrics.regions import windows_of
-from streamtta.results.metrics.tsne import tsne
+from streamtta.results.plots.samples import tsne
 from streamtta.store.folder import find_runs
 
 RECORD = ["features", "pseudo_labels", "clean", "clean_probability"]
 
 
 def recorded(scenario, **settings):
-    """Every step is a part of its own, as on a long stream."""
+    """Run CNG-SFDA, and save every step in a file of its own, as happens on a long stream."""
     scenario["stream"]["sequence"] = ["noisy", "b"]
     scenario |= {"learners": [CNG], "record": RECORD, "checkpoint_seconds": 0}
     return streamtta.run(scenario | settings, "out")
@@ -84,7 +86,7 @@ def test_a_gallery_refuses_data_that_moved_or_changed(scenario, world):
         streamtta.plot("out", gallery=True)
 
 
-def test_it_says_what_is_missing(scenario):
+def test_a_figure_says_which_outputs_or_steps_it_lacks(scenario):
     recorded(scenario, record=RECORD[1:], learners=[CNG | {"warmup": 99, "queue_size": 99}])
     with pytest.raises(InputError, match=r"`record: \[features, pseudo_labels, clean\]`"):
         streamtta.plot("out", features=True)
@@ -98,5 +100,24 @@ def test_tsne_keeps_clusters_that_two_principal_components_would_mix():
     points = tsne(features)
     nearest = cdist(points, points).argsort(1)[:, 1:6]
     assert (clusters[nearest] == clusters[:, None]).all()
-    for count in 0, 1, 3, 5:
-        assert np.isfinite(tsne(np.zeros((count, 4)))).sum() == 2 * count
+
+
+def test_tsne_is_repeatable_and_ignores_the_length_of_features():
+    features = np.random.default_rng(0).normal(size=(12, 4))
+    assert (tsne(features) == tsne(4 * features)).all()
+
+
+@pytest.mark.parametrize(
+    "features",
+    [np.zeros((0, 4)), np.ones((1, 4)), np.zeros((5, 4)), np.eye(2), np.array([[1], [-1], [2.0]])],
+    ids=["none", "one", "all equal", "two", "one column"],
+)
+def test_tsne_places_even_too_few_or_too_similar_features(features):
+    points = tsne(features)
+    assert points.shape == (len(features), 2)
+    assert np.isfinite(points).all()
+
+
+def test_importing_the_plots_does_not_import_scikit_learn():
+    code = "import sys; from streamtta import plot; sys.exit('sklearn' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
