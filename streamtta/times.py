@@ -1,4 +1,4 @@
-"""Read a date and time as people and programs write it, for a log's cells and for settings.
+"""This module parses a date and time as people and programs write it, in a log or a setting.
 
 The grammar is strict on purpose. Lenient parsers fill in a missing year, swap the day and the month
 from one cell to the next, and invert the sign of `UTC+2`.
@@ -24,8 +24,9 @@ _MONTHS = (
 )
 _MONTH = "|".join([*_MONTHS, "sept", *(name[:3] for name in _MONTHS)])
 _YEAR = r"(?:19|20)\d\d"
-# A date's last two digits must stand apart, or the hour of `Mar 1 14:10:05` is a year.
+# A last field of two digits must stand apart, or the hour of `Mar 1 14:10:05` would be a year.
 _LAST_FIELD = rf"(?:{_YEAR}(?!\d)|\d\d?(?=[,t_]|\.?(?:\s|$)))"
+# The alternatives match `20240301`, `2024-03-01`, `1/3/24`, `1 mar 2024` and `mar 1, 2024`.
 _DATE = rf"""(?P<date>
       {_YEAR} \d{{4}}
     | {_YEAR} (?P<mark>[-/.:_\s]) \s? \d\d? (?P=mark) \s? \d\d? (?!\d)
@@ -33,22 +34,24 @@ _DATE = rf"""(?P<date>
     | (?:{_YEAR}|\d\d?) [-/.\s]* (?:{_MONTH}) [-/.,\s]* {_LAST_FIELD}
     | (?:{_MONTH}) [-/.\s]* \d\d? [-/.,\s]+ {_LAST_FIELD}
 )"""
+# The alternatives match `14:30:05`, `14-30-05`, `143005`, `2 pm` and the bare hour of `t14z`.
 _CLOCK = r"""(?P<clock>
       \d\d? : \d\d? (?: : \d\d? (?:[.,]\d+)? )?
     | \d\d? (?P<stop>[-._h]) \d\d (?: (?P=stop) \d\d (?:[.,]\d+)? )? (?!-)
     | \d{4} (?: \d\d (?:[.,]\d+)? )?
     | \d\d? (?=\s?[ap]\.?\s?m)
     | (?<=[t\s]) \d\d (?=z|$)
-) (?: \s? (?P<half>[ap]) \.? \s? m \.? )?"""
+) (?: \s? (?P<am_pm>[ap]) \.? \s? m \.? )?"""
 _CLOCK_FIELDS = re.compile(r"(\d\d?)\D?(\d\d?)?\D?(\d\d?)?\D?(\d+)?")
+# A zone has a name, an offset or both, and perhaps a remark, as in `gmt+0100 (central european)`.
 _ZONE = r"""
     (?: \s? (?P<zone>[a-z]{1,5}) )?
     (?: \s? (?P<sign>[-+]) (?P<hours>\d\d?) (?: :? (?P<minutes>[0-5]\d) )?
         (?: \s? (?: \([a-z\s]+\) | \[[\w/]+\] | [a-z]{3,5} ) )? )?"""
-_FORMS = (
-    re.compile(rf"{_DATE} (?: \.? | [-\s,.:t_]* {_CLOCK} {_ZONE} )", re.VERBOSE | re.ASCII),
-    re.compile(rf"(?=\d\d?:) {_CLOCK} {_ZONE} [\s,]+ {_DATE}", re.VERBOSE | re.ASCII),
-)
+_FLAGS = re.VERBOSE | re.ASCII
+_DATE_FIRST = re.compile(rf"{_DATE} (?: \.? | [-\s,.:t_]* {_CLOCK} {_ZONE} )", _FLAGS)
+_CLOCK_FIRST = re.compile(rf"(?=\d\d?:) {_CLOCK} {_ZONE} [\s,]+ {_DATE}", _FLAGS)
+# Weekdays, `at`, `of` and the endings of ordinal numbers add nothing to a date.
 _FILLERS = re.compile(
     r"\b(?:(?:mon|tues?|wed(?:nes)?|thu(?:rs?)?|fri|sat(?:ur)?|sun)(?:day)?\b[.,]*|at\b|of\b)"
     r"|(?<=\d)(?:st|nd|rd|th)\b"
@@ -57,26 +60,27 @@ _YEAR_AFTER_CLOCK = re.compile(rf"^((?:{_MONTH}) \d\d?) (\d\d?:.*) ({_YEAR})$")
 _NUMBER = re.compile(r"[0-9]{1,19}(?:[.,][0-9]+)?")
 _DIGITS_OF_A_DATE = re.compile(r"(?:199\d|20\d\d)(?:0[1-9]|1[0-2])[0-3]\d(?:\d\d){0,3}")
 _UNIX_SECONDS = range(631_152_000, 2_208_988_800)  # These are the years 1990 to 2039.
+_TICKS_PER_SECOND = {"seconds": 1, "milliseconds": 1000}
 _UNIX_START = datetime(1970, 1, 1, tzinfo=UTC)
 _SPREADSHEET_START = datetime(1899, 12, 30)
 
 
-class WrittenTime(NamedTuple):
-    """What one text says, before the order of its date and its zone are settled."""
+class ParsedTime(NamedTuple):
+    """A parsed time is what one text says, before its date order and its time zone are settled."""
 
     dates: dict[DateOrder, date]
-    """The date in each order of day, month and year in which it exists."""
-    clock: time
-    """It has a `tzinfo` if the text gives an offset from UTC."""
+    """This gives the date for each order of day, month and year in which the text is a date."""
+    time_of_day: time
+    """The time has a `tzinfo` if the text gives an offset from UTC."""
     zone_name: str | None = None
-    """An abbreviation without an offset, such as `IST`, which several zones may share."""
+    """This is an abbreviation that came without an offset. Several zones share some, like `IST`."""
 
-    def moment(self, order: DateOrder) -> datetime:
-        return datetime.combine(self.dates[order], self.clock)
+    def to_datetime(self, order: DateOrder) -> datetime:
+        return datetime.combine(self.dates[order], self.time_of_day)
 
 
-def parse_time(text: str, unit: TimeUnit | None = None) -> WrittenTime:
-    """Read a text in every way that it allows. `unit` is what it counts if it is a number."""
+def parse_time(text: str, unit: TimeUnit | None = None) -> ParsedTime:
+    """Parse a text in every date order that fits it. If it is a number, it counts `unit`."""
     with suppress(ValueError, OverflowError):
         is_date = _DIGITS_OF_A_DATE.fullmatch(text) and not unit
         if is_date and unix_ticks_per_second(text):
@@ -85,23 +89,23 @@ def parse_time(text: str, unit: TimeUnit | None = None) -> WrittenTime:
                 "2024-03-01 14:00, or give --time-unit seconds"
             )
         if _NUMBER.fullmatch(text) and not is_date:
-            moment = _from_number(text, unit)
-            return WrittenTime(dict.fromkeys(get_args(DateOrder), moment.date()), moment.timetz())
-        plain = _plain(text)
-        found = _FORMS[0].fullmatch(plain) or _FORMS[1].fullmatch(plain)
-        if found and (dates := _dates(found["date"])):
-            offset = _offset(found, next(iter(dates.values())).year)
-            name = found["zone"].upper() if found["zone"] and not offset else None
-            return WrittenTime(dates, _clock(found).replace(tzinfo=offset), name)
+            moment = _parse_number(text, unit)
+            return ParsedTime(dict.fromkeys(get_args(DateOrder), moment.date()), moment.timetz())
+        simplified = _simplify(text)
+        match = _DATE_FIRST.fullmatch(simplified) or _CLOCK_FIRST.fullmatch(simplified)
+        if match and (dates := _parse_date(match["date"])):
+            offset = _parse_offset(match, year=next(iter(dates.values())).year)
+            zone_name = match["zone"].upper() if match["zone"] and not offset else None
+            return ParsedTime(dates, _parse_clock(match).replace(tzinfo=offset), zone_name)
     raise InputError(f"{text!r} is no date and time; write it as 2024-03-01 14:30:00")
 
 
 def parse_certain_time(text: str) -> datetime:
-    """Read a text that has only one meaning, as a setting must."""
+    """Parse a setting, and stop unless it has only one possible meaning."""
     with suppress(InputError):
-        written = parse_time(text.strip())
-        if len(set(written.dates.values())) == 1 and not written.zone_name:
-            return written.moment(next(iter(written.dates)))
+        parsed = parse_time(text.strip())
+        if len(set(parsed.dates.values())) == 1 and not parsed.zone_name:
+            return parsed.to_datetime(next(iter(parsed.dates)))
     raise InputError(
         f"{text!r} is no certain date; write it as 2024-03-01, 2024-03-01 14:30 or "
         "2024-03-01 14:30+02:00"
@@ -109,7 +113,10 @@ def parse_certain_time(text: str) -> datetime:
 
 
 def in_zone(moment: datetime, zone: tzinfo, name: str | None = None) -> datetime:
-    """Place a local time in a zone. A `name` such as `CEST` must be the zone's at that time."""
+    """Attach a zone to a local time, and stop if the zone's clocks skip or repeat that time.
+
+    If a `name` such as `CEST` is given, the zone must have that abbreviation at that time.
+    """
     readings = [moment.replace(tzinfo=zone, fold=fold) for fold in (0, 1)]
     named = [reading for reading in readings if name in (None, reading.tzname())]
     if not named:
@@ -122,18 +129,19 @@ def in_zone(moment: datetime, zone: tzinfo, name: str | None = None) -> datetime
 
 
 def unix_ticks_per_second(text: str) -> int | None:
-    """Return the unit in which a number is a Unix time of our era, if there is one."""
+    """Return the ticks per second at which a number is a Unix time from 1990 to 2039, if any."""
     if not _NUMBER.fullmatch(text):
         return None
     whole = int(re.split("[.,]", text)[0])
-    return next((10**n for n in (0, 3, 6, 9) if whole // 10**n in _UNIX_SECONDS), None)
+    rates = 1, 10**3, 10**6, 10**9
+    return next((ticks for ticks in rates if whole // ticks in _UNIX_SECONDS), None)
 
 
-def _from_number(text: str, unit: TimeUnit | None) -> datetime:
+def _parse_number(text: str, unit: TimeUnit | None) -> datetime:
     number = Decimal(text.replace(",", "."))
     if unit == "days":
         return _SPREADSHEET_START + timedelta(seconds=round(number * 86400))
-    ticks = {"seconds": 1, "milliseconds": 1000}[unit] if unit else unix_ticks_per_second(text)
+    ticks = _TICKS_PER_SECOND[unit] if unit else unix_ticks_per_second(text)
     if ticks is None:
         raise InputError(
             f"{text} may count seconds, or a spreadsheet's days since 1900; say which with "
@@ -143,8 +151,8 @@ def _from_number(text: str, unit: TimeUnit | None) -> datetime:
     return _UNIX_START + timedelta(microseconds=int(number * 10**6 / ticks))
 
 
-def _plain(text: str) -> str:
-    """Put a text in lower case with single spaces, and drop the words that say nothing."""
+def _simplify(text: str) -> str:
+    """Return a text in lower case, with plain dashes and single spaces, and no filler words."""
     if not text.isascii():
         text = re.sub("[年月] ?|[\u2010-\u2015\u2212]", "-", normalize("NFKC", text))
         text = text.replace("日", " ")
@@ -153,9 +161,10 @@ def _plain(text: str) -> str:
 
 
 @lru_cache(4096)
-def _dates(text: str) -> dict[DateOrder, date]:
+def _parse_date(text: str) -> dict[DateOrder, date]:
+    """Return the date that the text means in each order in which that date exists."""
     fields = [text[:4], text[4:6], text[6:]] if text.isdigit() else re.findall(r"\d+|[a-z]+", text)
-    # These forms have one order, whatever is said of the others in their column.
+    # These forms show their own order, whatever order the rest of their column has.
     own_order = None
     if fields[0].isalpha():
         own_order = "mdy"
@@ -175,35 +184,37 @@ def _dates(text: str) -> dict[DateOrder, date]:
     return dates
 
 
-def _clock(found: re.Match[str]) -> time:
-    fields = _CLOCK_FIELDS.fullmatch(found["clock"] or "0")
+def _parse_clock(match: re.Match[str]) -> time:
+    fields = _CLOCK_FIELDS.fullmatch(match["clock"] or "0")
     assert fields
     hour, minutes, seconds = (int(field or 0) for field in fields.groups()[:3])
     microseconds = int((fields[4] or "").ljust(6, "0")[:6])
-    if found["half"] == "a" and hour > 12:
+    if match["am_pm"] == "a" and hour > 12:
         raise ValueError
-    if found["half"] and hour <= 12:
-        hour = hour % 12 + 12 * (found["half"] == "p")
+    if match["am_pm"] and hour <= 12:
+        hour = hour % 12 + (12 if match["am_pm"] == "p" else 0)
     return time(hour, minutes, seconds, microseconds)
 
 
-def _offset(found: re.Match[str], year: int) -> timezone | None:
-    names_utc = found["zone"] in ("z", "utc", "gmt")
-    if not found["sign"]:
+def _parse_offset(match: re.Match[str], year: int) -> timezone | None:
+    """Return the offset from UTC, if there is one. Raise `ValueError` if it cannot be right."""
+    names_utc = match["zone"] in ("z", "utc", "gmt")
+    if not match["sign"]:
         return UTC if names_utc else None
-    offset = timedelta(hours=int(found["hours"]), minutes=int(found["minutes"] or 0))
-    offset = -offset if found["sign"] == "-" else offset
-    # POSIX writes EST+5 for what others write as EST-0500, so the name has to agree.
-    is_plain = names_utc or not found["zone"]
-    if abs(offset) > timedelta(hours=14) or not (
-        is_plain or (found["zone"].upper(), offset) in _abbreviations(year)
-    ):
+    offset = timedelta(hours=int(match["hours"]), minutes=int(match["minutes"] or 0))
+    if offset > timedelta(hours=14):
+        raise ValueError
+    if match["sign"] == "-":
+        offset = -offset
+    # POSIX writes EST+5 for what others write as EST-0500, so the offset must fit the name.
+    name = None if names_utc else match["zone"]
+    if name and (name.upper(), offset) not in _zone_abbreviations(year):
         raise ValueError
     return timezone(offset)
 
 
 @cache
-def _abbreviations(year: int) -> set[tuple[str | None, timedelta | None]]:
+def _zone_abbreviations(year: int) -> set[tuple[str | None, timedelta | None]]:
     """List the names that zones have in winter and in summer, each with its offset."""
     zones = map(ZoneInfo, available_timezones())
     moments = (datetime(year, month, 15, tzinfo=zone) for zone in zones for month in (1, 7))

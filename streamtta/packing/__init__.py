@@ -1,1 +1,5 @@
-"""From images as people keep them to shards. Each layout has a file that lists its items."""
+"""This package turns images, as people keep them, into shards.
+
+A layout is a way to keep images, such as class folders or a log. `pack.py` recognises the layout,
+that layout's module lists the images as a `Dataset`, and `writer.py` writes the shards.
+"""

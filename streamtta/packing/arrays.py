@@ -1,4 +1,4 @@
-"""CIFAR-C's layout: an array of images for each corruption, beside one `labels.npy`."""
+"""This module reads CIFAR-C's layout: an array of images for each corruption, and `labels.npy`."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -11,53 +11,68 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from streamtta.errors import InputError
-from streamtta.files import path_text
-from streamtta.packing.items import Collection, Item, Numbering
+from streamtta.packing.items import Dataset, DomainPath, Item
+from streamtta.packing.numbering import Numbering
 
-LABELS = "labels.npy"
+_LABELS = "labels.npy"
 _SEVERITIES = 5
 
 
-def from_arrays(sources: Sequence[Path], numbering: Numbering) -> Collection:
-    files = [source for source in sources if source.name != LABELS]
-    items = (item for file in files for item in _items(file, len(files) > 1, numbering))
-    return Collection(numbering.classes, items)
+def from_arrays(sources: Sequence[Path], numbering: Numbering) -> Dataset:
+    """Make a domain of each array, or of each severity if the array holds five."""
+    files = [source for source in sources if source.name != _LABELS]
+
+    def items() -> Iterator[Item]:
+        for file in files:
+            yield from _items(file, (file.stem,) if len(files) > 1 else (), numbering)
+
+    return Dataset(numbering.classes, items())
 
 
-def _items(file: Path, named: bool, numbering: Numbering) -> Iterator[Item]:
-    images, labels = _load(file), _load(file.with_name(LABELS))
+def _items(file: Path, corruption: DomainPath, numbering: Numbering) -> Iterator[Item]:
+    images, labels = _load(file), _load(file.with_name(_LABELS))
     if images.dtype != np.uint8 or images.ndim < 3 or images.shape[3:] not in ((), (3,)):
         raise InputError(
             f"{file} holds {images.dtype} of shape {images.shape}; expected uint8 of shape "
             "(images, height, width, 3), or without the 3 for grey"
         )
     if labels.shape != images.shape[:1] or labels.dtype.kind not in "iu":
-        raise InputError(f"{LABELS} must hold a class number for each of {file}'s {len(images):,}")
+        raise InputError(f"{_LABELS} must hold a class number for each of {file}'s {len(images):,}")
 
-    numbering = numbering.for_numbers(np.unique(labels).tolist())
-    # Five severities of the same images show as five equal runs of labels.
-    blocks = labels.reshape(_SEVERITIES, -1) if len(labels) % _SEVERITIES == 0 else labels[None]
-    if (blocks != blocks[0]).any() or len(set(blocks[0].tolist())) == 1:
-        blocks = labels[None]
-    for block, block_labels in enumerate(blocks):
-        domain = (path_text(file.stem),) * named + (str(block + 1),) * (len(blocks) > 1)
-        for number, label in enumerate(block_labels.tolist()):
-            row = block * len(block_labels) + number
-            read, origin = partial(_png, images[row]), f"{file}[{row}]"
-            yield Item(domain, f"{number:06}", numbering.label(label, origin), read, origin)
+    numbering = numbering.infer_first_label(np.unique(labels).tolist())
+    severities = _split_into_severities(labels)
+    for severity, class_numbers in enumerate(severities):
+        domain = (*corruption, str(severity + 1)) if len(severities) > 1 else corruption
+        for position, class_number in enumerate(class_numbers.tolist()):
+            row = severity * len(class_numbers) + position
+            read, origin = partial(_encode_png, images[row]), f"{file}[{row}]"
+            label = numbering.label(class_number, origin)
+            yield Item(domain, f"{position:06}", label, read, origin)
+
+
+def _split_into_severities(labels: NDArray[Any]) -> NDArray[Any]:
+    """Return a row of labels for each severity.
+
+    Five severities of the same images show as five equal runs of labels. Labels of a single class
+    prove nothing, so they stay in one row.
+    """
+    if len(labels) % _SEVERITIES == 0:
+        runs = labels.reshape(_SEVERITIES, -1)
+        if (runs == runs[0]).all() and len(np.unique(labels)) > 1:
+            return runs
+    return labels[None]
 
 
 def _load(file: Path) -> NDArray[Any]:
     try:
-        array: NDArray[Any] = np.load(file, mmap_mode="r")
+        return np.load(file, mmap_mode="r")
     except FileNotFoundError:
         raise InputError(f"there is no {file}") from None
     except (ValueError, EOFError):
         raise InputError(f"{file} is cut short, or is no plain NumPy array") from None
-    return array
 
 
-def _png(pixels: NDArray[np.uint8]) -> bytes:
+def _encode_png(pixels: NDArray[np.uint8]) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "PNG")
     return buffer.getvalue()

@@ -1,11 +1,10 @@
-"""Class folders or loose images, under any number of levels of domain folders."""
+"""This module reads class folders or loose images, below any number of levels of domain folders."""
 
 import logging
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,104 +13,111 @@ import pyarrow as pa
 from natsort import natsorted
 
 from streamtta.errors import InputError, some
-from streamtta.files import is_hidden, path_text, system_path
-from streamtta.packing.items import Classes, Collection, Domain, Item, Numbering, class_name
+from streamtta.files import is_hidden
+from streamtta.packing.items import Dataset, DomainPath, Item
+from streamtta.packing.numbering import Classes, Numbering, escape_non_utf8
 from streamtta.shards.index import NO_LABEL, key_for
 from streamtta.vision.decode import RARE_SUFFIXES, SUFFIXES, UnreadableImageError, open_image
 
 log = logging.getLogger(__name__)
 
-
-# MERGED walk.py: List the files below a folder, and report those that are not packed.
-
-
-Parts = tuple[str, ...]
-
-# What systems and tools leave in any folder. `@eaDir` holds a Synology's thumbnails.
+# Systems and tools leave these in any folder. `@eaDir` holds a Synology's thumbnails.
 _CLUTTER = (
     *("._", ".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir"),
     *(".git", ".cache", ".ipynb_checkpoints"),
 )
-_READABLE = SUFFIXES | RARE_SUFFIXES
-_UNREADABLE = {
+_DECODABLE_SUFFIXES = SUFFIXES | RARE_SUFFIXES
+_UNDECODABLE_SUFFIXES = {
     *("heic", "heif", "jxl", "jp2", "j2k", "tga", "exr", "hdr", "psd", "dcm", "dicom"),
     *("dng", "raw", "cr2", "cr3", "nef", "arw", "orf", "raf", "rw2"),
 }
-_HEADER_BYTES = 1 << 24
+_MAX_HEADER_BYTES = 1 << 24
+_MAX_REPORTED_SUFFIXES = 20
+_NOT_A_CLASS_NAME = re.compile(r"(jpe?g)?(images?|imgs?)|pics|pictures|frames|data|files", re.I)
+
+_Parts = tuple[str, ...]
+"""The parts of a folder's path, counted from the root of its tree."""
 
 
 @dataclass
 class Tree:
-    """This lists what lies below `root`. Its names are UTF-8 text, whatever the locale."""
+    """A tree lists the files and folders below `root`."""
 
     root: Path
-    images: dict[Parts, list[str]] = field(default_factory=dict)
-    """This gives the images' names, for each folder that has some."""
-    others: list[Path] = field(default_factory=list)
-    folders: list[Parts] = field(default_factory=list)
+    images: dict[_Parts, list[str]] = field(default_factory=dict)
+    """This gives the names of the images in each folder that has some."""
+    other_files: list[Path] = field(default_factory=list)
+    folders: list[_Parts] = field(default_factory=list)
     skipped: list[Path] = field(default_factory=list)
-    """Hidden files and folders, and links that lead in a circle."""
+    """These are the hidden files and folders, and the links that lead in a circle."""
 
     def path(self, *parts: str) -> Path:
-        return self.root.joinpath(*map(system_path, parts))
+        return self.root.joinpath(*parts)
 
 
-def walk(root: Path) -> Tree:
+class _DomainFolder(NamedTuple):
+    tree: Tree
+    parts: _Parts
+    classes: dict[str, list[_Parts]]
+    """This gives each class's folders that hold images. Unlabelled images have the class `""`."""
+
+    @property
+    def path(self) -> Path:
+        return self.tree.path(*self.parts)
+
+
+def from_folders(
+    trees: Sequence[Tree], numbering: Numbering, depth: int | None, unlabelled: bool
+) -> Dataset:
+    """List the images in these trees.
+
+    Args:
+        trees: The folders that the user gave, as `scan` lists them.
+        numbering: What the user said about the classes.
+        depth: The number of levels of domain folders. If it is None, it is inferred.
+        unlabelled: Whether the folders below a domain are something other than classes.
+    """
+    if all(len(parts) == (depth or 0) for tree in trees for parts in tree.images):
+        unlabelled = True  # No image lies deep enough to be in a class folder.
+    domains = _find_domains(trees, depth, unlabelled)
+    if unlabelled:
+        # The images become a log whose only column is `path`.
+        items = list(_items(domains, {"": NO_LABEL}))
+        table = pa.table({"path": [escape_non_utf8(item.path or "") for item in items]})
+        numbered = (item._replace(row=row) for row, item in enumerate(items))
+        return Dataset(numbering.classes, numbered, log=table)
+
+    names = {name for domain in domains.values() for name in domain.classes}
+    if not numbering.classes:
+        for tree in trees:
+            names |= _empty_classes(tree, domains.values())
+    classes, labels = numbering.label_names(names)
+    _report_absent_classes(domains.values(), classes, labels)
+    return Dataset(classes, _items(domains, labels), labels_are_source_numbers=False)
+
+
+def scan(root: Path) -> Tree:
+    """List everything below a folder, and follow its symbolic links."""
     tree = Tree(root)
-    _visit(tree, (), (root.resolve(),))
+    _scan_folder(tree, (), (root.resolve(),))
     return tree
 
 
-def _visit(tree: Tree, parts: Parts, above: tuple[Path, ...]) -> None:
-    tree.folders.append(parts)
-    try:
-        entries = sorted(os.scandir(tree.path(*parts)), key=lambda entry: entry.name)
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    split = (path_text(entry.name).rpartition(".") for entry in entries)
-    stems = {stem for stem, _, suffix in split if suffix.lower() in _READABLE}
-    for entry in entries:
-        name = path_text(entry.name)
-        if is_hidden(name) or name in _CLUTTER:
-            tree.skipped += [] if name.startswith(_CLUTTER) else [Path(entry)]
-        elif os.path.isdir(entry):
-            real = Path(entry).resolve()
-            if any(folder.is_relative_to(real) for folder in above):
-                tree.skipped.append(Path(entry))
-            else:
-                _visit(tree, (*parts, name), (*above, real))
-        elif _is_image(Path(entry), name, stems):
-            tree.images.setdefault(parts, []).append(name)
-        else:
-            tree.others.append(Path(entry))
+def report_left_out(tree: Tree, files: Iterable[Path], reason: str) -> None:
+    """Log the files that are not packed, and the hidden ones that `scan` skipped.
 
-
-def _is_image(file: Path, name: str, stems: set[str]) -> bool:
-    """Tell what may be a sample. One that cannot be decoded then stops `pack`, and is not lost."""
-    stem, dot, suffix = name.rpartition(".")
-    if not dot:
-        if not file.is_file():
-            return False
-        with suppress(OSError, UnreadableImageError), file.open("rb") as opened:
-            return bool(open_image(opened.read(_HEADER_BYTES)))
-        return False
-    # A camera saves its raw file beside the JPEG of the same picture.
-    return suffix.lower() in _READABLE or (suffix.lower() in _UNREADABLE and stem not in stems)
-
-
-def report_left_out(tree: Tree, files: Iterable[Path], why: str) -> None:
-    """Name a few files of each suffix, so that many sidecar files do not hide the others."""
-    kinds = defaultdict[str, list[Path]](list)
+    A few files of each suffix are named, so that many sidecar files do not hide the others.
+    """
+    by_suffix = defaultdict[str, list[Path]](list)
     for file in natsorted(files):
-        kinds[file.suffix.lower()].append(file.relative_to(tree.root))
-    if kinds:
-        lines = [some(kind) for kind in sorted(kinds.values(), key=len, reverse=True)]
-        count = sum(map(len, kinds.values()))
-        log.info(
-            f"Left out {count:,} of the files in {tree.root}, {why}:"
-            + "".join(f"\n  {line}" for line in lines[:20])
-            + "\n  and others" * (len(lines) > 20)
-        )
+        by_suffix[file.suffix.lower()].append(file.relative_to(tree.root))
+    if by_suffix:
+        lines = [some(group) for group in sorted(by_suffix.values(), key=len, reverse=True)]
+        if len(lines) > _MAX_REPORTED_SUFFIXES:
+            lines[_MAX_REPORTED_SUFFIXES:] = ["and others"]
+        count = sum(map(len, by_suffix.values()))
+        heading = f"Left out {count:,} of the files in {tree.root}, {reason}:"
+        log.info("\n  ".join([heading, *lines]))
     if tree.skipped:
         log.info(
             f"Left out {len(tree.skipped):,} hidden names or links to a folder above them: "
@@ -119,101 +125,127 @@ def report_left_out(tree: Tree, files: Iterable[Path], why: str) -> None:
         )
 
 
-_NO_CLASS = re.compile(r"(jpe?g)?(images?|imgs?)|pics|pictures|frames|data|files", re.I)
+def _scan_folder(tree: Tree, parts: _Parts, ancestors: tuple[Path, ...]) -> None:
+    """Add a folder's content to the tree. `ancestors` are the real paths of the folders so far."""
+    tree.folders.append(parts)
+    folder = tree.path(*parts)
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    split_names = (name.rpartition(".") for name in names)
+    image_stems = {stem for stem, _, suffix in split_names if suffix.lower() in _DECODABLE_SUFFIXES}
+    for name in names:
+        path = folder / name
+        if is_hidden(name) or name in _CLUTTER:
+            if not name.startswith(_CLUTTER):
+                tree.skipped.append(path)
+        elif os.path.isdir(path):
+            target = path.resolve()
+            if any(ancestor.is_relative_to(target) for ancestor in ancestors):
+                tree.skipped.append(path)
+            else:
+                _scan_folder(tree, (*parts, name), (*ancestors, target))
+        elif _is_image(path, image_stems):
+            tree.images.setdefault(parts, []).append(name)
+        else:
+            tree.other_files.append(path)
 
 
-class _DomainFolder(NamedTuple):
-    tree: Tree
-    parts: Parts
-    classes: dict[str, list[Parts]]
-    """Each class's folders that hold images."""
+def _is_image(file: Path, image_stems: set[str]) -> bool:
+    """Return whether a file is meant as an image, given the stems of the decodable files beside it.
+
+    An image that cannot be decoded counts too, so that it stops `pack` and is not silently lost.
+    """
+    stem, dot, suffix = file.name.rpartition(".")
+    if not dot:
+        return file.is_file() and _has_image_header(file)
+    if suffix.lower() in _UNDECODABLE_SUFFIXES:
+        return stem not in image_stems  # A camera saves a raw file beside the same picture's JPEG.
+    return suffix.lower() in _DECODABLE_SUFFIXES
 
 
-def from_folders(
-    trees: Sequence[Tree], numbering: Numbering, depth: int | None, unlabelled: bool
-) -> Collection:
-    """List the images. `depth` counts the levels of domain folders, which are usually found."""
-    places: dict[Domain, _DomainFolder] = {}
-    unlabelled = unlabelled or all(len(parts) == (depth or 0) for t in trees for parts in t.images)
+def _has_image_header(file: Path) -> bool:
+    try:
+        with file.open("rb") as content:
+            open_image(content.read(_MAX_HEADER_BYTES))
+    except (OSError, UnreadableImageError):
+        return False
+    return True
+
+
+def _find_domains(
+    trees: Sequence[Tree], depth: int | None, unlabelled: bool
+) -> dict[DomainPath, _DomainFolder]:
+    domains: dict[DomainPath, _DomainFolder] = {}
     for tree in trees:
-        levels = _levels(tree, depth, unlabelled)
-        prefix = (path_text(tree.root.resolve().name),) * (len(trees) > 1)
+        levels = _domain_levels(tree, depth, unlabelled)
+        prefix = (tree.root.resolve().name,) if len(trees) > 1 else ()
         for parts in natsorted(tree.images):
-            above = parts[:levels]
-            place = places.setdefault(prefix + above, _DomainFolder(tree, above, {}))
-            if place.tree is not tree:
-                first, second = place.tree.path(*place.parts), tree.path(*above)
-                raise InputError(f"{first} and {second} would be one domain; rename one")
-            place.classes.setdefault("" if unlabelled else parts[levels], []).append(parts)
-        report_left_out(tree, tree.others, "which are no images")
-
-    if unlabelled:
-        return _without_labels(places, numbering)
-    found = {name for place in places.values() for name in place.classes}
-    classes, labels = numbering.by_name(
-        found if numbering.classes else found | _empty_classes(places)
-    )
-    _report_absent_classes(places, classes, labels)
-    items = (item for domain, place in places.items() for item in _items(domain, place, labels))
-    return Collection(classes, items, has_own_numbers=False)
+            own_parts = parts[:levels]
+            domain = domains.setdefault(prefix + own_parts, _DomainFolder(tree, own_parts, {}))
+            if domain.tree is not tree:
+                raise InputError(
+                    f"{domain.path} and {tree.path(*own_parts)} would be one domain; rename one"
+                )
+            domain.classes.setdefault("" if unlabelled else parts[levels], []).append(parts)
+        report_left_out(tree, tree.other_files, "which are no images")
+    return domains
 
 
-def _without_labels(places: dict[Domain, _DomainFolder], numbering: Numbering) -> Collection:
-    """Make a log of the images, whose only column is `path`."""
-    items = [i for domain, place in places.items() for i in _items(domain, place, {"": NO_LABEL})]
-    table = pa.table({"path": [class_name(item.path or "") for item in items]})
-    rows = (item._replace(row=row) for row, item in enumerate(items))
-    return Collection(numbering.classes, rows, log=table)
-
-
-def _items(domain: Domain, place: _DomainFolder, labels: dict[str, int]) -> Iterator[Item]:
-    for name in sorted(place.classes):
-        for parts in place.classes[name]:
-            for image in natsorted(sorted(place.tree.images[parts])):
-                file = place.tree.path(*parts, image)
-                path = "/".join((*parts[len(place.parts) :], image))
-                yield Item(domain, key_for(path), labels[name], file.read_bytes, str(file), path)
-
-
-def _levels(tree: Tree, depth: int | None, unlabelled: bool) -> int:
+def _domain_levels(tree: Tree, depth: int | None, unlabelled: bool) -> int:
+    """Return how many levels of folders are domains, and stop if some images lie too high."""
     if not tree.images:
-        others = f", only {some([file.name for file in tree.others])}" if tree.others else ""
+        names = [file.name for file in tree.other_files]
+        others = f", only {some(names)}" if names else ""
         raise InputError(f"{tree.root} holds no images, arrays, Parquet files or tars{others}")
     if unlabelled:
-        if strays := [tree.path(*parts) for parts in tree.images if len(parts) < (depth or 0)]:
-            raise InputError(f"there are images above the domain folders, in {some(strays)}")
-        return depth or 0
-    images_at = Counter[int]()
+        levels = depth or 0
+        if too_high := [tree.path(*parts) for parts in tree.images if len(parts) < levels]:
+            raise InputError(f"there are images above the domain folders, in {some(too_high)}")
+        return levels
+
+    images_at_level = Counter[int]()
     for parts, images in tree.images.items():
-        images_at[len(parts)] += len(images)
-    levels = max(images_at.most_common(1)[0][0] - 1, 0) if depth is None else depth
-    if strays := [tree.path(*parts) for parts in tree.images if len(parts) <= levels]:
+        images_at_level[len(parts)] += len(images)
+    [(class_level, _)] = images_at_level.most_common(1)
+    levels = max(class_level - 1, 0) if depth is None else depth
+    if too_high := [tree.path(*parts) for parts in tree.images if len(parts) <= levels]:
         raise InputError(
-            f"there are images outside any class folder, in {some(strays)}; move them, "
+            f"there are images outside any class folder, in {some(too_high)}; move them, "
             "say with --depth how many levels of folders are domains, or with --unlabelled that "
             "no folder is a class"
         )
-    if depth is None and levels and all(_NO_CLASS.fullmatch(p[levels]) for p in tree.images):
-        return levels - 1  # Tiny ImageNet has `<class>/images/`
+    class_names = {parts[levels] for parts in tree.images}
+    if depth is None and levels and all(map(_NOT_A_CLASS_NAME.fullmatch, class_names)):
+        return levels - 1  # Tiny ImageNet keeps its images in `<class>/images/`.
     return levels
 
 
-def _empty_classes(places: dict[Domain, _DomainFolder]) -> set[str]:
-    """Name the folders beside the classes that hold no file at all. Each keeps its number."""
-    empty = set()
-    for tree in {id(place.tree): place.tree for place in places.values()}.values():
-        others = {file.parent.relative_to(tree.root).parts for file in tree.others}
-        filled = {*tree.images, *(tuple(map(path_text, parts)) for parts in others)}
-        above_files = {parts[:end] for parts in filled for end in range(len(parts) + 1)}
-        domains = {place.parts for place in places.values() if place.tree is tree}
-        empty |= {p[-1] for p in tree.folders if p not in above_files and p[:-1] in domains}
-    return empty
+def _items(domains: dict[DomainPath, _DomainFolder], labels: dict[str, int]) -> Iterator[Item]:
+    for domain, folder in domains.items():
+        for name in sorted(folder.classes):
+            for parts in folder.classes[name]:
+                for image in natsorted(folder.tree.images[parts]):
+                    file = folder.tree.path(*parts, image)
+                    path = "/".join((*parts[len(folder.parts) :], image))
+                    key = key_for(path)
+                    yield Item(domain, key, labels[name], file.read_bytes, str(file), path)
+
+
+def _empty_classes(tree: Tree, domains: Iterable[_DomainFolder]) -> set[str]:
+    """Return the class folders that hold no file at all. Each of them still takes a number."""
+    with_files = {*tree.images}
+    with_files |= {file.parent.relative_to(tree.root).parts for file in tree.other_files}
+    not_empty = {parts[:end] for parts in with_files for end in range(len(parts) + 1)}
+    parents = {domain.parts for domain in domains if domain.tree is tree}
+    return {parts[-1] for parts in tree.folders if parts not in not_empty and parts[:-1] in parents}
 
 
 def _report_absent_classes(
-    places: dict[Domain, _DomainFolder], classes: Classes, labels: dict[str, int]
+    domains: Iterable[_DomainFolder], classes: Classes, labels: dict[str, int]
 ) -> None:
-    for place in places.values():
-        present = {labels[name] for name in place.classes}
+    for domain in domains:
+        present = {labels[name] for name in domain.classes}
         if absent := [name for label, name in enumerate(classes) if label not in present]:
-            log.info(f"{place.tree.path(*place.parts)} has no images of the classes {some(absent)}")
+            log.info(f"{domain.path} has no images of the classes {some(absent)}")

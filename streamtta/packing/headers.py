@@ -1,4 +1,8 @@
-"""Which of a table's columns holds the paths, which the labels, and which the times."""
+"""This module tells from a table's header which columns hold the paths, labels and times.
+
+Each `find_` function takes the name that the user gave, if any. Without one it looks for the usual
+names, and stops if the choice is in doubt.
+"""
 
 import re
 from collections.abc import Collection
@@ -7,14 +11,14 @@ from streamtta.errors import InputError, unknown
 from streamtta.shards.columns import column_named
 
 NO_COLUMN = "none"
-"""What a user gives as a column's name to say that the table has no such column."""
+"""A user gives this as a column's name to say that the table has no such column."""
 
 # These patterns match a name in lower case, without its spaces and punctuation.
 _PATH = re.compile(
     r"(rel|relative|abs|absolute|full)?(image|img|photo|picture|frame)?(file)?(path|name)?s?"
     r"|(image|img|file)id"
 )
-_TRUTH = re.compile(
+_TRUE_LABEL = re.compile(
     r"(true|gt|groundtruth|actual|correct|gold|human|manual)(label|class|category)(id|name)?"
     r"|groundtruth|truth|gt|ytrue"
 )
@@ -30,39 +34,33 @@ _TIME = re.compile(
 )
 
 
-def names_paths(name: str) -> bool:
-    """Return whether a column of this name, such as `filename`, may hold the paths of images."""
-    return bool(_matching(_PATH, [name]))
-
-
-def names_labels(name: str) -> bool:
-    """Return whether a column of this name, such as `class_id`, holds true labels."""
-    return bool(_matching(_LABEL, [name]) or _matching(_TRUTH, [name]))
-
-
-def path_column(columns: dict[str, list[str]], given: str | None) -> str:
+def find_path_column(columns: dict[str, list[str]], given: str | None) -> str:
+    """Return the column of image paths. Among several, prefer one whose cells have suffixes."""
     if given or column_named("path", columns):
-        return _existing(given or "path", columns)
+        return _require_column(given or "path", columns)
     candidates = _matching(_PATH, columns)
     with_suffixes = [name for name in candidates if any("." in cell for cell in columns[name])]
-    found = _lone(with_suffixes or candidates, "paths", "--image-column")
-    return found or _existing("path", columns)
+    found = _at_most_one(with_suffixes or candidates, "paths", "--image-column")
+    return found or _require_column("path", columns)
 
 
-def label_column(names: Collection[str], given: str | None) -> str | None:
-    """Find the true labels. A model's predictions are never taken for them."""
+def find_label_column(names: Collection[str], given: str | None) -> str | None:
+    """Return the column of true labels, if any. A model's predictions are never taken for them."""
     if given:
-        return _chosen(given, names)
+        return _given_column(given, names)
+    certain = _matching(_TRUE_LABEL, names)
     if label := column_named("label", names):
-        return _lone([label, *_matching(_TRUTH, names)], "labels", "--label-column")
-    if truths := _matching(_TRUTH, names):
-        return _lone(truths, "labels", "--label-column")
+        certain.insert(0, label)
+    if certain:
+        return _at_most_one(certain, "labels", "--label-column")
+
     predictions = _matching(_PREDICTION, names)
-    found = _lone(_matching(_LABEL, names), "labels", "--label-column")
-    if found and (predictions or not _matching(_CONFIDENCE, names)):
-        return found
-    others = [name for name in _matching(_MAYBE_LABEL, names) if name not in predictions]
-    if doubtful := found or next(iter(others), None):
+    likely = _at_most_one(_matching(_LABEL, names), "labels", "--label-column")
+    # A confidence belongs to a prediction. If no other column holds that, `likely` may hold it.
+    if likely and (predictions or not _matching(_CONFIDENCE, names)):
+        return likely
+    possible = (name for name in _matching(_MAYBE_LABEL, names) if name not in predictions)
+    if doubtful := likely or next(possible, None):
         raise InputError(
             f"the column {doubtful!r} may hold true labels, or something else such as a model's "
             f"predictions; give --label-column {doubtful!r} if they are true labels, and "
@@ -71,14 +69,24 @@ def label_column(names: Collection[str], given: str | None) -> str | None:
     return None
 
 
-def time_column(names: Collection[str], given: str | None) -> str | None:
+def find_time_column(names: Collection[str], given: str | None) -> str | None:
     if given:
-        return _chosen(given, names)
+        return _given_column(given, names)
     return (
         column_named("time", names)
-        or _lone(_matching(_TIME, names), "times", "--time-column")
+        or _at_most_one(_matching(_TIME, names), "times", "--time-column")
         or column_named("date", names)
     )
+
+
+def is_path_header(name: str) -> bool:
+    """Return whether a column of this name, such as `filename`, may hold the paths of images."""
+    return bool(_matching(_PATH, [name]))
+
+
+def is_label_header(name: str) -> bool:
+    """Return whether a column of this name, such as `class_id`, holds true labels."""
+    return bool(_matching(_LABEL, [name]) or _matching(_TRUE_LABEL, [name]))
 
 
 def _matching(pattern: re.Pattern[str], names: Collection[str]) -> list[str]:
@@ -86,7 +94,7 @@ def _matching(pattern: re.Pattern[str], names: Collection[str]) -> list[str]:
     return [name for name in names if len(bare[name]) > 1 and pattern.fullmatch(bare[name])]
 
 
-def _lone(candidates: list[str], content: str, flag: str) -> str | None:
+def _at_most_one(candidates: list[str], content: str, flag: str) -> str | None:
     if len(candidates) > 1:
         raise InputError(
             f"the {content} may be in {' or '.join(map(repr, candidates))}; choose with {flag}"
@@ -94,13 +102,14 @@ def _lone(candidates: list[str], content: str, flag: str) -> str | None:
     return candidates[0] if candidates else None
 
 
-def _chosen(given: str, names: Collection[str]) -> str | None:
+def _given_column(given: str, names: Collection[str]) -> str | None:
+    """Return the column that the user named, or None if the user said that there is none."""
     if given.casefold() == NO_COLUMN and not column_named(given, names):
         return None
-    return _existing(given, names)
+    return _require_column(given, names)
 
 
-def _existing(name: str, names: Collection[str]) -> str:
+def _require_column(name: str, names: Collection[str]) -> str:
     if found := column_named(name, names):
         return found
     raise InputError(unknown("column", name, names))

@@ -1,11 +1,10 @@
-"""`pack`: images as people keep them become shards and a stream file."""
+"""`pack` recognises how a source keeps its images, and writes them as shards and a stream file."""
 
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import Literal, NamedTuple, get_args
 from unicodedata import normalize
 
 from natsort import natsorted
@@ -13,114 +12,35 @@ from natsort import natsorted
 from streamtta.errors import InputError, some, unknown
 from streamtta.files import PathLike, atomic_folder, read_lines
 from streamtta.packing import arrays, folders, lists, logs, parquet, sheets, tars
-from streamtta.packing.folders import Tree, report_left_out, walk
-from streamtta.packing.headers import names_paths
-from streamtta.packing.items import ClassOrder, Numbering
-from streamtta.packing.times import Clock, DateOrder, TimeUnit
-from streamtta.packing.writer import write_domains
+from streamtta.packing.folders import Tree
+from streamtta.packing.headers import is_path_header
+from streamtta.packing.numbering import Classes, ClassOrder, Numbering
+from streamtta.packing.time_column import TimeOptions
+from streamtta.packing.writer import write_dataset
 from streamtta.shards.columns import column_named
 from streamtta.shards.index import Members
-from streamtta.shards.locate import COUNT_FILE, require_whole
+from streamtta.shards.locate import COUNT_FILE, check_no_part_is_missing
+from streamtta.times import DateOrder, TimeUnit
 from streamtta.vision.decode import PixelRange
 
-# MERGED recognise.py: Which layout a source has, and which of its files are to be packed.
+_Layout = Literal["folders", "list files", "logs", "arrays", "tars", "Parquet files"]
+"""Messages show a layout by these names."""
+
+_LAYOUT_BY_SUFFIX: dict[str, _Layout] = {
+    ".npy": "arrays",
+    ".parquet": "Parquet files",
+    **dict.fromkeys(tars.OPENERS, "tars"),
+}
 
 
-_BY_SUFFIX = {".npy": "arrays", ".parquet": "Parquet files", **dict.fromkeys(tars.OPENERS, "tars")}
+class _Source(NamedTuple):
+    """A source is what the user gave, once its layout is known. It has either files or trees."""
 
-
-@dataclass(frozen=True)
-class Source:
-    layout: str
+    layout: _Layout
     files: Sequence[Path] = ()
     trees: Sequence[Tree] = ()
     root: Path | None = None
-    """Of a Hugging Face data set, whose files lie in folders below it."""
-
-
-def recognise(given: Sequence[Path], path_column: str | None) -> Source:
-    found = _by_kind_of_file(given)
-    if found.layout == "list files":
-        is_log = _are_a_log(found.files, path_column)
-    else:
-        is_log = found.layout == "Parquet files" and parquet.is_log(found.files[0], path_column)
-    return replace(found, layout="logs") if is_log else found
-
-
-def _are_a_log(files: Sequence[Path], path_column: str | None) -> bool:
-    """Tell a log from list files, which hold only paths and the numbers of their true classes."""
-    try:
-        header = sheets.read_sheet(files[0], path_column or "path", names_paths).header
-    except sheets.NoHeaderError:
-        return False
-    if len(files) == 1 and (path_column or column_named("path", header)):
-        return True
-    try:
-        for file in files:
-            sheets.read_list(file)
-    except InputError:
-        return True
-    return False
-
-
-def _by_kind_of_file(given: Sequence[Path]) -> Source:
-    if missing := [path for path in given if not path.exists()]:
-        raise InputError(f"there is nothing at {some(missing)}")
-    if (layout := _one_layout(given)) != "folders":
-        return Source(layout, given)
-    trees = [walk(path) for path in given]
-    return (_files_in(trees[0]) if len(trees) == 1 else None) or Source(layout, trees=trees)
-
-
-def _layout_of(path: Path) -> str:
-    if path.is_dir():
-        return "folders"
-    is_compressed_table = path.stem.lower().endswith((".csv", ".tsv", ".txt"))
-    by_suffix = _BY_SUFFIX.get(path.suffix.lower(), "list files")
-    return "list files" if by_suffix == "tars" and is_compressed_table else by_suffix
-
-
-def _one_layout(paths: Sequence[Path]) -> str:
-    layouts = set(map(_layout_of, paths))
-    if len(layouts) != 1:
-        raise InputError(
-            f"pack takes one kind of source at a time, and got {some(sorted(layouts))}"
-        )
-    return layouts.pop()
-
-
-def _files_in(tree: Tree) -> Source | None:
-    """The arrays, tars or Parquet files that a folder stands for, unless it is class folders."""
-    known = natsorted(file for file in tree.others if file.suffix.lower() in _BY_SUFFIX)
-    tables = [file for file in known if file.suffix.lower() == ".parquet"]
-    nested = any(file.parent != tree.root for file in tables)
-    files = tables if nested else [file for file in known if file.parent == tree.root]
-    if not files or (any(tree.images) and not _outweigh_images(tables, tree)):
-        return None
-
-    layout, count_file = _one_layout(files), tree.root / COUNT_FILE
-    unused = {*tree.others, *_images(tree)} - {*files, count_file}
-    report_left_out(tree, unused, f"which are not its {layout}")
-    for folder in dict.fromkeys(file.parent for file in files) if layout != "arrays" else ():
-        count = count_file.read_bytes() if layout == "tars" and count_file.is_file() else None
-        names = [file.name for file in files if file.parent == folder]
-        require_whole(folder, names, count, "To pack only some files, name them")
-    return Source(layout, files, root=tree.root if nested else None)
-
-
-def _outweigh_images(tables: Sequence[Path], tree: Tree) -> bool:
-    """A data set's folder may also hold the pictures of its README."""
-    if not (tables and parquet.has_images(tables[0])):
-        return False
-    return _bytes_in(tables) > _bytes_in(_images(tree))
-
-
-def _images(tree: Tree) -> list[Path]:
-    return [tree.path(*parts, name) for parts, names in tree.images.items() for name in names]
-
-
-def _bytes_in(files: Sequence[Path]) -> int:
-    return sum(file.stat().st_size for file in files if file.exists())
+    """This is the folder of a Hugging Face data set whose files lie in subfolders."""
 
 
 def pack(
@@ -149,22 +69,24 @@ def pack(
     Args:
         source: Class folders or a tree of them, a folder of images, a log, list files,
             CIFAR-C arrays, a Hugging Face data set or its Parquet files, or compressed tars.
-        out: A new or empty folder. Only you can read a new one.
-        classes: A file of the class names, one to a line, in the model's order.
-        class_order: How names such as `2` and `10` are numbered: `"numeric"`, or `"alphabetical"`
-            as by `ImageFolder`. Left out, a run settles it with the model, or stops.
-        depth: The levels of domain folders above the class folders.
-        images: Where the paths of a list or a log start. By default, beside it.
-        first_label: The number of the first class in the source, where that is not evident.
-        image_column: The column or tar member of the images.
-        label_column: The column or tar member of the labels.
-        domain_column: The column that names domains.
-        time_column: A log's column of times.
+        out: A new or empty folder. A new one is made so that only you can read it.
+        classes: A file that lists the class names, one to a line, in the model's order.
+        class_order: How class names such as `2` and `10` are sorted: `"numeric"`, or
+            `"alphabetical"` as `ImageFolder` does. If you leave it out, a run works out the order
+            from the model, and stops if it cannot.
+        depth: The number of levels of domain folders above the class folders.
+        images: The folder at which the paths in a list or a log start. By default, it is the
+            folder that holds the list or the log.
+        first_label: The number of the first class in the source, if that is not evident.
+        image_column: The column or tar member that holds the images.
+        label_column: The column or tar member that holds the labels.
+        domain_column: The column that names each sample's domain.
+        time_column: The column of a log that holds the times.
         date_order: How a log writes a date such as 01/02/2024: `"dmy"`, `"mdy"` or `"ymd"`.
         time_zone: The zone of a log's times, such as `"Europe/Berlin"`.
-        time_unit: What a log's times count, where they are numbers whose size does not tell:
-            `"seconds"`, `"milliseconds"` or `"days"`.
-        unlabelled: Whether folders are no classes, and tars and tables may lack labels.
+        time_unit: What a log's times count: `"seconds"`, `"milliseconds"` or `"days"`. It is
+            needed if they are numbers whose size does not show the unit.
+        unlabelled: Whether the images may lack labels. If so, folders are not taken as classes.
         pixel_range: The values of black and white in images of more than 8 bits.
         shard_size: The number of samples in a shard.
         skip_unreadable: Whether to leave out images that cannot be read, instead of stopping.
@@ -180,7 +102,7 @@ def pack(
     >>> streamtta.pack("photos", "shards")
     {'day': 2, 'night': 2}
     """
-    given = [Path(source)] if isinstance(source, str | os.PathLike) else list(map(Path, source))
+    paths = [Path(source)] if isinstance(source, str | os.PathLike) else list(map(Path, source))
     out = Path(out).resolve()
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already holds something; remove it, or choose another --out")
@@ -189,11 +111,10 @@ def pack(
     if shard_size < 1:
         raise InputError("--shard-size must be at least 1")
     pixel_range = pixel_range and _checked_range(pixel_range)
-    numbering = Numbering(
-        _read_classes(Path(classes)) if classes else None, class_order, first_label
-    )
+    class_names = _read_classes(Path(classes)) if classes else None
+    numbering = Numbering(class_names, class_order, first_label)
 
-    found = recognise(given, image_column)
+    found = _recognise(paths, image_column)
     for flag, value, layouts in (
         ("--class-order", class_order, ("folders", "Parquet files", "logs")),
         ("--depth", depth, ("folders",)),
@@ -210,27 +131,25 @@ def pack(
         if value is not None and found.layout not in layouts:
             raise InputError(f"{flag} does not apply to {found.layout}; leave it out")
 
-    start = Path(images) if images else None
+    image_root = Path(images) if images else None
     if found.layout == "folders":
-        collection = folders.from_folders(found.trees, numbering, depth, unlabelled)
+        dataset = folders.from_folders(found.trees, numbering, depth, unlabelled)
     elif found.layout == "logs":
-        named = logs.LogColumns(image_column, label_column, time_column, domain_column)
-        clock = Clock(date_order, time_zone, time_unit)
-        collection = logs.from_logs(found.files, numbering, named, clock, start)
+        log_columns = logs.LogColumns(image_column, label_column, time_column, domain_column)
+        time_options = TimeOptions(date_order, time_zone, time_unit)
+        dataset = logs.from_logs(found.files, numbering, log_columns, time_options, image_root)
     elif found.layout == "list files":
-        collection = lists.from_lists(found.files, numbering, start)
+        dataset = lists.from_lists(found.files, numbering, image_root)
     elif found.layout == "arrays":
-        collection = arrays.from_arrays(found.files, numbering)
+        dataset = arrays.from_arrays(found.files, numbering)
     elif found.layout == "tars":
         members = Members(image_column, label_column, unlabelled=unlabelled)
-        collection = tars.from_tars(found.files, numbering, members)
+        dataset = tars.from_tars(found.files, numbering, members)
     else:
-        columns = parquet.Columns(image_column, label_column, domain_column, unlabelled)
-        collection = parquet.from_parquet(found.files, numbering, columns, found.root)
+        columns = parquet.ParquetColumns(image_column, label_column, domain_column, unlabelled)
+        dataset = parquet.from_parquet(found.files, numbering, columns, found.root)
     with atomic_folder(out, private=True) as staged:
-        return write_domains(
-            collection, numbering, staged, pixel_range, shard_size, skip_unreadable
-        )
+        return write_dataset(dataset, numbering, staged, pixel_range, shard_size, skip_unreadable)
 
 
 def _checked_range(ends: Sequence[float]) -> PixelRange:
@@ -239,8 +158,95 @@ def _checked_range(ends: Sequence[float]) -> PixelRange:
     return float(ends[0]), float(ends[1])
 
 
-def _read_classes(path: Path) -> tuple[str, ...]:
+def _read_classes(path: Path) -> Classes:
     names = tuple(line for _, line in read_lines(path))
     if len({normalize("NFC", name) for name in names}) < len(names) or not names:
         raise InputError(f"{path} must list each class once, one to a line")
     return names
+
+
+def _recognise(paths: Sequence[Path], path_column: str | None) -> _Source:
+    """Work out which layout the paths have, and which files are to be packed."""
+    if missing := [path for path in paths if not path.exists()]:
+        raise InputError(f"there is nothing at {some(missing)}")
+    source = _Source(_common_layout(paths), paths)
+    if source.layout == "folders":
+        trees = [folders.scan(path) for path in paths]
+        data_files = _data_files_in(trees[0]) if len(trees) == 1 else None
+        source = data_files or _Source("folders", trees=trees)
+
+    # A log has the same suffix as a list file or a Parquet data set, so its content decides.
+    if source.layout == "list files" and _are_log_files(source.files, path_column):
+        return _Source("logs", source.files)
+    if source.layout == "Parquet files" and parquet.is_log(source.files[0], path_column):
+        return _Source("logs", source.files)
+    return source
+
+
+def _common_layout(paths: Sequence[Path]) -> _Layout:
+    layouts = set(map(_layout_by_name, paths))
+    if len(layouts) != 1:
+        raise InputError(
+            f"pack takes one kind of source at a time, and got {some(sorted(layouts))}"
+        )
+    return layouts.pop()
+
+
+def _layout_by_name(path: Path) -> _Layout:
+    if path.is_dir():
+        return "folders"
+    layout = _LAYOUT_BY_SUFFIX.get(path.suffix.lower(), "list files")
+    if layout == "tars" and path.stem.lower().endswith((".csv", ".tsv", ".txt")):
+        return "list files"  # A file such as `log.csv.gz` is a compressed table, and not a tar.
+    return layout
+
+
+def _are_log_files(files: Sequence[Path], path_column: str | None) -> bool:
+    """Return whether the files are a log, and not lists of paths and true class numbers."""
+    try:
+        header = sheets.read_sheet(files[0], path_column or "path", is_path_header).header
+    except sheets.NoHeaderError:
+        return False
+    if len(files) == 1 and (path_column or column_named("path", header)):
+        return True
+    try:
+        for file in files:
+            sheets.read_list(file)
+    except InputError:
+        return True
+    return False
+
+
+def _data_files_in(tree: Tree) -> _Source | None:
+    """Return a folder's arrays, tars or Parquet files, or None if its images are to be packed."""
+    known = natsorted(file for file in tree.other_files if file.suffix.lower() in _LAYOUT_BY_SUFFIX)
+    tables = [file for file in known if file.suffix.lower() == ".parquet"]
+    is_nested = any(file.parent != tree.root for file in tables)
+    files = tables if is_nested else [file for file in known if file.parent == tree.root]
+    if not files:
+        return None
+    images = [tree.path(*parts, name) for parts, names in tree.images.items() for name in names]
+    has_images_in_subfolders = any(parts != () for parts in tree.images)
+    if has_images_in_subfolders and not _tables_outweigh_images(tables, images):
+        return None
+
+    layout, count_file = _common_layout(files), tree.root / COUNT_FILE
+    unused = {*tree.other_files, *images} - {*files, count_file}
+    folders.report_left_out(tree, unused, f"which are not its {layout}")
+    if layout != "arrays":
+        count = count_file.read_bytes() if layout == "tars" and count_file.is_file() else None
+        for folder in dict.fromkeys(file.parent for file in files):
+            names = [file.name for file in files if file.parent == folder]
+            check_no_part_is_missing(folder, names, count, "To pack only some files, name them")
+    return _Source(layout, files, root=tree.root if is_nested else None)
+
+
+def _tables_outweigh_images(tables: Sequence[Path], images: Sequence[Path]) -> bool:
+    """Return whether the tables are the data set, and the images only the figures of its README."""
+    if not (tables and parquet.has_images(tables[0])):
+        return False
+    return _total_bytes(tables) > _total_bytes(images)
+
+
+def _total_bytes(files: Sequence[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.exists())

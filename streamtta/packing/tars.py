@@ -1,4 +1,4 @@
-"""WebDataset tars that cannot be read in place, because they are compressed."""
+"""This module reads WebDataset tars, such as compressed ones, which cannot be played in place."""
 
 import bz2
 import gzip
@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from streamtta.errors import InputError
-from streamtta.packing.items import Collection, Item, Numbering
+from streamtta.packing.items import Dataset, Item
+from streamtta.packing.numbering import Numbering
 from streamtta.shards.index import Members, build_index, key_for
 
 OPENERS: dict[str, Callable[..., Any]] = {
@@ -25,21 +26,22 @@ OPENERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def from_tars(files: Sequence[Path], numbering: Numbering, members: Members) -> Collection:
-    """The files are parts of one domain."""
+def from_tars(files: Sequence[Path], numbering: Numbering, members: Members) -> Dataset:
+    """Read these tars as the parts of one domain."""
     items = (item for file in files for item in _items(file, members, numbering))
-    return Collection(numbering.classes, items)
+    return Dataset(numbering.classes, items)
 
 
 def _items(file: Path, members: Members, numbering: Numbering) -> Iterator[Item]:
-    with tempfile.TemporaryFile() as plain:
+    with tempfile.TemporaryFile() as unpacked:
         try:
             with OPENERS[file.suffix.lower()](file, "rb") as compressed:
-                shutil.copyfileobj(compressed, plain)
+                shutil.copyfileobj(compressed, unpacked)
         except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
             raise InputError(f"cannot unpack {file}: {error}") from None
-        plain.seek(0)
-        for key, label, offset, size, *_ in build_index(plain, members, file).tolist():
-            read = partial(bytes, os.pread(plain.fileno(), size, offset))
+        unpacked.seek(0)
+        for key, label, offset, size, *_ in build_index(unpacked, members, file).tolist():
+            # The image is read now, because the file may be closed before `read` is called.
+            read = partial(bytes, os.pread(unpacked.fileno(), size, offset))
             origin = f"{file}, sample {key.decode()}"
             yield Item((), key_for(key.decode()), numbering.label(label, origin), read, origin)

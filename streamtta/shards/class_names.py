@@ -1,4 +1,4 @@
-"""Questions about lists of class names, which both `pack` and a run ask."""
+"""These checks of class names are used both by `pack` and by a run."""
 
 import re
 from collections.abc import Collection
@@ -12,6 +12,7 @@ SPLITS = r"train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev|eval"
 
 
 def is_split(name: str) -> bool:
+    """Return whether a name, such as `train` or `val`, is usually that of a split."""
     return re.fullmatch(SPLITS, name, re.I) is not None
 
 
@@ -21,7 +22,10 @@ def are_numbers(names: Collection[str]) -> bool:
 
 
 def agreed_classes(names_by_owner: dict[str, tuple[str, ...] | None]) -> tuple[str, ...] | None:
-    """Return the class names of the owners that have some, and stop unless they are the same."""
+    """Return the class names that several domains or folders share, and stop if they differ.
+
+    The keys name the domains or folders in the message. Those without class names are ignored.
+    """
     known = [(owner, names) for owner, names in names_by_owner.items() if names]
     if not known:
         return None

@@ -1,4 +1,4 @@
-"""A log's columns, which lie beside its shards in a table with a row for each sample."""
+"""A packed log keeps its columns beside its shards, in a table with a row for each sample."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -12,44 +12,45 @@ from streamtta.shards.manifest import Manifest
 
 NAME = "log.parquet"
 KEY = "__key__"
-"""The column that ties each row to its sample."""
+"""This column holds the key of each row's sample."""
 
 
 def column_named(name: str, columns: Iterable[str]) -> str | None:
-    """In any case."""
+    """Return the column that has this name in upper or lower case, if there is one."""
     return next((column for column in columns if column.casefold() == name.casefold()), None)
 
 
-def rows_by_shard(data: bytes | None, packed: Manifest, where: str) -> dict[str, pa.Table]:
+def rows_by_shard(data: bytes | None, manifest: Manifest, where: str) -> dict[str, pa.Table]:
+    """Read the bytes of a log's table, and return the rows that belong to each shard."""
     try:
         table = pq.ParquetFile(pa.BufferReader(data or b"")).read()
     except (pa.ArrowInvalid, OSError):
         table = pa.table({})
-    if KEY not in table.column_names or len(table) != sum(packed.shards.values()):
+    if KEY not in table.column_names or len(table) != sum(manifest.shards.values()):
         raise InputError(f"{where} is missing, or is not as `pack` wrote it; copy or pack it again")
     rows, start = {}, 0
-    for name, count in packed.shards.items():
+    for name, count in manifest.shards.items():
         rows[name] = table.slice(start, count)
         start += count
     return rows
 
 
 def no_columns(count: int) -> pa.Table:
-    """The rows of samples that come from no log."""
+    """Return empty rows for samples that do not come from a log."""
     return pa.table({KEY: pa.nulls(count, pa.string())})
 
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
-    """Columns that some lack are null there, and times are in the zone of the first."""
-    kinds = [table["time"].type for table in tables if "time" in table.column_names]
-    if len({kind.tz is None for kind in kinds}) > 1:
+    """Concatenate tables. Missing columns become null, and times take the first table's zone."""
+    time_types = [table["time"].type for table in tables if "time" in table.column_names]
+    if len({each.tz is None for each in time_types}) > 1:
         raise InputError(
             "one log's times have a time zone, and another's have none; pack that one again with "
             "--time-zone"
         )
-    if len(set(kinds)) > 1:
+    if len(set(time_types)) > 1:
         tables = [
-            table.drop_columns("time").append_column("time", table["time"].cast(kinds[0]))
+            table.drop_columns("time").append_column("time", table["time"].cast(time_types[0]))
             if "time" in table.column_names
             else table
             for table in tables
@@ -58,14 +59,13 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="default").combine_chunks()
 
 
-def digest_of(table: pa.Table) -> bytes:
-    """Of the values, which unlike a file's bytes do not depend on Arrow's version."""
+def table_digest(table: pa.Table) -> bytes:
+    """Return a digest of the table's values. A file's bytes would depend on Arrow's version."""
     digest = hashlib.sha256()
     for name, column in zip(table.column_names, table.columns, strict=True):
         digest.update(repr((name, getattr(column.type, "tz", None))).encode())
         values = column.cast(pa.int64()) if name == "time" else column
         cells = values.cast(pa.string()).fill_null("").combine_chunks()
-        digest.update(
-            pc.binary_join(pa.ListArray.from_arrays([0, len(cells)], cells), "\0")[0].as_buffer()
-        )
+        as_one_list = pa.ListArray.from_arrays([0, len(cells)], cells)
+        digest.update(pc.binary_join(as_one_list, "\0")[0].as_buffer())
     return digest.digest()

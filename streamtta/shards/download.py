@@ -1,4 +1,8 @@
-"""Files by URL, with retries, through a private cache that also serves offline."""
+"""This module downloads files into a private cache, with retries.
+
+The cache also keeps the server's answers to small requests, so that a filled cache works offline.
+Every wait for the network can be cancelled, so that a run can stop at once.
+"""
 
 import atexit
 import json
@@ -35,10 +39,20 @@ from streamtta.shards.urls import Location
 log = logging.getLogger(__name__)
 
 
-# MERGED waiting.py: This module waits for the network in a way that can be cancelled.
+RETRY_SECONDS = (0.5, 2.0, 8.0)
+UNVERSIONED = "unversioned-"
+"""If a server gives neither an ETag nor a date, we make up an ETag that starts with this."""
 
-
+_MAX_RETRY_AFTER_SECONDS = 600
 _POLL_SECONDS = 0.05
+_OFFLINE_SECONDS = 600
+_THIS_PROCESS = uuid.uuid4().hex
+_PREFETCH_THREAD = "streamtta-fetch-ahead"
+# The cache holds one of these in place of an answer if the file was absent or was refused.
+_ABSENT, _REFUSED = b"", b"\0refused"
+
+_offline_until: dict[str, float] = {}
+"""These servers are not asked for a while, because each request would wait for a timeout."""
 
 T = TypeVar("T")
 
@@ -47,35 +61,112 @@ class DownloadCancelledError(Exception):
     """A download was given up, because of `cancel_downloads`."""
 
 
-class _State:
-    """This holds plain values only, because a signal handler that took a lock could deadlock."""
+def file_version(url: Location) -> Stamp:
+    """Return the current version of a remote file, or raise `MissingError`."""
 
-    cancelled = False
-    cancellations = 0
+    def request() -> bytes:
+        version = transport.request_version(url)
+        # A size alone cannot show that a cached copy is current, so only this process trusts it.
+        if not (version.etag or version.date):
+            version = version._replace(etag=UNVERSIONED + _THIS_PROCESS)
+        return json.dumps(version).encode()
+
+    return Stamp(*json.loads(_request_with_offline_copy("stamp", url, request)))
+
+
+def read_if_present(url: Location) -> bytes | None:
+    """Return a small file that need not exist. One that the server refuses counts as absent."""
+
+    def request() -> bytes:
+        return b"".join(transport.read_blocks(url))
+
+    try:
+        return _request_with_offline_copy("content", url, request) or None
+    except MissingError:
+        return None
+
+
+def list_folder(folder: Location) -> list[str]:
+    """Return the names in a remote folder. Those of subfolders end in a slash."""
+
+    def request() -> bytes:
+        return json.dumps(transport.list_folder(folder)).encode()
+
+    try:
+        return json.loads(_request_with_offline_copy("listing", folder, request))
+    except MissingError as error:
+        raise InputError(
+            f"{error}. If the folder is there but may not be listed, name its shards, as in "
+            "`{0..9}.tar`"
+        ) from None
+
+
+def open_shard(url: Location, version: Stamp) -> BinaryIO:
+    """Open the cached copy of this version of a shard, and download it first if there is none."""
+    path = cache_file(SHARDS, (url.with_secrets, version), ".tar")
+    while True:
+        try:
+            # The copy is missing if it was never downloaded, or if another process just evicted it.
+            with suppress(FileNotFoundError):
+                os.utime(path)  # The cache evicts the files that were used least recently.
+                return path.open("rb", buffering=0)
+            _fill_cache(url, version, path)
+        except OSError as error:
+            raise InputError(
+                f"cannot keep {url} in {path.parent}: {error.strerror}; make room, or set "
+                "STREAMTTA_CACHE to another folder"
+            ) from None
+
+
+def fetch_ahead(open_file: Callable[[], BinaryIO]) -> None:
+    """Open and close a shard in the background, so that it is in the cache when it is needed."""
+
+    def fetch() -> None:
+        # Whoever needs the shard will try again, and will report the error.
+        with suppress(InputError, DownloadCancelledError):
+            open_file().close()
+
+    threading.Thread(target=fetch, name=_PREFETCH_THREAD, daemon=True).start()
+
+
+@atexit.register
+def stop_fetching_ahead() -> None:
+    """Cancel all downloads, and let those in the background delete their partial files."""
+    cancel_downloads()
+    for thread in threading.enumerate():
+        if thread.name == _PREFETCH_THREAD:
+            thread.join(1)
 
 
 def cancel_downloads() -> None:
-    """Make all who wait for the network raise `DownloadCancelledError`, until `allow_downloads`.
+    """Make every wait for the network raise `DownloadCancelledError`, until `allow_downloads`.
 
     It is safe in a signal handler. Local shards, and those already fetched, can still be read.
     """
-    _State.cancelled = True
-    _State.cancellations += 1
+    _Cancellation.is_active = True
+    _Cancellation.count += 1
 
 
 def allow_downloads() -> None:
-    """Let new downloads start. Those that were cancelled stay so."""
-    _State.cancelled = False
+    """Let new downloads start. Those that were cancelled stay cancelled."""
+    _Cancellation.is_active = False
 
 
-class Wait:
-    """The waiting of one request, over all its attempts."""
+class _Cancellation:
+    """This holds plain values only, because a signal handler that took a lock could deadlock."""
+
+    is_active = False
+    count = 0
+
+
+class _Waiter:
+    """A waiter does all the waiting for one request, and gives up when downloads are cancelled."""
 
     def __init__(self) -> None:
-        self._cancellations = _State.cancellations
+        self._count_at_start = _Cancellation.count
 
-    def check(self) -> None:
-        if _State.cancelled or _State.cancellations != self._cancellations or is_abandoned():
+    def raise_if_cancelled(self) -> None:
+        if _Cancellation.is_active or _Cancellation.count != self._count_at_start or is_abandoned():
             raise DownloadCancelledError("the download was cancelled")
 
     def call(self, blocking: Callable[[], T]) -> T:
@@ -88,23 +179,23 @@ class Wait:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        self.check()
+        self.raise_if_cancelled()
         threading.Thread(target=work, daemon=True).start()
         while not wait([outcome], _POLL_SECONDS).done:
-            self.check()
+            self.raise_if_cancelled()
         return outcome.result()
 
     def sleep(self, seconds: float) -> None:
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0:
-            self.check()
+            self.raise_if_cancelled()
             time.sleep(min(left, _POLL_SECONDS))
 
     @contextmanager
     def locked(self, path: Path) -> Iterator[None]:
         lock = FileLock(path)
         while not lock.is_locked:
-            self.check()
+            self.raise_if_cancelled()
             with suppress(Timeout):
                 lock.acquire(_POLL_SECONDS)
         try:
@@ -113,123 +204,43 @@ class Wait:
             lock.release()
 
 
-__all__ = ["DownloadCancelledError", "allow_downloads", "cancel_downloads"]
-
-
-RETRY_SECONDS = (0.5, 2.0, 8.0)
-MAX_RETRY_AFTER_SECONDS = 600
-UNVERSIONED = "unversioned-"
-"""The start of the ETag that we give a file whose server tells neither an ETag nor a date."""
-
-_THIS_PROCESS = uuid.uuid4().hex
-_ABSENT, _REFUSED = b"", b"\0refused"
-_FETCHER = "streamtta-fetch-ahead"
-_SILENCE_SECONDS = 600
-_silent_until: dict[str, float] = {}
-"""Servers that are not asked for a while, because each question would wait for a timeout."""
-
-
-def stamp(url: Location) -> Stamp:
-    """Return what tells this version of a file from others, or raise `MissingError`."""
-
-    def request() -> bytes:
-        told = transport.stamp(url)
-        if not (told.etag or told.date):  # a size alone cannot vouch for a cached copy
-            told = told._replace(etag=UNVERSIONED + _THIS_PROCESS)
-        return json.dumps(told).encode()
-
-    return Stamp(*json.loads(_ask("stamp", url, request)))
-
-
-def read_if_present(url: Location) -> bytes | None:
-    """Return a small file that need not exist. One that the server refuses counts as absent."""
-    with suppress(MissingError):
-        return _ask("content", url, lambda: b"".join(transport.blocks(url))) or None
-    return None
-
-
-def listing(folder: Location) -> list[str]:
-    """Return the names in a folder. Those of subfolders end in a slash."""
-    try:
-        return json.loads(
-            _ask("listing", folder, lambda: json.dumps(transport.listing(folder)).encode())
-        )
-    except MissingError as error:
-        raise InputError(
-            f"{error}. If the folder is there but may not be listed, name its shards, as in "
-            "`{0..9}.tar`"
-        ) from None
-
-
-def open_shard(url: Location, stamp: Stamp) -> BinaryIO:
-    """Open the cached copy of this version of a shard, and download it first if there is none."""
-    path = cache_file(SHARDS, (url.with_secrets, stamp), ".tar")
-    while True:
-        try:
-            with suppress(FileNotFoundError):  # not yet there, or another process just dropped it
-                os.utime(path)
-                return path.open("rb", buffering=0)
-            _fetch(url, stamp, path)
-        except OSError as error:
-            raise InputError(
-                f"cannot keep {url} in {path.parent}: {error.strerror}; make room, or set "
-                "STREAMTTA_CACHE to another folder"
-            ) from None
-
-
-def fetch_ahead(open_file: Callable[[], BinaryIO]) -> None:
-    def fetch() -> None:
-        # Whoever needs the shard will try again, and report.
-        with suppress(InputError, DownloadCancelledError):
-            open_file().close()
-
-    threading.Thread(target=fetch, name=_FETCHER, daemon=True).start()
-
-
-@atexit.register
-def stop_fetching_ahead() -> None:
-    """Give downloads in the background the moment that they need to delete their partial files."""
-    cancel_downloads()
-    for thread in threading.enumerate():
-        if thread.name == _FETCHER:
-            thread.join(1)
-
-
-def _ask(question: str, url: Location, request: Callable[[], bytes]) -> bytes:
-    """Return the server's answer and keep it. If the server is out of reach, use the kept one."""
+def _request_with_offline_copy(kind: str, url: Location, request: Callable[[], bytes]) -> bytes:
+    """Return the server's answer and cache it. If the server is out of reach, use the cache."""
     transport.check_url(url)
-    kept, wait = cache_file("answers", (question, url.with_secrets), ""), Wait()
-    earlier = None
+    path, waiter = cache_file("answers", (kind, url.with_secrets), ""), _Waiter()
+    cached = None
     with suppress(OSError):
-        earlier = kept.read_bytes()
+        cached = path.read_bytes()
     server = f"{url.scheme}://{urlsplit(url.with_secrets).netloc.rpartition('@')[2]}"
 
-    def keep(answer: bytes) -> bytes:
-        if answer != earlier:
-            with suppress(OSError), atomic_write(kept, private=True) as file:
+    def save(answer: bytes) -> None:
+        if answer != cached:
+            with suppress(OSError), atomic_write(path, private=True) as file:
                 file.write(answer)
-        return answer
 
     def attempt() -> bytes:
-        if earlier is not None and time.monotonic() < _silent_until.get(server, 0):
-            return _replay(url, earlier)
+        if cached is not None and time.monotonic() < _offline_until.get(server, 0):
+            return _replay(url, cached)
         try:
-            return keep(_call(url, request, wait))
+            answer = _call(url, request, waiter)
         except MissingError as error:
-            keep(_REFUSED if isinstance(error, RefusedError) else _ABSENT)
+            save(_REFUSED if isinstance(error, RefusedError) else _ABSENT)
             raise
         except UnreachableError as error:
-            if earlier is None:
+            if cached is None:
                 raise
             if error.was_slow:
-                _silent_until[server] = time.monotonic() + _SILENCE_SECONDS
-            _announce_offline(server)
-            return _replay(url, earlier)
+                _offline_until[server] = time.monotonic() + _OFFLINE_SECONDS
+            _log_offline_once(server)
+            return _replay(url, cached)
+        save(answer)
+        return answer
 
-    return _with_retries(attempt, wait)
+    return _with_retries(attempt, waiter)
 
 
 def _replay(url: Location, answer: bytes) -> bytes:
+    """Return a cached answer, or raise the error that it stands for."""
     out_of_reach = f"cannot fetch {url}: the server is out of reach, and when last asked it"
     if answer == _ABSENT:
         raise MissingError(f"{out_of_reach} had no such file")
@@ -239,44 +250,48 @@ def _replay(url: Location, answer: bytes) -> bytes:
 
 
 @cache
-def _announce_offline(server: str) -> None:
+def _log_offline_once(server: str) -> None:
     log.info(f"{server} is out of reach, so its files come from the cache")
 
 
-def _fetch(url: Location, stamp: Stamp, path: Path) -> None:
-    wait = Wait()
-    with wait.locked(path.with_suffix(".lock")):
+def _fill_cache(url: Location, version: Stamp, path: Path) -> None:
+    """Download a shard to `path`, unless another thread or process does so first."""
+    waiter = _Waiter()
+    with waiter.locked(path.with_suffix(".lock")):
         if not path.exists():
-            _with_retries(lambda: _download(url, stamp, path, wait), wait)
+            _with_retries(lambda: _download(url, version, path, waiter), waiter)
             make_room([PIXELS, SHARDS], spared=path.name)
 
 
-def _download(url: Location, stamp: Stamp, path: Path, wait: Wait) -> None:
-    blocks, tail = transport.blocks(url, stamp), b""
+def _download(url: Location, version: Stamp, path: Path, waiter: _Waiter) -> None:
+    blocks, tail = transport.read_blocks(url, version), b""
     with atomic_write(path, private=True) as file:
-        while block := _call(url, lambda: next(blocks, b""), wait):
+        while block := _call(url, lambda: next(blocks, b""), waiter):
             file.write(block)
             tail = (tail + block)[-len(END_MARK) :]
-        if stamp.size is None and tail != END_MARK:
+        # If the server gives no size, only the tar's end shows that all of it arrived.
+        if version.size is None and tail != END_MARK:
             raise TransientError(f"cannot fetch {url}: it arrived cut short, or is no tar file")
 
 
-def _call(url: Location, request: Callable[[], T], wait: Wait) -> T:
+def _call(url: Location, request: Callable[[], T], waiter: _Waiter) -> T:
+    """Make a request that can be cancelled, and raise any failure as one of our errors."""
     try:
-        return wait.call(request)
+        return waiter.call(request)
     except (InputError, DownloadCancelledError):
         raise
-    except Exception as error:  # each library has error classes of its own
-        wait.check()
-        raise transport.diagnosis(url, error) from None
+    except Exception as error:  # Each library has error classes of its own.
+        waiter.raise_if_cancelled()
+        raise transport.classify_error(url, error) from None
 
 
-def _with_retries(attempt: Callable[[], T], wait: Wait) -> T:
+def _with_retries(attempt: Callable[[], T], waiter: _Waiter) -> T:
     for pause in RETRY_SECONDS:
         try:
             return attempt()
         except TransientError as error:
-            if (asked := error.retry_after) > MAX_RETRY_AFTER_SECONDS:
+            asked = error.retry_after
+            if asked > _MAX_RETRY_AFTER_SECONDS:
                 raise InputError(f"{error}; try again in {asked:,.0f} s, as it asks") from None
-        wait.sleep(max(pause, asked))
+        waiter.sleep(max(pause, asked))
     return attempt()

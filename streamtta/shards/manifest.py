@@ -1,4 +1,4 @@
-"""The manifest, in which `pack` records what a domain's shards hold."""
+"""A manifest is the file in which `pack` records what a domain's shards hold."""
 
 import json
 from dataclasses import dataclass, field
@@ -17,14 +17,14 @@ NAME = "streamtta.json"
 class Manifest:
     classes: tuple[str, ...] | None
     shards: dict[str, int]
-    """The number of samples in each file."""
+    """This gives the number of samples in each shard, by file name."""
     unlabelled: dict[str, int] = field(default_factory=dict)
-    """The number that were meant to have no label, in each file that has some."""
+    """This gives the number of samples packed without a label, for each shard that has some."""
     pixel_range: PixelRange | None = None
     is_log: bool = False
-    """Whether a table of the samples' columns lies beside the shards."""
+    """This is true if a table of the samples' columns lies beside the shards."""
     settled: bool | None = None
-    """Whether the user or the source fixed how the classes are numbered, if `pack` said so."""
+    """This is true if the user or the source fixed the class numbers, and None if unrecorded."""
 
     def write(self, folder: Path) -> None:
         content = {
@@ -41,15 +41,16 @@ class Manifest:
 
 
 def parse_manifest(data: bytes, where: object) -> Manifest:
+    """Read a manifest of any known format. `where` is for messages."""
     try:
         content = upgrade_manifest(json.loads(data))
         check_format(where, content["format"], FORMAT)
-        ends = content["pixel_range"]
+        pixel_range = content["pixel_range"]
         return Manifest(
             classes=content["classes"] and tuple(map(str, content["classes"])),
             shards={Path(name).name: int(count) for name, count in content["shards"].items()},
             unlabelled={name: int(count) for name, count in content["unlabelled"].items()},
-            pixel_range=ends and (float(ends[0]), float(ends[1])),
+            pixel_range=pixel_range and (float(pixel_range[0]), float(pixel_range[1])),
             is_log=bool(content["log"]),
             settled=content["settled"],
         )

@@ -1,10 +1,11 @@
-"""A domain's shards as one numbered sequence of samples."""
+"""`Samples` presents a domain's shards as one numbered sequence of samples."""
 
 import copy
 import hashlib
+import logging
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,11 +21,21 @@ from streamtta.shards import columns, transport
 from streamtta.shards.class_names import agreed_classes
 from streamtta.shards.download import fetch_ahead
 from streamtta.shards.index import Members, Row, key_for
-from streamtta.shards.locate import expand, is_open_ended, locate, manifest_in, read_beside
+from streamtta.shards.locate import (
+    expand,
+    is_open_range,
+    locate,
+    locate_local_range,
+    manifest_in,
+    read_file_in,
+    resolve,
+)
 from streamtta.shards.manifest import Manifest
-from streamtta.shards.shard import Shard, content_marks, until_end
+from streamtta.shards.shard import Shard, existing_in_remote_range, remote_fingerprints
 from streamtta.shards.urls import Location, public
 from streamtta.vision.decode import PixelRange
+
+log = logging.getLogger(__name__)
 
 
 class Sample(NamedTuple):
@@ -33,21 +44,29 @@ class Sample(NamedTuple):
     image: bytes
     shard: str
     pixel_range: PixelRange | None
-    """The range that the sample was packed with."""
+    """These are the values of black and white that the sample was packed with."""
 
 
 class RangeEnd(NamedTuple):
-    """Where an open range, such as `{00000..99999}.tar`, was found to end."""
+    """This records where an open range, such as `{00000..99999}.tar`, was found to end."""
 
     pattern: str
-    """The range as it was written, without secrets."""
+    """This is the range as it was written, without secrets."""
     last: str
-    """The file name of its last shard."""
+    """This is the file name of the last shard."""
     shards: int
 
 
 class Samples:
-    """Local shards are indexed at once, and remote ones when they are first needed."""
+    """This is the sequence of samples in some shards, or a selection from it.
+
+    Local shards are indexed at once, and remote ones when they are first needed.
+
+    Args:
+        patterns: The files, folders, globs or ranges that name the shards.
+        root: The folder or URL at which relative patterns start.
+        members: Which of a sample's files are its image and its label.
+    """
 
     def __init__(
         self,
@@ -61,65 +80,60 @@ class Samples:
 
         def shard_at(location: Location) -> Shard:
             folder = location.folder
-            if (place := folder.address) not in manifests:
-                manifests[place] = manifest_in(folder)
-                logs[place] = _log_in(folder, manifests[place])
-            rows = logs[place].get(location.name)
-            return Shard(location, members or Members(), manifests[place], rows)
+            if folder.address not in manifests:
+                manifests[folder.address] = manifest_in(folder)
+                logs[folder.address] = _read_log(folder, manifests[folder.address])
+            rows = logs[folder.address].get(location.name)
+            return Shard(location, members or Members(), manifests[folder.address], rows)
 
-        named: list[Shard] = []
+        digested: list[Shard] = []
         self._shards: list[Shard] = []
         self.range_ends: list[RangeEnd] = []
         for pattern in map(Location, patterns):
-            if is_open_ended(pattern):
-                candidates = list(map(shard_at, expand(pattern, Location(root))))
-                shards = until_end(candidates)
-                self.range_ends.append(RangeEnd(str(pattern), shards[-1].name, len(shards)))
-                named += candidates if shards[0].is_remote else shards
-            else:
-                shards = list(map(shard_at, locate(pattern, Location(root))))
-                named += shards
+            shards, candidates = _find_shards(pattern, Location(root), shard_at)
             self._shards += shards
-        claims = {packed and packed.settled for packed in manifests.values()}
-        self.settled = False if False in claims else None if None in claims else True
-        """Whether the numbering of the classes is fixed. It is None unless the manifests say."""
+            digested += candidates
+            if is_open_range(pattern):
+                folder, last = shards[0].location.folder, shards[-1].name
+                log.info(f"the range in {folder} ends at {last}, after {len(shards):,} shards")
+                self.range_ends.append(RangeEnd(str(pattern), last, len(shards)))
+        self.settled = _is_numbering_settled(manifests.values())
+        """This is true if the class numbers are fixed, and None if the manifests do not say."""
         self.whole = self
-        """The samples before any were left out by `only` or `listed_in`."""
+        """These are the samples before `only` or `listed_in` left any out."""
         self.class_names = agreed_classes(
             {public(folder): packed.classes for folder, packed in manifests.items() if packed}
         )
         self.is_remote = any(shard.is_remote for shard in self._shards)
         self._starts = [0]
-        self._chosen: NDArray[np.int64] | None = None
-        self._announced: set[Shard] = set()
-        self.log = _joined_log(self._shards)
-        """Each sample's columns, if any come from a log."""
-        self.digest = _digest(named, self.log)
+        """This holds the number of each shard's first sample, as far as `reach` has counted."""
+        self._selection: NDArray[np.int64] | None = None
+        self._prefetched_after: set[Shard] = set()
+        self.log = _concatenate_logs(self._shards)
+        """This table holds each sample's columns. It is None if no sample comes from a log."""
+        self.digest = _digest(digested, self.log)
 
     def __len__(self) -> int:
         return self.reach(2**62)
 
     @property
     def locations(self) -> list[str]:
-        """Each shard's path or URL, without secrets."""
+        """This lists each shard's path or URL, without secrets."""
         return [str(shard) for shard in self._shards]
 
     @property
     def size_is_known(self) -> bool:
+        """This is true if `len` can answer without a download."""
         return all(shard.size_is_known for shard in self._shards)
 
     def reach(self, count: int) -> int:
-        """Return the lower of `count` and the size. Fetch only the shards needed to tell."""
-        if self._chosen is not None:
-            return min(count, len(self._chosen))
+        """Return the number of samples, up to `count`. Download only the shards needed for that."""
+        if self._selection is not None:
+            return min(count, len(self._selection))
         while self._starts[-1] < count and len(self._starts) <= len(self._shards):
-            self._starts.append(self._starts[-1] + len(self._shards[len(self._starts) - 1]))
+            next_shard = self._shards[len(self._starts) - 1]
+            self._starts.append(self._starts[-1] + len(next_shard))
         return min(count, self._starts[-1])
-
-    @property
-    def reached(self) -> int:
-        """How many samples can be read so far. Unlike `reach`, any thread may ask."""
-        return self._starts[-1] if self._chosen is None else len(self._chosen)
 
     @cached_property
     def labels(self) -> NDArray[np.int32]:
@@ -131,31 +145,34 @@ class Samples:
 
     @cached_property
     def checksums(self) -> NDArray[np.int64]:
-        """A number for each sample that identifies its key and image. It fetches remote shards."""
-        # The size keeps the 32-bit sums of two large domains from meeting by chance.
+        """Each checksum identifies a sample's key and image. This downloads all remote shards."""
+        # The image's size is included, because 32-bit sums would collide between large domains.
         return self._column("size").astype(np.int64) << 32 | self._column("sum")
 
     def content_marks(self, budget: float) -> dict[str, str]:
-        """Return what `digest` cannot tell of remote shards. Fetch `budget` bytes at most."""
+        """Return digests of the remote shards' content, and download at most `budget` bytes.
+
+        They complement `digest`, which knows a remote shard only by its URL.
+        """
         shards = [shard for shard in self._shards if shard.is_remote]
-        return content_marks(shards, budget) if shards else {}
+        return remote_fingerprints(shards, budget) if shards else {}
 
     def find(self, number: int) -> tuple[Shard, Row]:
-        """Return a sample's shard and its row in the index. `reach` must have passed `number`."""
-        if self._chosen is not None:
-            number = int(self._chosen[number])
-        place = bisect_right(self._starts, number) - 1
-        shard = self._shards[place]
-        return shard, Row._make(shard.index.item(number - self._starts[place]))
+        """Return a sample's shard and its row in the index. Call `reach(number + 1)` first."""
+        if self._selection is not None:
+            number = int(self._selection[number])
+        position = bisect_right(self._starts, number) - 1
+        shard = self._shards[position]
+        return shard, Row._make(shard.index.item(number - self._starts[position]))
 
     def images(self, shard: Shard, rows: Iterable[Row]) -> Iterator[bytes]:
+        """Yield the images of some rows of a shard, and then start to download the next shard."""
         yield from shard.images(rows)
-        if self.is_remote and shard not in self._announced:
-            self._announced.add(shard)
-            place = self._shards.index(shard)
-            for following in self._shards[place + 1 : place + 2]:
-                if following.is_remote:
-                    fetch_ahead(following.open)
+        if self.is_remote and shard not in self._prefetched_after:
+            self._prefetched_after.add(shard)
+            following = self._shards.index(shard) + 1
+            if following < len(self._shards) and self._shards[following].is_remote:
+                fetch_ahead(self._shards[following].open)
 
     def read(self, number: int) -> Sample:
         shard, row = self.find(number)
@@ -194,19 +211,23 @@ class Samples:
     def only(self, numbers: NDArray[np.int64]) -> "Samples":
         """Return the samples with these numbers, which are read from the same shards."""
         self.reach(int(numbers.max()) + 1)
-        chosen = copy.copy(self)
+        subset = copy.copy(self)
         for cached in "labels", "keys", "checksums":
-            vars(chosen).pop(cached, None)
-        chosen._chosen = numbers if self._chosen is None else self._chosen[numbers]
-        chosen.log = None if self.log is None else self.log.take(numbers)
-        chosen.digest = hashlib.sha256(self.digest.encode() + numbers.tobytes()).hexdigest()
-        return chosen
+            vars(subset).pop(cached, None)
+        subset._selection = numbers if self._selection is None else self._selection[numbers]
+        subset.log = None if self.log is None else self.log.take(numbers)
+        subset.digest = hashlib.sha256(self.digest.encode() + numbers.tobytes()).hexdigest()
+        return subset
 
     def require_random_access(self) -> None:
-        """Jumping between more shards than the cache holds would fetch one for every image."""
+        """Stop unless all the remote shards fit in the cache together.
+
+        If they did not, a shuffled order would download a shard for every image.
+        """
         needed = 0
         for shard in self._shards:
-            needed += int(shard.index["offset"].max()) if shard.is_remote else 0
+            if shard.is_remote:
+                needed += int(shard.index["offset"].max())
             if needed > cache_limit():
                 raise InputError(
                     "these remote shards do not fit in the cache together; use `order: stored`, "
@@ -215,33 +236,66 @@ class Samples:
 
     def _column(self, name: str) -> NDArray[Any]:
         column = np.concatenate([shard.index[name] for shard in self._shards])
-        return column if self._chosen is None else column[self._chosen]
+        return column if self._selection is None else column[self._selection]
 
 
-def _log_in(folder: Location, packed: Manifest | None) -> dict[str, pa.Table]:
-    if not (packed and packed.is_log):
+def _find_shards(
+    pattern: Location, root: Location, shard_at: Callable[[Location], Shard]
+) -> tuple[list[Shard], list[Shard]]:
+    """Return the shards that a pattern finds, and those that stand for it in the digest.
+
+    The two differ only for a remote open range, whose digest covers every URL in the range. It
+    therefore does not depend on how many shards the server has.
+    """
+    if not is_open_range(pattern):
+        locations = locate(pattern, root)
+    elif resolve(pattern.with_secrets, root).is_url:
+        candidates = list(map(shard_at, expand(pattern, root)))
+        return existing_in_remote_range(candidates), candidates
+    else:
+        locations = locate_local_range(pattern, root)
+    shards = list(map(shard_at, locations))
+    return shards, shards
+
+
+def _is_numbering_settled(manifests: Iterable[Manifest | None]) -> bool | None:
+    """Return False if any folder's class numbers are open, or else None if any does not say."""
+    answers = {manifest.settled if manifest else None for manifest in manifests}
+    if False in answers:
+        return False
+    return None if None in answers else True
+
+
+def _read_log(folder: Location, manifest: Manifest | None) -> dict[str, pa.Table]:
+    """Return the rows of a folder's log for each shard. It is empty if there is no log."""
+    if not (manifest and manifest.is_log):
         return {}
     where = str(folder / columns.NAME)
-    return columns.rows_by_shard(read_beside(folder, columns.NAME), packed, where)
+    return columns.rows_by_shard(read_file_in(folder, columns.NAME), manifest, where)
 
 
-def _joined_log(shards: list[Shard]) -> pa.Table | None:
+def _concatenate_logs(shards: list[Shard]) -> pa.Table | None:
     if all(shard.log is None for shard in shards):
         return None
     return columns.joined([shard.log or columns.no_columns(len(shard)) for shard in shards])
 
 
 def _digest(shards: Iterable[Shard], log: pa.Table | None) -> str:
-    """Digest the samples and their columns, however they are split. A URL stands for its shard."""
+    """Return a digest of the samples and their columns.
+
+    It does not depend on how local samples are split into shards. A remote shard counts by its URL.
+    """
     digest, pixel_range = hashlib.sha256(), None
     for shard in shards:
         if shard.pixel_range != pixel_range:
-            digest.update(repr(pixel_range := shard.pixel_range).encode())
+            pixel_range = shard.pixel_range
+            digest.update(repr(pixel_range).encode())
         if shard.is_remote:
             digest.update(shard.location.address.encode())
         else:
-            labels = shard.index["label"] & (2**31 - 1)  # or -1 would hide the checksum
+            # Without the mask, the bits of the label -1 would overwrite the checksum.
+            labels = shard.index["label"] & (2**31 - 1)
             digest.update(shard.index["sum"].astype("<i8") << 31 | labels)
     if log is not None:
-        digest.update(columns.digest_of(log))
+        digest.update(columns.table_digest(log))
     return digest.hexdigest()

@@ -1,4 +1,7 @@
-"""Single requests to web servers and object stores, and what their failures mean."""
+"""This module makes single requests to web servers and object stores, and classifies failures.
+
+Retries, cancellation and the cache are in `download.py`.
+"""
 
 import base64
 import errno
@@ -18,22 +21,25 @@ from urllib.request import Request, build_opener
 from streamtta.errors import InputError
 from streamtta.shards.urls import Location, redact
 
-WEB = ("https", "http")
-# fsspec knows many more, and some of them run commands or read local files.
-STORES = ("s3", "gs", "hf")
+WEB_SCHEMES = ("https", "http")
+# fsspec knows many more schemes, but some of them run commands or read local files.
+_STORE_SCHEMES = ("s3", "gs", "hf")
 STALL_SECONDS = 60.0
 _BLOCK_BYTES = 1 << 20
-# The first that an object has tells its version. Composite objects on gs have no md5Hash.
+# An object's version is the first of these that it has. Composite objects on gs have no md5Hash.
 _VERSION_KEYS = ("ETag", "md5Hash", "generation", "blob_id", "xet_hash")
 
 T = TypeVar("T")
 
 _filesystems: dict[tuple[str, bool], Any] = {}
-"""The file systems that have been used, each of which remembers what it has listed."""
+"""These are the file systems used so far. Each of them caches what it has listed."""
 
 
 class Stamp(NamedTuple):
-    """What a server tells of a file without sending it."""
+    """A stamp identifies a version of a remote file, and a server gives it without the content.
+
+    Its `repr` is part of a cached shard's name, so renaming anything here empties users' caches.
+    """
 
     size: int | None = None
     etag: str | None = None
@@ -49,58 +55,59 @@ class RefusedError(MissingError):
 
 
 class TransientError(InputError):
-    """A request failed in a way that another try may mend."""
+    """A request failed, but may succeed if it is tried again."""
 
     retry_after = 0.0
-    """The seconds for which the server asks us to wait."""
+    """The server asks us to wait for this many seconds."""
 
 
 class UnreachableError(TransientError):
     """No answer came from the server."""
 
     was_slow = False
-    """Whether finding that out takes long, as it does behind a firewall."""
+    """This is true if the request took long to fail, as it does behind a firewall."""
 
 
 def check_url(url: Location) -> None:
     """Refuse a malformed URL. The libraries' own messages would quote parts of its password."""
-    if url.scheme not in WEB + STORES:
+    schemes = WEB_SCHEMES + _STORE_SCHEMES
+    if url.scheme not in schemes:
         raise InputError(
-            f"cannot read {url!r}: a URL is one of {', '.join(WEB + STORES)}, followed by `://`. "
+            f"cannot read {url!r}: a URL is one of {', '.join(schemes)}, followed by `://`. "
             "If it is a path, start it with `./`"
         )
     try:
         parts = urlsplit(url.with_secrets)
-        is_sound = bool(parts.hostname) and (url.scheme in STORES or parts.port != 0)
+        is_valid = bool(parts.hostname) and (url.scheme in _STORE_SCHEMES or parts.port != 0)
     except ValueError:
-        is_sound = False
-    if not is_sound:
+        is_valid = False
+    if not is_valid:
         raise InputError(
             f"cannot read {url!r}: its host or port is malformed. In a password, write / ? # as "
             "%2F %3F %23"
         )
-    if url.scheme in STORES and ("@" in parts.netloc or "::" in url.with_secrets):
+    if url.scheme in _STORE_SCHEMES and ("@" in parts.netloc or "::" in url.with_secrets):
         raise InputError(
             f"cannot read {url!r}: a store's URL holds no login and no `::`. Give credentials as "
             "for the store's own tools"
         )
 
 
-def stamp(url: Location) -> Stamp:
-    if url.scheme in STORES:
-        return _stamp_of_object(_on_store(url, lambda store, path: store.info(path)))
+def request_version(url: Location) -> Stamp:
+    if url.scheme in _STORE_SCHEMES:
+        return _version_of_object(_on_store(url, lambda store, path: store.info(path)))
     # A URL that is signed for GET refuses HEAD, so this asks for the first byte.
     with _request(url, Range="bytes=0-0") as response:
-        return _stamp_of_response(response)
+        return _version_of_response(response)
 
 
-def blocks(url: Location, expected: Stamp | None = None) -> Iterator[bytes]:
-    """Yield a file's bytes, and stop if it is no longer the one with the `expected` stamp."""
-    is_object = url.scheme in STORES
-    file: Any = _on_store(url, lambda fs, path: fs.open(path)) if is_object else _request(url)
+def read_blocks(url: Location, expected: Stamp | None = None) -> Iterator[bytes]:
+    """Yield a file's bytes, and stop if the file no longer has the `expected` version."""
+    is_object = url.scheme in _STORE_SCHEMES
+    file: Any = _on_store(url, lambda store, path: store.open(path)) if is_object else _request(url)
     with file:
-        found = _stamp_of_object(file.details) if is_object else _stamp_of_response(file)
-        if expected and _contradict(expected, found):
+        found = _version_of_object(file.details) if is_object else _version_of_response(file)
+        if expected and _versions_differ(expected, found):
             raise InputError(f"{url} was replaced while it was in use; start again")
         size = 0
         while block := file.read(_BLOCK_BYTES):
@@ -110,20 +117,21 @@ def blocks(url: Location, expected: Stamp | None = None) -> Iterator[bytes]:
         raise OSError("it arrived cut short")
 
 
-def listing(folder: Location) -> list[str]:
+def list_folder(folder: Location) -> list[str]:
     """Return the names in a folder. Those of subfolders end in a slash."""
-    if folder.scheme in STORES:
+    if folder.scheme in _STORE_SCHEMES:
         return _on_store(folder, _names_in_store)
-    links = _Links()
+    links = _LinkParser()
     with _request(folder / "") as response:
         if response.headers.get("Content-Type", "text/html").startswith("text/html"):
             links.feed(response.read().decode(errors="replace"))
+    # A web server lists a folder as a page of links. Only those into the folder itself count.
     here = urlsplit((folder / "").address).path
     names = []
     for path in (urlsplit(urljoin(here, link)).path for link in links.targets):
         parent, _, name = path.removesuffix("/").rpartition("/")
         if name and unquote(f"{parent}/") == unquote(here):
-            names.append(name + "/" * path.endswith("/"))
+            names.append(f"{name}/" if path.endswith("/") else name)
     return list(dict.fromkeys(names))
 
 
@@ -133,7 +141,7 @@ def forget_listings() -> None:
         filesystem.invalidate_cache()
 
 
-def diagnosis(url: Location, error: Exception) -> InputError:
+def classify_error(url: Location, error: Exception) -> InputError:
     """Turn any library's error into one of ours, whose message has none of the URL's secrets."""
     message = f"cannot fetch {url}: {_reason(url, error)}"
     response = getattr(error, "response", None)
@@ -148,7 +156,8 @@ def diagnosis(url: Location, error: Exception) -> InputError:
     if not status and any(map(_is_lost_connection, _causes(error))):
         unreachable = UnreachableError(message)
         timed_out = any(isinstance(cause, TimeoutError) for cause in _causes(error))
-        unreachable.was_slow = timed_out or url.scheme in STORES  # their libraries retry
+        # The stores' libraries retry by themselves, so they are always slow to fail.
+        unreachable.was_slow = timed_out or url.scheme in _STORE_SCHEMES
         return unreachable
     transient = TransientError(message)
     transient.retry_after = _retry_after(getattr(response or error, "headers", None) or {})
@@ -159,22 +168,23 @@ def _request(url: Location, **headers: str) -> HTTPResponse:
     parts = urlsplit(url.with_secrets)
     login, _, host = parts.netloc.rpartition("@")
     address = parts._replace(netloc=host).geturl()
+    # Quote spaces, non-ASCII letters and any stray `%`, but leave what is already quoted.
     address = quote(re.sub(r"%(?![0-9a-fA-F]{2})", "%25", address), safe=string.punctuation)
     request = Request(address, headers={"User-Agent": "streamtta", **headers})
     if login:
         encoded = base64.b64encode(unquote_to_bytes(login)).decode()
         request.add_unredirected_header("Authorization", f"Basic {encoded}")
-    # A new opener reads the proxy variables. Its timeout is for each read, not for the whole.
+    # A new opener reads the proxy variables. The timeout applies to each read.
     return build_opener().open(request, timeout=STALL_SECONDS)
 
 
-def _stamp_of_response(response: HTTPResponse) -> Stamp:
+def _version_of_response(response: HTTPResponse) -> Stamp:
     headers = response.headers
     size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
     return Stamp(int(size) if size.isdigit() else None, headers["ETag"], headers["Last-Modified"])
 
 
-class _Links(HTMLParser):
+class _LinkParser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.targets: list[str] = []
@@ -189,7 +199,8 @@ def _on_store(url: Location, action: Callable[[Any, str], T], anonymous: bool = 
     import fsspec
 
     try:
-        filesystem, path = fsspec.url_to_fs(url.with_secrets, **{"anon": True} if anonymous else {})
+        options = {"anon": True} if anonymous else {}
+        filesystem, path = fsspec.url_to_fs(url.with_secrets, **options)
         _filesystems[url.scheme, anonymous] = filesystem
         return action(filesystem, path)
     except ImportError as error:
@@ -201,22 +212,28 @@ def _on_store(url: Location, action: Callable[[Any, str], T], anonymous: bool = 
     return _on_store(url, action, anonymous=True)
 
 
-def _stamp_of_object(info: Mapping[str, Any]) -> Stamp:
-    return Stamp(info.get("size"), next(filter(None, map(info.get, _VERSION_KEYS)), None))
+def _version_of_object(info: Mapping[str, Any]) -> Stamp:
+    etag = next((info[key] for key in _VERSION_KEYS if info.get(key)), None)
+    return Stamp(info.get("size"), etag)
 
 
-def _names_in_store(store: Any, path: str) -> list[str]:
-    return [
-        name.rpartition("/")[2] + "/" * (entry["type"] == "directory")
-        for entry in store.ls(path, detail=True)
-        if (name := entry["name"].rstrip("/")) != path.rstrip("/")
-    ]
+def _names_in_store(store: Any, folder: str) -> list[str]:
+    names = []
+    for entry in store.ls(folder, detail=True):
+        path = entry["name"].rstrip("/")
+        if path != folder.rstrip("/"):
+            name = path.rpartition("/")[2]
+            names.append(f"{name}/" if entry["type"] == "directory" else name)
+    return names
 
 
-def _contradict(one: Stamp, other: Stamp) -> bool:
-    """Compare sizes and ETags. Dates are left out, since mirrors of one file may differ in them."""
-    etags = (stamp.etag and stamp.etag.removeprefix("W/") for stamp in (one, other))
-    return any(a and b and a != b for a, b in ((one.size, other.size), etags))
+def _versions_differ(one: Stamp, other: Stamp) -> bool:
+    """Compare sizes and ETags where both have them. Mirrors of one file may differ in its date."""
+    if one.size and other.size and one.size != other.size:
+        return True
+    if not (one.etag and other.etag):
+        return False
+    return one.etag.removeprefix("W/") != other.etag.removeprefix("W/")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -226,7 +243,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _is_lost_connection(error: BaseException) -> bool:
-    """Each library has error classes of its own, but the system's error lies under them."""
+    """Return whether this is a network error. Each library wraps those in classes of its own."""
     if isinstance(error, URLError):
         return not isinstance(error, HTTPError)
     no_route = getattr(error, "errno", None) in (errno.ENETUNREACH, errno.EHOSTUNREACH)
@@ -236,7 +253,7 @@ def _is_lost_connection(error: BaseException) -> bool:
 def _reason(url: Location, error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return f"nothing arrived for {STALL_SECONDS:g} s"
-    # With a cause, the library has more to say than the path, such as a hint to log in.
+    # Without a cause, the message is only the path. With one, it may hold a hint to log in.
     if isinstance(error, FileNotFoundError) and not error.__cause__:
         return "there is no such file"
     return redact(str(error).replace(url.query, "")) or type(error).__name__

@@ -1,4 +1,4 @@
-"""Where data lie: a path or a URL, in a type that does not print the URL's secrets."""
+"""This module keeps the secrets in a URL, its login and its query, out of messages and results."""
 
 import re
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import core_schema
 
 WITHOUT_SECRETS = {"secrets": False}
-"""The `context` with which `model_dump(mode="json")` leaves out logins and queries."""
+"""With this as its `context`, `model_dump(mode="json")` leaves out logins and queries."""
 
 # These patterns also match mistyped URLs, whose secrets are just as real.
 _SCHEME = re.compile(r"[^/?@]*:/{2,}|\s*(?:https?|s3|gs|hf):[/\\]*|\s*https?//", re.IGNORECASE)
@@ -16,16 +16,16 @@ _QUERY_OF_A_PATH = re.compile(r"(?:(?<=\.tar)\?.|\?[\w-]+=).*", re.DOTALL)
 
 
 class Location:
-    """A path or a URL. Its `str` and `repr` have no login and no query.
+    """A location is a path or a URL. Its `str` and `repr` have no login and no query.
 
     It can be the type of a setting. Dumps and pickles keep the secrets, because another query may
     name other data.
     """
 
-    # This is no dataclass, because pydantic and `asdict` would spell out the field of one.
+    # This is not a dataclass, because pydantic and `asdict` would expose a dataclass's field.
     def __init__(self, text: "str | Location") -> None:
         self.with_secrets: str = text.with_secrets if isinstance(text, Location) else text
-        """The text as it was given. It is only for requests and for private files."""
+        """This is the text as it was given. Use it only for requests and for private files."""
         self.is_url = is_url(self.with_secrets)
 
     def __eq__(self, other: object) -> bool:
@@ -41,21 +41,17 @@ class Location:
         return repr(str(self))
 
     @property
-    def has_secrets(self) -> bool:
-        return str(self) != self.with_secrets
-
-    @property
     def scheme(self) -> str:
         return self.with_secrets.partition("://")[0] if self.is_url else ""
 
     @property
     def address(self) -> str:
-        """The text before the query. It keeps the login, so it is not for showing."""
+        """The address is the text before the query. It keeps the login, so do not show it."""
         return self.with_secrets.partition("?")[0] if self.is_url else self.with_secrets
 
     @property
     def query(self) -> str:
-        """The query with its `?`. A path has none."""
+        """The query includes its `?`. It is empty for a path."""
         return self.with_secrets.removeprefix(self.address)
 
     @property
@@ -67,7 +63,7 @@ class Location:
         return Location((self.address.rpartition("/")[0] or "/") + self.query)
 
     def __truediv__(self, name: str) -> "Location":
-        """Name a file in this folder. The folder's query, such as a token, goes with it."""
+        """Return a file in this folder. It inherits the folder's query, which may be a token."""
         return Location(f"{self.address.rstrip('/')}/{name}{'' if '?' in name else self.query}")
 
     @classmethod
@@ -85,7 +81,7 @@ class Location:
 
 
 def is_url(text: str) -> bool:
-    """Tell whether the text is meant as a URL, even if it is malformed."""
+    """Return whether the text is meant as a URL, even if it is malformed."""
     return bool(_SCHEME.match(text) or _LOGIN_WITHOUT_SCHEME.match(text))
 
 

@@ -28,7 +28,7 @@ SIGNED = "http://me:PW@host/a.tar?sig=S"
 )
 def test_the_text_of_a_url_has_no_secret(given, shown):
     url = Location(given)
-    assert (f"{url}", repr([url]), url.has_secrets) == (shown, repr([shown]), True)
+    assert (f"{url}", repr([url])) == (shown, repr([shown]))
     assert url.with_secrets == given
 
 
@@ -36,7 +36,7 @@ def test_the_text_of_a_url_has_no_secret(given, shown):
     "text", ["hf://datasets/a/b@main/0.tar", "http://[::1]:80/a@b", "/data/cam:1@night/?.tar"]
 )
 def test_a_location_without_secrets_is_shown_whole(text):
-    assert (str(Location(text)), Location(text).has_secrets) == (text, False)
+    assert str(Location(text)) == text
 
 
 class Source(Settings):

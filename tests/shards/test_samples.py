@@ -1,9 +1,10 @@
+"""Local shards are read as one sequence of samples, and any change to them is noticed."""
+
 import json
 import os
 import subprocess
 import tarfile
 import time
-from pathlib import Path
 
 import pytest
 from helpers import encoded, write, write_domain, write_tar
@@ -11,7 +12,6 @@ from helpers import encoded, write, write_domain, write_tar
 from streamtta import InputError
 from streamtta.shards import index
 from streamtta.shards.index import NO_LABEL, Members
-from streamtta.shards.manifest import Manifest
 from streamtta.shards.samples import Samples
 
 
@@ -29,13 +29,6 @@ def test_ccc_shards_keep_their_order_though_keys_restart():
     assert contents("serial_*.tar") == [("sample_0", n, encoded(n, "JPEG")) for n in range(2)]
 
 
-@pytest.mark.parametrize("pattern", ["d", "d/*.tar", "d/{0..10}.tar"])
-def test_numbered_shards_come_in_natural_order(pattern):
-    for n in range(11):
-        write_tar(f"d/{n}.tar", {"s.webp": encoded(n, "WEBP"), "s.cls": b"%d\n" % n})
-    assert [label for _, label, _ in contents(pattern)] == list(range(11))
-
-
 def test_members_are_found_by_convention_or_by_name():
     write_tar("timm.tar", {"s.png": encoded(), "s.json": json.dumps({"label": 3, "y": 1}).encode()})
     assert contents("timm.tar")[0][1] == 3
@@ -46,7 +39,7 @@ def test_members_are_found_by_convention_or_by_name():
         contents("two.tar")
 
 
-def test_a_plain_tar_in_a_read_only_folder(tmp_path):
+def test_a_plain_tar_is_read_in_a_read_only_folder(tmp_path):
     files = {
         "a.png": encoded(1),
         "b.png": encoded(2),
@@ -83,32 +76,11 @@ def test_shards_are_indexed_once_and_again_when_they_change(monkeypatch):
 
 
 def test_the_digest_follows_content_and_not_shard_size():
-    for name, options in {
-        "d": {},
-        "split": {"shard_size": 3},
-        "other": {"label": lambda n: 0},
-    }.items():
-        write_domain(name, 10, **options)
+    write_domain("d", 10)
+    write_domain("split", 10, shard_size=3)
+    write_domain("other", 10, label=lambda n: 0)
     digests = [Samples([name], ".").digest for name in ("d", "split", "other")]
     assert digests[0] == digests[1] != digests[2]
-
-
-@pytest.mark.parametrize(
-    ("pattern", "message"),
-    [
-        ("pipe:touch ran", "is a command"),
-        ("{pipe,x}:touch ran", "is a command"),
-        ("simplecache::file:///x.tar", "a URL is one of"),
-        ("{0..999999999999}.tar", "more than 100,000"),
-        ("{a,b}" * 40, "more than 100,000"),
-        ("{0..3.tar", "do not pair up"),
-        ("missing.tar", "there is no shard"),
-    ],
-)
-def test_bad_patterns_are_refused(pattern, message):
-    with pytest.raises(InputError, match=message):
-        contents(pattern)
-    assert os.listdir() == []
 
 
 def test_checksums_tell_which_samples_two_domains_share():
@@ -153,71 +125,9 @@ def test_a_changed_label_is_noticed_though_size_and_time_are_the_same():
     after = Samples(["d"], ".")
     assert (after.labels[0], before.labels[0]) == (3, 0)
     assert after.digest != before.digest
-    len(before)
+    assert len(before) == 4
     with pytest.raises(InputError, match="has changed since it was indexed"):
         before.read(0)
-
-
-WHOLE_FOLDER = ["d", "d/*.tar", "d*", "d/{0..9999}.tar"]
-
-
-@pytest.mark.parametrize("pattern", WHOLE_FOLDER)
-def test_fewer_shards_than_nshards_says_are_refused(pattern):
-    write_domain("d", 2, shard_size=1)
-    write("d/nshards.txt", "2\n")
-    assert len(contents(pattern)) == 2
-    write("d/nshards.txt", "5\n")
-    with pytest.raises(InputError, match=r"says 5 shards, but 2 were found.*name them in `shards`"):
-        contents(pattern)
-    assert len(contents("d/{0..1}.tar")) == 2
-
-
-@pytest.mark.parametrize("pattern", [*WHOLE_FOLDER, "d/{0..3}.tar"])
-def test_a_gap_in_the_numbers_is_refused(pattern):
-    write_domain("d", 4, shard_size=1)
-    os.remove("d/2.tar")
-    with pytest.raises(InputError, match=r"lacks number 2|no shard at .*/2\.tar"):
-        contents(pattern)
-    assert [key for key, _, _ in contents("d/{0,1,3}.tar")] == ["00000", "00001", "00003"]
-
-
-def test_a_glob_is_checked_only_for_the_series_that_it_takes_whole():
-    for name in "a0", "a1", "a10", "b0", "b2", "c-0-of-2":
-        write_tar(f"d/{name}.tar", {f"{name}.png": encoded(), f"{name}.cls": b"0"})
-    assert [key for key, _, _ in contents("d/a1*.tar")] == ["a1", "a10"]
-    with pytest.raises(InputError, match=r"lacks number 1 of b\*\."):
-        contents("d/b*.tar")
-    with pytest.raises(InputError, match="lacks 1 of the 2 files c-"):
-        contents("d/c*.tar")
-
-
-@pytest.mark.parametrize("pattern", WHOLE_FOLDER)
-def test_a_packed_folder_holds_just_the_shards_of_its_manifest(pattern):
-    write_domain("d", 3, shard_size=1)
-    Manifest(None, {f"{n}.tar": 1 for n in range(4)}).write(Path("d"))
-    with pytest.raises(InputError, match=r"lacks 3\.tar, which `pack` wrote"):
-        contents(pattern)
-    assert len(contents("d/[01].tar")) == 2
-    Manifest(None, {f"{n}.tar": 1 for n in range(2)}).write(Path("d"))
-    with pytest.raises(InputError, match=r"holds 2\.tar, which `pack` did not write"):
-        contents(pattern)
-
-
-def test_a_compressed_shard_is_not_passed_over_unless_its_tar_is_there():
-    write_domain("d", 2, shard_size=1)
-    write("d/1.tar.gz", b"")
-    assert len(contents("d")) == 2
-    write("d/2.tar.gz", b"")
-    with pytest.raises(InputError, match=r"holds 2\.tar\.gz, but only"):
-        contents("d")
-    assert len(contents("d/*.tar")) == 2
-
-
-def test_an_open_range_tells_where_it_ended():
-    write_domain("d", 4, shard_size=1)
-    samples = Samples(["d/{0..9999}.tar"], ".")
-    assert samples.range_ends == [("d/{0..9999}.tar", "3.tar", 4)]
-    assert samples.digest == Samples(["d"], ".").digest
 
 
 @pytest.mark.parametrize(

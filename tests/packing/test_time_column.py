@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamtta import InputError
-from streamtta.packing.times import Clock
+from streamtta.packing.time_column import TimeOptions, parse_time_column
 
 seeded = settings(max_examples=200)  # The profile in conftest.py fixes the seed.
 moments = st.datetimes(datetime(1991, 1, 1), datetime(2039, 1, 1)).map(
@@ -24,12 +24,12 @@ PIECES = ["2024-03-01", "1/2/24", "14:30", "1", "07", "99", "Mar", "PM", "UTC", 
 forms = st.sampled_from([(order, form) for order in DATES for form in DATES[order]])
 
 
-def read(cells, **clock):
-    return Clock(**clock).read(cells, lambda row: f"line {row}").to_pylist()
+def read(cells, **options):
+    return parse_time_column(cells, TimeOptions(**options), lambda row: f"line {row}").to_pylist()
 
 
-def times(*cells, **clock):
-    return [moment and moment.isoformat(" ") for moment in read(cells, **clock)]
+def times(*cells, **options):
+    return [moment and moment.isoformat(" ") for moment in read(cells, **options)]
 
 
 @pytest.mark.parametrize(
@@ -56,13 +56,12 @@ def times(*cells, **clock):
         ("1709303405250", "14:30:05.250000+00:00"),
     ],
 )
-def test_times_as_they_are_written(cell, expected):
+def test_the_usual_ways_to_write_a_time_are_read(cell, expected):
     assert times(cell) == [f"2024-03-01 {expected}"]
 
 
-def test_date_orders():
+def test_the_option_settles_the_date_order():
     assert times("01/02/2024", date_order="mdy") == ["2024-01-02 00:00:00"]
-    assert times("01/02/2024", "13/02/2024")[0] == "2024-02-01 00:00:00"
     assert times("24-Mar-01", date_order="ymd") == ["2024-03-01 00:00:00"]
     assert times("24/03/31", "24/04/01", date_order="ymd") == [
         "2024-03-31 00:00:00",
@@ -70,30 +69,43 @@ def test_date_orders():
     ]
 
 
-def test_time_zones():
+def test_one_clear_date_settles_the_order_of_the_others():
+    assert times("01/02/2024", "13/02/2024") == ["2024-02-01 00:00:00", "2024-02-13 00:00:00"]
+
+
+def test_times_with_different_offsets_are_kept_in_utc():
     assert times("2024-10-27 02:45+02:00", "2024-10-27 02:15+01:00") == [
         "2024-10-27 00:45:00+00:00",
         "2024-10-27 01:15:00+00:00",
     ]
+
+
+def test_the_option_gives_every_time_its_zone():
     berlin = times("2024-07-01 12:00", "2024-07-01 10:00Z", zone="Europe/Berlin")
     assert berlin == ["2024-07-01 12:00:00+02:00"] * 2
+
+
+def test_an_abbreviation_settles_a_repeated_hour():
     assert times("2024-10-27 02:30 CEST", "2024-10-27 02:30 CET", zone="Europe/Berlin") == [
         "2024-10-27 02:30:00+02:00",
         "2024-10-27 02:30:00+01:00",
     ]
 
 
-def test_numbers():
+def test_the_size_of_a_unix_time_shows_its_unit():
     assert times("1709303405", "1709303406000") == [
         "2024-03-01 14:30:05+00:00",
         "2024-03-01 14:30:06+00:00",
     ]
+
+
+def test_the_option_gives_small_numbers_their_unit():
     assert times("45352,5", unit="days") == ["2024-03-01 12:00:00"]
     assert times("90.5", unit="seconds") == ["1970-01-01 00:01:30.500000+00:00"]
 
 
 @pytest.mark.parametrize(
-    ("cells", "clock", "message"),
+    ("cells", "options", "message"),
     [
         (["01/01/2024", "01/02/2024"], {}, "line 1: the date '01/02/2024' is ambiguous.*dmy.*mdy"),
         (["13/01/2024", "01/13/2024"], {}, "line 1: '01/13/2024' is no date in the order"),
@@ -116,9 +128,9 @@ def test_numbers():
         ([], {"zone": "Berlin"}, "unknown time zone"),
     ],
 )
-def test_doubtful_times_are_named(cells, clock, message):
+def test_doubtful_times_are_named(cells, options, message):
     with pytest.raises(InputError, match=message):
-        times(*cells, **clock)
+        times(*cells, **options)
 
 
 @seeded
@@ -144,7 +156,7 @@ def test_an_offset_keeps_its_sign(moment, quarters, before):
 
 @seeded
 @given(st.lists(st.tuples(moments, st.sampled_from([0, 3, 6, 9])), min_size=1, max_size=4))
-def test_unix_times_in_any_mix_of_units(pairs):
+def test_unix_times_are_read_in_any_mix_of_units(pairs):
     meant = [moment.replace(tzinfo=UTC) for moment, _ in pairs]
     cells = [
         f"{m.timestamp():.0f}" + "0" * zeros for m, (_, zeros) in zip(meant, pairs, strict=True)

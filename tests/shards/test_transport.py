@@ -1,4 +1,4 @@
-"""Object stores, through fakes that fail as s3fs, gcsfs and huggingface_hub do.
+"""These tests read object stores through fakes that fail as s3fs, gcsfs and huggingface_hub do.
 
 `fsspec.url_to_fs` is replaced, so no real client is made and none looks for credentials.
 """
@@ -13,9 +13,7 @@ import pytest
 from helpers import write_domain
 
 from streamtta import InputError
-from streamtta.shards import download as remote
-from streamtta.shards import shard as survey
-from streamtta.shards import transport
+from streamtta.shards import download, shard, transport
 from streamtta.shards.manifest import Manifest
 from streamtta.shards.samples import Samples
 
@@ -25,23 +23,23 @@ class NoCredentialsError(Exception):
 
 
 class Store(fsspec.AbstractFileSystem):
-    """It serves the working folder, and keeps what it has told until its cache is invalidated."""
+    """This store serves the working folder, and repeats its answers until they are invalidated."""
 
     cachable = False
 
     def __init__(self):
         super().__init__()
-        self.anonymous, self.told, self.tags = False, {}, {"ETag": '"1"'}
+        self.anonymous, self.cached, self.tags = False, {}, {"ETag": '"1"'}
         self.check = lambda path: None
 
     def invalidate_cache(self, path=None):
-        self.told.clear()
+        self.cached.clear()
 
     def info(self, path):
         self.check(Path(path))
         size = Path(path).stat().st_size
         kind = "directory" if Path(path).is_dir() else "file"
-        return self.told.setdefault(path, {"name": path, "size": size, "type": kind, **self.tags})
+        return self.cached.setdefault(path, {"name": path, "size": size, "type": kind, **self.tags})
 
     def ls(self, path, detail=True):
         return [self.info(path), *(self.info(str(each)) for each in Path(path).iterdir())]
@@ -59,10 +57,10 @@ def store(tmp_path, monkeypatch):
     store = Store()
     monkeypatch.setattr(fsspec, "url_to_fs", url_to_fs)
     monkeypatch.setenv("STREAMTTA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0,))
-    monkeypatch.setattr(remote, "_silent_until", {})
+    monkeypatch.setattr(download, "RETRY_SECONDS", (0,))
+    monkeypatch.setattr(download, "_offline_until", {})
     monkeypatch.setattr(transport, "_filesystems", {})
-    monkeypatch.setattr(survey, "LONGEST_GAP", 5)
+    monkeypatch.setattr(shard, "LONGEST_GAP", 5)
     write_domain("bucket/d", 4, shard_size=2)
     return store
 

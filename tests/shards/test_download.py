@@ -1,3 +1,5 @@
+"""Remote shards play as local ones do. The server is a thread of the test, on the loopback."""
+
 import hashlib
 import io
 import os
@@ -22,9 +24,7 @@ from helpers import encoded, rows, write, write_domain, write_tar
 
 import streamtta
 from streamtta.runs.recorder import Recorder
-from streamtta.shards import download, transport
-from streamtta.shards import download as waiting
-from streamtta.shards import shard as survey
+from streamtta.shards import download, shard, transport
 from streamtta.shards.manifest import Manifest
 from streamtta.shards.samples import Samples
 from streamtta.stream import plan
@@ -35,6 +35,8 @@ from streamtta.vision.preprocessing import Preprocessing
 
 
 class Handler(SimpleHTTPRequestHandler):
+    """This serves a folder. The server's attributes record the requests and script the faults."""
+
     @property
     def name(self):
         return Path(self.path.partition("?")[0]).name
@@ -88,7 +90,7 @@ class Handler(SimpleHTTPRequestHandler):
             output.write(data[start : start + 4096])
 
     def do_CONNECT(self):
-        """As a proxy that is also the far end of its tunnel."""
+        """Act as a proxy that is also the far end of its tunnel."""
         self.server.tunnels.append(self.path)
         self.send_response(200)
         self.end_headers()
@@ -121,7 +123,7 @@ def own_cache(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("STREAMTTA_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr(survey, "LONGEST_GAP", 5)
+    monkeypatch.setattr(shard, "LONGEST_GAP", 5)
     write_domain("served", 96)
     yield
     download.cancel_downloads()
@@ -253,7 +255,7 @@ def test_a_stalled_process_stops_and_its_partial_file_goes(server, stop, status,
 def test_a_busy_server_is_asked_again_when_it_says(server, monkeypatch, request_):
     Manifest(tuple("abcd"), {"0.tar": 16}).write(Path("served"))
     pauses = []
-    monkeypatch.setattr(waiting.Wait, "sleep", lambda _, seconds: pauses.append(seconds))
+    monkeypatch.setattr(download._Waiter, "sleep", lambda _, seconds: pauses.append(seconds))
     server.refusals[request_] = [(503, formatdate(time.time() + 300, usegmt=True)), (429, "7")]
     data = opened(f"{server.url}/0.tar")
     assert (data.class_names, len(data.samples["d"].labels)) == (tuple("abcd"), 16)
