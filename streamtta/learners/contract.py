@@ -36,8 +36,6 @@ from streamtta.vision.views import Size
 _BATCH_SIZE = 8
 _TINY_SIDE = 16
 _STEPS_PER_EPOCH = 2
-
-
 _GRADED_OUTPUTS = ("pseudo_labels", "clean")
 """A run grades these two outputs, whether or not they are listed in `sample_outputs`."""
 

@@ -67,8 +67,7 @@ class DpCore(Learner):
 
     @torch.no_grad()
     def study_source(self, batches: Iterable[Batch]) -> None:
-        """Measure the statistics of the source images that the model is sure of, without
-        prompts."""
+        """Measure the unprompted statistics of the source images that the model is sure of."""
         unprompted, entropies = [], []
         for batch in batches:
             _, layers = self._vit.run(batch.images, self.first_prompts[:0])
@@ -88,8 +87,7 @@ class DpCore(Learner):
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Prediction:
-        """Answer with the coreset's mixed prompts if they reduce the discrepancy, else with
-        none."""
+        """Answer with the coreset's mixed prompts, if they reduce the discrepancy."""
         if len(images) == 1:
             return self.model(images)
         answer, statistics = self._run(images, self.first_prompts[:0])

@@ -136,8 +136,7 @@ class Steady(Learner):
         return quick, single, after
 
     def _train_on_bank(self) -> Tensor:
-        """Move the slow member's statistics to the bank's, and self-train it on half of the
-        bank."""
+        """Update the slow member's statistics from the bank, and self-train it on half of that."""
         images = torch.stack(self.bank.images)
         half = torch.randperm(len(images))[: math.ceil(self.options.bank_size / 2)]
         half = half.to(images.device)

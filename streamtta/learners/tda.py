@@ -119,7 +119,7 @@ class Tda(Learner):
 
 
 class Entries(NamedTuple):
-    """A batch offers these to a cache."""
+    """A batch offers each cache a row for every sample, with its pseudo-label and entropy."""
 
     rows: Tensor
     labels: Tensor

@@ -19,8 +19,8 @@ _TAG = "streamtta packed 1"
 _EXTRA = "_extra_state"
 
 _MOVED_CLASSES = {"streamtta.vision.colour:Jitter": "streamtta.vision.views:Jitter"}
-"""A saved dataclass, named tuple or enum is rebuilt from its `module:Class` where the new learner
-has no value of that class yet. So one that moves needs an entry here, if a plugin can hold it."""
+"""A saved dataclass, named tuple or enum may be rebuilt from its `module:Class` alone. So a class
+that a learner can hold needs an entry here when it moves to another module."""
 
 
 def upgrade_run_state(
@@ -140,7 +140,7 @@ def upgrade_learner_state(state: dict[str, Any], learner: Any, prefix: str = "")
 
 
 def _from_format_1(content: dict[str, Any], count_updates: Callable[[int], int]) -> dict[str, Any]:
-    """Return the content of a file of format 1 in format 2.
+    """Convert the content of a `state.pt` from format 1 to format 2.
 
     Format 1 called the guard `watch`, left counting updates to the schedule, and counted no passes.
     """
@@ -216,7 +216,7 @@ def _add_tags(stored: Any, fresh: Any) -> Any:
 
 
 def _with_moved_classes(packed: Any) -> Any:
-    """Return a packed value in which every class has the name of its module of today."""
+    """Return a packed value whose classes are named by their present modules."""
     if type(packed) in (list, tuple):
         return type(packed)(map(_with_moved_classes, packed))
     if type(packed) is not dict:

@@ -28,6 +28,7 @@ class PromptedVit:
     def __init__(self, model: Classifier, count: int) -> None:
         self.model, self._prompts = model, Prompts(model.network, count)
         blocks, modules = _blocks(model.network), list(model.network.modules())
+        # A block's output is read at the first LayerNorm after it, or else at the block itself.
         later = modules[modules.index(blocks) + len(list(blocks.modules())) :]
         last = next((module for module in later if isinstance(module, nn.LayerNorm)), blocks[-1])
         self._summary_layers = [*(_norms(block)[0] for block in list(blocks)[1:]), last]
@@ -91,7 +92,7 @@ class Prompts(nn.Module):
         norm = _norms(blocks[0])[0]
         width = norm.normalized_shape[0]
         patches = next((m for m in network.modules() if isinstance(m, nn.Conv2d)), None)
-        # They start in Xavier's range for the patch embedding, as in VPT (Jia et al., ECCV 2022).
+        # The prompts start in Xavier's range for the patch embedding, as in VPT (Jia et al., 2022).
         bound = math.sqrt(6 / (width + (patches.weight[0].numel() if patches else width)))
         start = torch.empty(count, width, dtype=torch.float32).uniform_(-bound, bound)
         self.tokens = nn.Parameter(start.to(next(network.parameters())))
