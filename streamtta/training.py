@@ -1,6 +1,7 @@
 """This module trains a source model, as the CNG-SFDA paper does."""
 
 import logging
+import math
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ from streamtta.learners.parts.optimizer import OptimizerOptions, make_optimizer,
 from streamtta.models import architectures
 from streamtta.models.checkpoints import is_checkpoint, write_checkpoint
 from streamtta.models.classifier import BatchNorm, Classifier
-from streamtta.models.dry_run import try_out, working_dtype
+from streamtta.models.dry_run import find_working_input, working_dtype
 from streamtta.models.networks import BOTTLENECK_WIDTH, BottleneckNet, head_names, replace_head
 from streamtta.models.source import SourceModel
 from streamtta.plugins import load_plugins
@@ -39,8 +40,8 @@ from streamtta.vision.views import Size, Views
 log = logging.getLogger(__name__)
 
 _HEADS = ("bottleneck", "plain")
-HELD_OUT = 0.1
-LABEL_SMOOTHING = 0.1
+_HELD_OUT_SHARE = 0.1
+_LABEL_SMOOTHING = 0.1
 
 
 def train(
@@ -63,20 +64,20 @@ def train(
     """Train a source model, write its checkpoint, and return its error on a held-out tenth.
 
     Args:
-        shards: A packed domain, or several to pool.
-        arch: The architecture, named as in a scenario's `model`.
-        out: The checkpoint to write. It gets the weights of the last epoch.
-        pretrained: Start from the published weights.
-        epochs: Passes over the data.
-        resize: The side of the square to resize to.
-        crop: The side of the crop that the model sees.
-        lr: The first rate, which falls along a cosine. By default 0.002 for pretrained weights,
-            with ten times that on the new head, and 0.05 from scratch.
-        batch_size: Images in a step.
-        flip: Whether images may be mirrored.
-        seed: Decides the weights, the order and the held-out images.
-        device: `cpu`, `cuda`, `cuda:N` or `mps`. By default a CUDA GPU if there is one.
-        plugins: Python files that register architectures.
+        shards: The model is trained on this packed domain, or on several pooled together.
+        arch: This names the architecture, as `arch` does in a scenario's `model`.
+        out: The checkpoint is written to this file, with the weights of the last epoch.
+        pretrained: If true, training starts from the published weights.
+        epochs: Training makes this many passes over the data.
+        resize: Images are resized to a square of this side.
+        crop: The model sees crops of this side.
+        lr: The learning rate starts here, and falls along a cosine. The default is 0.05, or 0.002
+            for pretrained weights. A new head on pretrained weights gets ten times the rate.
+        batch_size: A step takes at most this many images.
+        flip: If true, images are mirrored at random.
+        seed: The seed decides the initial weights, the order and the held-out images.
+        device: This is `cpu`, `cuda`, `cuda:N` or `mps`. The default is a CUDA GPU if there is one.
+        plugins: These Python files register architectures.
         head: `bottleneck` adds 256 units and BatchNorm before a weight-normalised classifier, as
             source-free methods do. `plain` keeps the architecture's own head. By default, only an
             architecture that has BatchNorm already gets the bottleneck, so a ViT gets none.
@@ -91,10 +92,10 @@ def train(
         raise InputError(unknown("head", head, _HEADS))
     if min(epochs, batch_size) < 1:
         raise InputError("`epochs` and `batch_size` must be at least 1")
-    seed = operator.index(seed)  # a NumPy integer would derive other seeds
+    seed = operator.index(seed)  # A NumPy integer would derive different seeds.
     load_plugins(plugins)
-    where = devices.choose_device(device)
-    domains = {"source": Domain(shards=tuple(map(_located, given)))}
+    torch_device = devices.choose_device(device)
+    domains = {"source": Domain(shards=tuple(map(_shard_location, given)))}
     data = StreamData(Stream(domains=domains, sequence=(Entry(domain="source"),), order="shuffled"))
     labels = data.samples["source"].labels
     if len(labels) < 2:
@@ -103,47 +104,57 @@ def train(
         raise InputError(f"training needs labels, and {(labels < 0).sum():,} samples have none")
     classes = len(data.class_names or ()) or int(labels.max()) + 1
 
-    if head is None and not pretrained:  # it decides how many outputs to build the network with
+    if head is None and not pretrained:
+        # The head decides the network's number of outputs, so look at a throwaway network first.
         with devices.seeded(torch.device("cpu"), 0):
-            head = _usual_head(architectures.untrained(arch, classes)[0])
-    with devices.seeded(where, derive_seed(seed, "weights")):
+            head = _default_head(architectures.untrained(arch, classes)[0])
+    with devices.seeded(torch_device, derive_seed(seed, "weights")):
         if pretrained:
-            network, published = architectures.published(arch, needs_head=False)
+            network, published = architectures.load_published(arch, needs_head=False)
             if reason := published.unknown.get("normalize"):
                 raise InputError(f"{reason}, so the pretrained weights' input is not known")
-            sizing = published.preprocessing
+            preprocessing = published.preprocessing
         else:
             outputs = classes if head == "plain" else BOTTLENECK_WIDTH
             network, published = architectures.untrained(arch, outputs)
-            sizing = architectures.colours_only(published.preprocessing)
-        head = head or _usual_head(network)
-        sizing = _squashing(sizing, resize, crop)
-        loader = Loader(sizing, image_size(data, sizing))
+            preprocessing = architectures.without_resizing(published.preprocessing)
+        head = head or _default_head(network)
+        preprocessing = _square_preprocessing(preprocessing, resize, crop)
+        loader = Loader(preprocessing, image_size(data, preprocessing))
         arguments = architectures.unstored_arguments(network)
         if pretrained or head == "bottleneck":
-            network = _with_new_head(network, head, classes, pair(sizing.crop) or loader.size)
-        model = Classifier(network, sizing, loader.size).to(where)
+            network = _with_new_head(
+                network, head, classes, pair(preprocessing.crop) or loader.size
+            )
+        model = Classifier(network, preprocessing, loader.size).to(torch_device)
         options = OptimizerOptions(
             lr=lr or (2e-3 if pretrained else 0.05),
             head_lr_factor=10 if pretrained else 1,
             weight_decay=1e-4,
         )
-        batches = _Batches(data, loader, seed, batch_size, where)
+        batches = _Batches(data, loader, seed, batch_size, torch_device)
         error = _fit(model, options, Views(model.size, flip), batches, epochs)
-    # Where no label is 0, naming the outputs after the labels shows that they still count from 0.
-    names = data.class_names or (tuple(map(str, range(classes))) if labels.min() > 0 else None)
-    trained = SourceModel(model.network, sizing, arch, names, arguments=arguments)
+    # If no label is 0, a run could not tell that the labels count from 0. Names settle that.
+    names = data.class_names or None
+    if not names and labels.min() > 0:
+        names = tuple(map(str, range(classes)))
+    trained = SourceModel(model.network, preprocessing, arch, names, arguments=arguments)
     write_checkpoint(Path(out), trained.checkpoint(model.network))
     return error
 
 
-def _located(shards: PathLike) -> Location:
-    name = os.fspath(shards).removeprefix(bundled.DATA_PREFIX)
-    return Location(name if name == os.fspath(shards) else str(bundled.DATA / name))
+def _shard_location(shards: PathLike) -> Location:
+    """Return the location of shards, with the prefix `bundled:` resolved."""
+    name = os.fspath(shards)
+    if name.startswith(bundled.DATA_PREFIX):
+        name = str(bundled.DATA / name.removeprefix(bundled.DATA_PREFIX))
+    return Location(name)
 
 
-def _squashing(declared: Preprocessing, resize: int | None, crop: int | None) -> Preprocessing:
-    """Resize whole images to a square, as the paper does."""
+def _square_preprocessing(
+    declared: Preprocessing, resize: int | None, crop: int | None
+) -> Preprocessing:
+    """Return preprocessing that squashes whole images to a square, as the paper's does."""
     return replace(
         declared,
         resize=resize or declared.resize,
@@ -154,14 +165,18 @@ def _squashing(declared: Preprocessing, resize: int | None, crop: int | None) ->
     )
 
 
-def _usual_head(network: nn.Module) -> Literal["bottleneck", "plain"]:
-    """Keep BatchNorm out of a network that has none, since `bn` and `tent` would adapt only it."""
+def _default_head(network: nn.Module) -> Literal["bottleneck", "plain"]:
+    """Choose the bottleneck only for a network that has BatchNorm already.
+
+    In any other network, `bn` and `tent` would adapt the bottleneck's BatchNorm and nothing else.
+    """
     has_batch_norm = any(isinstance(module, BatchNorm) for module in network.modules())
     return "bottleneck" if has_batch_norm else "plain"
 
 
 def _with_new_head(network: nn.Module, head: str, classes: int, size: Size) -> nn.Module:
-    heads = head_names(try_out(network.to(working_dtype()).eval(), size)[0])
+    """Replace a network's head by an untrained one of this kind."""
+    heads = head_names(find_working_input(network.to(working_dtype()).eval(), size)[0])
     if head == "plain":
         for name in heads:
             replace_head(network, name, classes)
@@ -170,14 +185,17 @@ def _with_new_head(network: nn.Module, head: str, classes: int, size: Size) -> n
 
 
 class _Batches:
+    """This splits the samples into a training part and a held-out part, and loads their batches."""
+
     def __init__(
         self, data: StreamData, loader: Loader, seed: int, size: int, device: torch.device
     ) -> None:
-        self._segment = next(plan.segments(data, seed))  # shuffled, so its first rows are a sample
+        # The segment is shuffled, so its first rows are a random sample to hold out.
+        self._segment = next(plan.segments(data, seed))
         self._loader, self._size, self._device = loader, size, device
-        held_out = max(round(HELD_OUT * self._segment.size), 1)
+        held_out = max(round(_HELD_OUT_SHARE * self._segment.size), 1)
         self._held_out, self._training = np.split(np.arange(self._segment.size), [held_out])
-        self.per_epoch = -(-len(self._training) // size)
+        self.per_epoch = math.ceil(len(self._training) / size)
 
     def training(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         return self._read(rng_for(self._segment.seed, "epoch", epoch).permutation(self._training))
@@ -187,8 +205,9 @@ class _Batches:
 
     def _read(self, rows: Numbers) -> Iterator[tuple[Tensor, Tensor]]:
         segment, workers = self._segment, devices.default_workers(self._device)
-        # Equal batches, since a tiny last one would upset BatchNorm's statistics.
-        tasks = (Task(segment, some) for some in np.array_split(rows, -(-len(rows) // self._size)))
+        # The batches are of equal size, since a tiny last one would upset BatchNorm's statistics.
+        batches = np.array_split(rows, math.ceil(len(rows) / self._size))
+        tasks = (Task(segment, batch) for batch in batches)
         for _, loaded, images in load_tasks(tasks, self._loader, self._device, workers):
             yield images, torch.tensor(loaded.labels, device=self._device)
 
@@ -196,6 +215,7 @@ class _Batches:
 def _fit(
     model: Classifier, options: OptimizerOptions, views: Views, batches: _Batches, epochs: int
 ) -> float:
+    """Train the model, and return its held-out error after the last epoch."""
     optimizer = make_optimizer(model, model.parameters(), options)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * batches.per_epoch)
     error = 1.0
@@ -203,7 +223,7 @@ def _fit(
         for images, labels in batches.training(epoch):
             logits = model(views.weak(images), "train").logits
             optimizer_step(
-                optimizer, F.cross_entropy(logits, labels, label_smoothing=LABEL_SMOOTHING)
+                optimizer, F.cross_entropy(logits, labels, label_smoothing=_LABEL_SMOOTHING)
             )
             schedule.step()
         with torch.no_grad():

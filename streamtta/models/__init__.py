@@ -1,1 +1,5 @@
-"""Networks, their checkpoints, and the one wrapper through which learners call them."""
+"""This package opens classifiers, and presents them all to learners in the same way.
+
+`source.open_model` is the entry point. It returns a `SourceModel`, from which each run takes its
+own `Classifier`.
+"""

@@ -1,9 +1,11 @@
-"""This module builds networks by name: its own, plugins', and those of three libraries."""
+"""This module builds networks by name.
+
+An architecture is streamtta's own, a plugin's, or one from timm, torchvision or `transformers`.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,13 @@ from torch import nn
 
 from streamtta.errors import InputError, some, unknown
 from streamtta.models import huggingface, zero_shot
-from streamtta.models.networks import resnext_29, small_cnn, wide_resnet_28_10
-from streamtta.models.processors import (
-    Published,
+from streamtta.models.library_preprocessing import (
+    LibraryPreprocessing,
     timm_preprocessing,
     torchvision_preprocessing,
-    unpublished,
+    unknown_preprocessing,
 )
+from streamtta.models.networks import resnext_29, small_cnn, wide_resnet_28_10
 from streamtta.vision.preprocessing import Preprocessing, pair
 
 Builder = Callable[..., nn.Module]
@@ -29,8 +31,10 @@ _BUILDERS: dict[str, Builder] = {
     "resnext-29": resnext_29,
 }
 _FEATURES: dict[str, str | None] = {}
-# A checkpoint's arguments are a stranger's, and must not make a library open or fetch anything.
-_RESERVED = re.compile(r"pretrained|checkpoint_path|cache_dir|weights$|.*_implementation|_")
+# Arguments may come from an untrusted checkpoint, so none may make a library open or fetch a file.
+_FORBIDDEN_ARGUMENTS = re.compile(
+    r"pretrained|checkpoint_path|cache_dir|weights$|.*_implementation|_"
+)
 
 
 def register_architecture(name: str, features: str | None = None) -> Callable[[Builder], Builder]:
@@ -39,9 +43,9 @@ def register_architecture(name: str, features: str | None = None) -> Callable[[B
     The function gets the number of classes, and the model's `arguments` as keywords.
 
     Args:
-        name: What scenarios and `train` call it.
-        features: The layer whose output is the features, as `named_modules` calls it. Left out,
-            they are the input of the head, which is found by running the network.
+        name: Scenarios and `train` refer to the architecture by this name.
+        features: The output of this layer, named as in `named_modules`, is taken as the features.
+            By default they are the input of the head, which is found by running the network.
 
     >>> from torch import nn
     >>> @streamtta.register_architecture("probe")
@@ -57,11 +61,12 @@ def register_architecture(name: str, features: str | None = None) -> Callable[[B
 
 
 def features_of(arch: str) -> str | None:
+    """Return the layer that a plugin registered as the architecture's features, if it did."""
     return _FEATURES.get(arch)
 
 
 def is_registered(arch: str) -> bool:
-    """Tell whether a plugin builds the architecture."""
+    """Return whether a plugin builds the architecture."""
     return arch in _BUILDERS and not _BUILDERS[arch].__module__.startswith("streamtta.")
 
 
@@ -76,43 +81,45 @@ def library_of(arch: str) -> str | None:
     import timm
     import torchvision
 
-    zoos = {
+    names_by_library = {
         "timm": timm.list_models(),
         "torchvision": torchvision.models.list_models(torchvision.models),
     }
-    for zoo, names in zoos.items():
-        if library in ("", zoo) and name.partition(".")[0] in names:
-            return zoo
-    raise InputError(unknown("architecture", arch, [*_BUILDERS, *zoos["timm"]]))
+    for candidate, names in names_by_library.items():
+        if library in ("", candidate) and name.partition(".")[0] in names:
+            return candidate
+    raise InputError(unknown("architecture", arch, [*_BUILDERS, *names_by_library["timm"]]))
 
 
 def untrained(
     arch: str, classes: int, arguments: Arguments | None = None, config: Arguments | None = None
-) -> tuple[nn.Module, Published]:
-    """Return a network for a checkpoint to fill, and the preprocessing of its published weights.
+) -> tuple[nn.Module, LibraryPreprocessing]:
+    """Build a network with random weights, and return it with its library's preprocessing.
 
-    With its `config`, a `transformers` network needs no download.
+    A `transformers` network needs no download if its `config` is given.
     """
     library, name = library_of(arch), arch.split("/", 1)[-1]
     with _building(arch, arguments) as keywords:
         if library is None:
-            return _BUILDERS[arch](classes, **keywords), Published()
+            return _BUILDERS[arch](classes, **keywords), LibraryPreprocessing()
         if library == "timm":
             return _from_timm(name, keywords | {"num_classes": classes})
         if library == "torchvision":
             return _from_torchvision(name, keywords | {"num_classes": classes}, trained=False)
         if config and config.get("model_type") in zero_shot.TOWERS:
-            return zero_shot.untrained(config, classes, keywords), Published()
+            return zero_shot.build_untrained(config, classes, keywords), LibraryPreprocessing()
         if config:
-            return huggingface.untrained(config, classes, keywords), Published()
-        config = huggingface.published_config(_hub_name(name))
-        return huggingface.untrained(config, classes, keywords), huggingface.preprocessing(name)
+            return huggingface.build_classifier(config, classes, keywords), LibraryPreprocessing()
+        config = huggingface.load_config(_hub_name(name))
+        return huggingface.build_classifier(
+            config, classes, keywords
+        ), huggingface.load_preprocessing(name)
 
 
-def published(
+def load_published(
     arch: str, arguments: Arguments | None = None, needs_head: bool = True
-) -> tuple[nn.Module, Published]:
-    """Return a network with its published weights, and the preprocessing that those declare."""
+) -> tuple[nn.Module, LibraryPreprocessing]:
+    """Load a network with its published weights, and return it with their preprocessing."""
     if (library := library_of(arch)) is None:
         raise InputError(f"{arch} has no published weights; give a checkpoint")
     name = arch.split("/", 1)[-1]
@@ -120,8 +127,8 @@ def published(
         if library == "torchvision":
             return _from_torchvision(name, keywords, trained=True)
         if library == "transformers":
-            network = huggingface.published(_hub_name(name), keywords, needs_head)
-            return network, huggingface.preprocessing(name)
+            network = huggingface.load_classifier(_hub_name(name), keywords, needs_head)
+            return network, huggingface.load_preprocessing(name)
         model, declared = _from_timm(name, keywords | {"pretrained": True})
         if not model.num_classes:
             if needs_head:
@@ -130,56 +137,60 @@ def published(
         return model, declared
 
 
-def prompted(
+def load_zero_shot(
     arch: str, arguments: Arguments, prompts: Sequence[str], class_names: Sequence[str]
-) -> tuple[nn.Module, Published, str]:
-    """Return a zero-shot network, its preprocessing, and the digest of what it was made from."""
+) -> tuple[nn.Module, LibraryPreprocessing, str]:
+    """Load a zero-shot network. Return it with its preprocessing and the digest of its origins."""
     library, _, name = arch.partition("/")
     if library != "transformers":
         raise InputError("`prompts` need a CLIP or SigLIP model, as `transformers/ORG/NAME`")
     with _building(arch, arguments, "get the published weights of") as keywords:
-        network, digest = zero_shot.published(_hub_name(name), keywords, prompts, class_names)
-        return network, huggingface.preprocessing(name), digest
+        network, digest = zero_shot.load_published(_hub_name(name), keywords, prompts, class_names)
+        return network, huggingface.load_preprocessing(name), digest
 
 
-def published_for(network: nn.Module) -> Published:
-    """Return the preprocessing that a live network's library publishes for it."""
+def library_preprocessing_of(network: nn.Module) -> LibraryPreprocessing:
+    """Return the preprocessing that the library of an already built network publishes for it."""
     if config := getattr(network, "pretrained_cfg", None):
-        return at_own_size(Published(timm_preprocessing(config)), network)
+        return check_input_size(LibraryPreprocessing(timm_preprocessing(config)), network)
     if name := getattr(network, "name_or_path", None):
         with suppress(OSError, ValueError):
-            return huggingface.preprocessing(name)
+            return huggingface.load_preprocessing(name)
     for module in network.modules():
         if library := re.match(r"(timm|torchvision|transformers)\.models", type(module).__module__):
-            return unpublished(
+            return unknown_preprocessing(
                 f"the live model is built from {library[1]}'s networks, and does not say how its "
                 "images are prepared"
             )
-    return Published()
+    return LibraryPreprocessing()
 
 
-def at_own_size(published: Published, network: nn.Module) -> Published:
-    """Mark the published size as unknown if this vision transformer was built for another."""
-    size = getattr(network, "image_size", None)  # torchvision's
-    if getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):
+def check_input_size(published: LibraryPreprocessing, network: nn.Module) -> LibraryPreprocessing:
+    """Require a `resize` from the user if this vision transformer was built for another size."""
+    size = getattr(network, "image_size", None)  # torchvision keeps the size here.
+    if getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):  # The network is timm's.
         size = getattr(getattr(network, "patch_embed", None), "img_size", None)
     crop = pair(published.preprocessing.crop)
-    if size is None or crop is None or (own := tuple(pair(size) or ())) == crop:
+    own = tuple(pair(size) or ())
+    if size is None or crop is None or own == crop:
         return published
-    return published.lacking(
+    return published.requiring(
         f"the network takes images of {own[1]} x {own[0]}, and the published preprocessing is for "
         f"{crop[1]} x {crop[0]}",
         "resize",
     )
 
 
-def colours_only(declared: Preprocessing) -> Preprocessing:
-    """Keep the normalisation and the channels' order, for weights with a size of their own."""
-    return replace(Preprocessing(), mean=declared.mean, std=declared.std, bgr=declared.bgr)
+def without_resizing(declared: Preprocessing) -> Preprocessing:
+    """Return only the normalisation and channel order, for weights trained at another size."""
+    return Preprocessing(mean=declared.mean, std=declared.std, bgr=declared.bgr)
 
 
 def unstored_arguments(network: nn.Module) -> dict[str, Any]:
-    """Return what torchvision's Inception or GoogLeNet was built with, and its weights omit."""
+    """Return the arguments that change a network's answers, but leave no trace in its weights.
+
+    Only torchvision's Inception and GoogLeNet have one: `transform_input`.
+    """
     if type(network).__module__.startswith("torchvision.") and hasattr(network, "transform_input"):
         return {"transform_input": network.transform_input}
     return {}
@@ -187,10 +198,13 @@ def unstored_arguments(network: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def _building(arch: str, given: Arguments | None, verb: str = "build") -> Iterator[dict[str, Any]]:
+    """Yield the checked arguments, and report a failure to build with them as an `InputError`."""
     arguments = dict(given or {})
-    if arch not in _BUILDERS and (reserved := list(filter(_RESERVED.match, arguments))):
-        raise InputError(f"`arguments` cannot hold {some(reserved)}; `checkpoint` names weights")
-    if arch in _BUILDERS and not arguments:  # a plugin's own mistake deserves its traceback
+    if arch not in _BUILDERS and (forbidden := list(filter(_FORBIDDEN_ARGUMENTS.match, arguments))):
+        raise InputError(f"`arguments` cannot hold {some(forbidden)}; `checkpoint` names weights")
+    if (
+        arch in _BUILDERS and not arguments
+    ):  # An error is then the builder's, so keep its traceback.
         yield arguments
         return
     try:
@@ -200,23 +214,24 @@ def _building(arch: str, given: Arguments | None, verb: str = "build") -> Iterat
 
 
 def _hub_name(name: str) -> str:
+    """Return the name, after checking that it is a Hugging Face repository or a folder."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(name).is_dir():
         raise InputError(f"{name!r} is neither ORG/NAME on Hugging Face nor a folder")
     return name
 
 
-def _from_timm(name: str, arguments: Arguments) -> tuple[Any, Published]:
+def _from_timm(name: str, arguments: Arguments) -> tuple[Any, LibraryPreprocessing]:
     import timm
 
     if "." in name and name not in (tagged := timm.list_pretrained()):
         raise InputError(unknown("set of timm weights", name, tagged))
     network = timm.create_model(name, **arguments)
-    return network, Published(timm_preprocessing(network.pretrained_cfg))
+    return network, LibraryPreprocessing(timm_preprocessing(network.pretrained_cfg))
 
 
 def _from_torchvision(
     name: str, arguments: Arguments, trained: bool
-) -> tuple[nn.Module, Published]:
+) -> tuple[nn.Module, LibraryPreprocessing]:
     import torchvision
 
     model, _, tag = name.partition(".")
@@ -225,6 +240,7 @@ def _from_torchvision(
         raise InputError(unknown("set of torchvision weights", tag, map(str.lower, choices)))
     weights = choices.get(tag.upper(), choices["DEFAULT"])
     if not trained and model in ("googlenet", "inception_v3"):
-        arguments = {"init_weights": False, **arguments}  # their own scheme is slow, and warns
+        # Their own initialisation is slow, and prints a warning.
+        arguments = {"init_weights": False, **arguments}
     network = torchvision.models.get_model(model, weights=weights if trained else None, **arguments)
-    return network, Published(torchvision_preprocessing(weights.transforms()))
+    return network, LibraryPreprocessing(torchvision_preprocessing(weights.transforms()))

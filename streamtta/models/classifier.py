@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from streamtta.errors import InputError
 from streamtta.models.copies import convert_plain_tensors
-from streamtta.models.dry_run import MISFITS, OutputForm, Trial, set_layout, try_out, working_dtype
+from streamtta.models.dry_run import (
+    BAD_INPUT_ERRORS,
+    DryRun,
+    OutputForm,
+    find_working_input,
+    working_dtype,
+)
 from streamtta.models.head import Head
 from streamtta.models.networks import BottleneckNet
 from streamtta.vision.preprocessing import Preprocessing, pair
@@ -22,13 +28,13 @@ Mode = Literal["eval", "batch", "train"]
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a model, or a learner's `predict`, says of a batch.
+    """A prediction is the answer of a model, or of a learner's `predict`, for one batch.
 
     Args:
-        logits: (batch, classes). Their softmax is the probability of each class.
-        features: (batch, width), as the model's head was given them.
-        passes: The network's passes behind logits that were combined or corrected, so that
-            `adapt` need not repeat them.
+        logits: These have the shape (batch, classes). Their softmax gives the probabilities.
+        features: These have the shape (batch, width), and are the input of the model's head.
+        passes: If `predict` combined or corrected the network's outputs, it can keep the original
+            forward passes here, so that `adapt` need not repeat them.
 
     >>> import torch
     >>> seen = streamtta.Prediction(torch.tensor([[0.0, 2.0]]), features=torch.ones(1, 8))
@@ -42,11 +48,14 @@ class Prediction:
 
 
 class Classifier(nn.Module):
-    """Any classification network as an encoder and a head, with its crop and normalisation.
+    """A classifier wraps any network, so that it takes images and returns logits and features.
 
-    It takes the network over, which must be on the CPU. `classes` and `width` count its logits
-    and features; `size` is the (height, width) of the views that it takes. `features` names a
-    layer whose output to take as the features, in place of the head's input.
+    It crops and normalises the images itself. The network must be on the CPU, and is changed in
+    place, so pass a copy. `features` names a layer whose output is the features; by default they
+    are the input of the head.
+
+    `classes` is the number of logits, and `width` the number of features. `size` is the (height,
+    width) of the crops and augmented views that the network takes.
     """
 
     _scale: Tensor
@@ -72,24 +81,24 @@ class Classifier(nn.Module):
             )
         self.bf16 = False
         self._preprocessing = preprocessing
-        self._calls_train = any(map(_has_own_train, network.modules()))
+        self._overrides_train = any(map(_has_own_train, network.modules()))
         self._set_mode("eval")
-        trial, self._layout = try_out(network, self.size)
+        dry_run, self._layout = find_working_input(network, self.size)
         for parameter in network.parameters():
             parameter.requires_grad_(False)
         for module in network.modules():
             if isinstance(module, BatchNorm):
-                module.register_forward_pre_hook(_spare_a_single_value)
-        self._form, self._form_in_training = trial.form, self._try_training(trial)
-        self._head = Head(trial, features)
-        self._grey = trial.inputs.shape[1] == 1
+                module.register_forward_pre_hook(_use_running_statistics_on_one_value)
+        self._form, self._form_in_training = dry_run.form, self._find_form_in_training(dry_run)
+        self._head = Head(dry_run, features)
+        self._grey = dry_run.inputs.shape[1] == 1
 
         constants = torch.tensor([preprocessing.mean, preprocessing.std], dtype=working_dtype())
         mean, std = (constants.mean(1) if self._grey else constants).view(2, -1, 1, 1)
         self.register_buffer("_scale", 1 / std, persistent=False)
         self.register_buffer("_shift", -mean / std, persistent=False)
-        self.register_buffer("_subset", subset and torch.tensor(subset), persistent=False)  # type: ignore[arg-type]
-        outputs = max(self._head.outputs, 2)
+        self.register_buffer("_subset", torch.tensor(subset) if subset else None, persistent=False)
+        outputs = max(self._head.outputs, 2)  # A single logit stands for two classes.
         if subset and max(subset) >= outputs:
             raise InputError(
                 f"`subset` has class {max(subset)}, but the model's classes are 0 to {outputs - 1}"
@@ -104,25 +113,30 @@ class Classifier(nn.Module):
 
     @property
     def head(self) -> nn.Module | None:
-        """The layer that turns features into logits, or a list of them, if any was found."""
+        """Return the layer that turns features into logits, a list of such layers, or None."""
         return self._head.module
 
     @property
     def has_features(self) -> bool:
-        """Whether features were found. If not, the logits stand in for them."""
+        """Return whether features were found. If not, the logits stand in for them."""
         return self._head.has_features
 
     def forward(self, images: Tensor, mode: Mode = "eval") -> Prediction:
-        """Classify a batch's uint8 images, or float views of them.
+        """Classify a batch of uint8 images, or augmented views of them as floats from 0 to 1.
 
         `mode` sets what BatchNorm does: `eval` uses the running statistics, `batch` uses the
         batch's own and keeps no trace of them, and `train` also updates the running ones and
         turns dropout on.
         """
-        inputs = self._inputs(images)
+        inputs = self._prepare_inputs(images)
         self._set_mode(mode)
-        kind = self.device.type  # learners are sized on `meta`, which has no autocast
-        with nullcontext() if kind == "meta" else torch.autocast(kind, torch.bfloat16, self.bf16):
+        # A learner's memory is estimated on the `meta` device, which has no autocast.
+        device_type = self.device.type
+        with (
+            nullcontext()
+            if device_type == "meta"
+            else torch.autocast(device_type, torch.bfloat16, self.bf16)
+        ):
             output, features = self._head.run(self.network, inputs)
         form = self._form_in_training if mode == "train" else self._form
         logits = form.logits(output, images.shape[0], inputs.dtype)
@@ -131,15 +145,15 @@ class Classifier(nn.Module):
             logits if features is None else features.to(inputs.dtype),
         )
 
-    if TYPE_CHECKING:  # nn.Module's own signature returns Any
+    if TYPE_CHECKING:  # The signature of `nn.Module.__call__` returns Any.
 
         def __call__(self, images: Tensor, mode: Mode = "eval") -> Prediction: ...
 
     def class_weights(self) -> Tensor | None:
-        """Return the head's weights, (classes, width), if it is linear."""
+        """Return the head's weights, of shape (classes, width), or None if it is not linear."""
         if (weights := self._head.weights(self.width)) is None:
             return None
-        if len(weights) == 1:  # as a softmax sees it, one logit is half for and half against
+        if len(weights) == 1:  # Under a softmax, one logit z is the same as (-z/2, z/2).
             weights = torch.cat([-weights, weights]) / 2
         return weights if self._subset is None else weights[self._subset]
 
@@ -149,47 +163,53 @@ class Classifier(nn.Module):
         layers = (layer for layer in (self.head, *parts) if layer is not None)
         return [parameter for layer in layers for parameter in layer.parameters()]
 
-    def _try_training(self, trial: Trial) -> OutputForm:
-        """Find the form of the output in training mode, where many networks skip their softmax."""
+    def _find_form_in_training(self, dry_run: DryRun) -> OutputForm:
+        """Find the form of the output in training mode, where many networks skip their softmax.
+
+        The buffers and the random generator are left as they were.
+        """
         buffers = [
             (module, name, buffer, buffer.clone())
             for module in self.network.modules()
             for name, buffer in module.named_buffers(recurse=False)
         ]
-        form = trial.form
+        form = dry_run.form
         self._set_mode("train")
-        # A network that cannot train on these images says so itself, if a learner asks it to.
-        with torch.random.fork_rng(devices=[]), suppress(InputError, *MISFITS):
-            form = Trial(self.network, trial.inputs).form
+        # If the network cannot train on these images, the error comes when a learner trains it.
+        with torch.random.fork_rng(devices=[]), suppress(InputError, *BAD_INPUT_ERRORS):
+            form = DryRun(self.network, dry_run.inputs).form
         self._set_mode("eval")
         for module, name, buffer, before in buffers:
             buffer.data = before
-            setattr(module, name, buffer)  # a layer may have replaced it
+            setattr(module, name, buffer)  # The layer may have replaced its buffer.
         return form
 
-    def _inputs(self, images: Tensor) -> Tensor:
-        whole = images.dtype == torch.uint8
-        if whole:
+    def _prepare_inputs(self, images: Tensor) -> Tensor:
+        """Crop uint8 images, and convert images or float views to the network's input."""
+        is_uint8 = images.dtype == torch.uint8
+        if is_uint8:
             top, left = map(self._preprocessing.margin, images.shape[2:], self.size)
             images = images[:, :, top : top + self.size[0], left : left + self.size[1]]
         images = images.to(self._scale.dtype)
-        if self._grey:  # as Pillow converts
+        if self._grey:  # These are Pillow's weights for converting to grey.
             red, green, blue = images.split(1, 1)
             images = 0.299 * red + 0.587 * green + 0.114 * blue
-            images = images.round() if whole else images
+            images = images.round() if is_uint8 else images
         elif self._preprocessing.bgr:
             images = images.flip(1)
-        inputs = torch.addcmul(self._shift, images / 255 if whole else images, self._scale)
+        inputs = torch.addcmul(self._shift, images / 255 if is_uint8 else images, self._scale)
         return inputs.contiguous(memory_format=self._layout)
 
     def _set_mode(self, mode: Mode) -> None:
         modules = list(self.network.modules())
-        for module in modules:  # nn.Module's own setter is slow enough to show on small models
-            vars(module)["training"] = mode == "train" and not self._calls_train
-        if self._calls_train:
+        # `vars` avoids `nn.Module.__setattr__`, which is slow enough to matter on small models.
+        for module in modules:
+            vars(module)["training"] = mode == "train" and not self._overrides_train
+        if self._overrides_train:
             for module in modules:
                 if hasattr(module, "attention_bias_cache"):
-                    module.train()  # LeViT empties its cache only then, and weights may have moved
+                    # LeViT empties this cache only in `train`, and the weights may have changed.
+                    module.train()
             self.network.train(mode == "train")
         for module in modules:
             if isinstance(module, BatchNorm):
@@ -201,9 +221,9 @@ class Classifier(nn.Module):
         """Move or convert every tensor of the network. `to`, `cuda` and `cpu` call this."""
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         convert_plain_tensors(self.network, fn)
-        if self.device.type == "mps":  # there BatchNorm's gradient is wrong with the channels last
+        if self.device.type == "mps":  # There, channels-last gives BatchNorm wrong gradients.
             self._layout = torch.contiguous_format
-            set_layout(self.network, self._layout)
+            self.network.to(memory_format=self._layout)
         return self
 
 
@@ -215,7 +235,7 @@ def _has_own_train(module: nn.Module) -> bool:
     return type(module).train is not nn.Module.train or isinstance(module, torch.jit.ScriptModule)
 
 
-def _spare_a_single_value(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    """One value per channel has no variance, so the running statistics stand in."""
+def _use_running_statistics_on_one_value(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Make BatchNorm use its running statistics on one value a channel, which has no variance."""
     if norm.training and inputs[0].numel() == inputs[0].shape[1]:
         norm.training = False

@@ -109,7 +109,7 @@ class Model(Settings):
                 raise mistake("a prompt needs {} where the class's name goes", "prompts", number)
         return self
 
-    def states(self, key: str) -> bool:
+    def is_set(self, key: str) -> bool:
         """Return whether the user set this key. For `resize` and `crop`, `null` counts as set."""
         if key in ("resize", "crop"):
             return key in self.model_fields_set
@@ -126,7 +126,7 @@ class Model(Settings):
             changes = {"crop": None, "keep_aspect": False} | changes
         if changes:
             changes["truncate_crop"] = False
-        if self.states("resize") or self.states("crop"):
+        if self.is_set("resize") or self.is_set("crop"):
             changes["if_crop_size"] = "resize"
         changes |= self.model_dump(
             include={"keep_aspect", "interpolation", "bgr"}, exclude_none=True

@@ -1,39 +1,32 @@
-"""This module copies and moves a network, in whatever state its user left it."""
+"""This module copies, converts and hashes a network's tensors, in any state that it comes in."""
 
 import copy
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from streamtta.errors import InputError
 
+Weights = dict[str, Tensor]
+
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
-class _Unwrapped(nn.Module):
-    """It stands in for DataParallel or torch.compile, and keeps the names that those give."""
-
-    def __init__(self, name: str, inner: nn.Module) -> None:
-        super().__init__()
-        self.add_module(name, inner)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return next(self.children())(*args, **kwargs)
-
-
 def private_copy(network: nn.Module) -> nn.Module:
-    """Return a copy on the CPU, neither compiled nor parallel. The original stays as it is."""
+    """Return a copy on the CPU, without DataParallel or torch.compile. Leave the original alone."""
     if any(tensor.is_meta for tensor in network.parameters()):
         raise InputError("the model is on the meta device, and so has no weights")
-    copies: dict[int, Any] = {}
+    copies: dict[int, Any] = {}  # This is the memo of `deepcopy`, which we fill in advance.
     for module in network.modules():
         for value in vars(module).values():
-            # Such as the weight of `weight_norm`, which `deepcopy` refuses.
+            # `deepcopy` refuses computed tensors, such as the weight under `weight_norm`.
             if isinstance(value, Tensor) and not value.is_leaf:
                 copies[id(value)] = value.detach().clone()
     try:
-        for module in reversed(list(network.modules())):  # inner wrappers first
+        for module in reversed(list(network.modules())):  # Inner wrappers come first.
             if name := _wrapped_name(module):
                 copies[id(module)] = _Unwrapped(name, copy.deepcopy(getattr(module, name), copies))
         network = copy.deepcopy(network, copies).cpu()
@@ -50,17 +43,6 @@ def convert_plain_tensors(network: nn.Module, convert: Callable[[Tensor], Tensor
             vars(module)[name] = _converted(vars(module)[name], convert)
 
 
-def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return value if isinstance(value, nn.Parameter) else convert(value)
-    if type(value) is tuple:
-        return tuple(_converted(item, convert) for item in value)
-    if type(value) in (list, dict):  # they change in place, since two modules may share one
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            value[key] = _converted(item, convert)
-    return value
-
-
 def unwrapped(network: nn.Module) -> nn.Module:
     """Return the network inside any DataParallel or torch.compile."""
     while isinstance(network, _Unwrapped) or _wrapped_name(network):
@@ -68,7 +50,40 @@ def unwrapped(network: nn.Module) -> nn.Module:
     return network
 
 
+def weights_digest(weights: Weights) -> str:
+    """Return the SHA-256 digest of the tensors' names and bytes."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(weights.items()):
+        if isinstance(tensor, Tensor):
+            digest.update(name.encode())
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+class _Unwrapped(nn.Module):
+    """This takes the place of DataParallel or torch.compile, so the weights keep their names."""
+
+    def __init__(self, name: str, inner: nn.Module) -> None:
+        super().__init__()
+        self.add_module(name, inner)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return next(self.children())(*args, **kwargs)
+
+
+def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return value if isinstance(value, nn.Parameter) else convert(value)
+    if type(value) is tuple:
+        return tuple(_converted(item, convert) for item in value)
+    if type(value) in (list, dict):  # These change in place, since two modules may share one.
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            value[key] = _converted(item, convert)
+    return value
+
+
 def _wrapped_name(module: nn.Module) -> str | None:
+    """Return the attribute in which DataParallel or torch.compile keeps its network, or None."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
     return "_orig_mod" if "_orig_mod" in module._modules else None

@@ -1,12 +1,9 @@
 """This module runs a network on two made-up images, to see what it takes and what it returns.
 
-That shows its number of channels, its memory layout, the form of its output, and which of its
-layers score the classes.
+Such a dry run shows the network's number of input channels, the memory layout that it accepts, the
+form of its output, and which of its layers score the classes.
 """
 
-import inspect
-import math
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -18,80 +15,46 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from streamtta.errors import InputError, some
-from streamtta.models.ensemble import members_of
+from streamtta.models.position_embeddings import adapt_to_image_size
 from streamtta.vision.views import Size
 
-# MERGED sizes.py: This module lets a network built for one size of image, such as a ViT, take another.
+BAD_INPUT_ERRORS = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)
+"""A network raises one of these when it cannot take its input."""
 
 
-def take_size(network: nn.Module, size: Size) -> bool:
-    """Have the network's own library interpolate its position embeddings, if it can."""
-    return all(_take_size(member, size) for member in members_of(network))
+def find_working_input(network: nn.Module, size: Size) -> tuple["DryRun", torch.memory_format]:
+    """Find the channels and the fastest memory layout that work, and return that dry run.
 
-
-def _take_size(network: nn.Module, size: Size) -> bool:
-    for module in network.modules():
-        if hasattr(module, "set_input_size"):
-            _resize_timm(module, size)
-        elif type(module).__module__ == "torchvision.models.vision_transformer":
-            _resize_torchvision(module, size)
-        elif "interpolate_pos_encoding" in inspect.signature(type(module).forward).parameters:
-            module.register_forward_pre_hook(_ask_to_interpolate, with_kwargs=True)
-        else:
-            continue
-        return True
-    return False
-
-
-def stored_size(network: nn.Module, weights: dict[str, Tensor]) -> Size | None:
-    """Return the square size of image that the weights' position embeddings were made for."""
-    patches = next((m for m in network.modules() if isinstance(m, nn.Conv2d)), None)
-    for name, embeddings in weights.items():
-        if patches and "pos" in name and embeddings.ndim == 3:
-            side = math.isqrt(embeddings.shape[1]) * patches.stride[0]  # class tokens round off
-            return side, side
-    return None
-
-
-def _resize_timm(network: Any, size: Size) -> None:
-    kept = {}
-    if "window_size" in inspect.signature(network.set_input_size).parameters:
-        # Or Swin would choose other windows than those that it was trained with.
-        windows = (m.window_size for m in network.modules() if hasattr(m, "window_size"))
-        kept["window_size"] = next(windows)
-    network.set_input_size(img_size=size, **kept)
-
-
-def _resize_torchvision(network: Any, size: Size) -> None:
-    from torchvision.models.vision_transformer import interpolate_embeddings
-
-    name = "encoder.pos_embedding"
-    old = OrderedDict({name: network.encoder.pos_embedding.detach()})
-    new = interpolate_embeddings(size[0], network.patch_size, old)[name]
-    network.encoder.pos_embedding = nn.Parameter(new.contiguous())
-    network.image_size = size[0]
-
-
-def _ask_to_interpolate(
-    network: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return args, kwargs | {"interpolate_pos_encoding": True}
-
-
-MISFITS = (RuntimeError, AssertionError, ValueError, TypeError, IndexError)
-"""What a network raises when it cannot take its input."""
+    Colour is tried before grey. The network must be on the CPU and in evaluation mode. It is left
+    in the layout that was found, and is adapted to `size` if it was built for another.
+    """
+    try:
+        return _first_that_runs(network, size)
+    except BAD_INPUT_ERRORS as error:
+        failure = error
+    with suppress(*BAD_INPUT_ERRORS):
+        if adapt_to_image_size(network, size):
+            return _first_that_runs(network.eval(), size)
+    raise InputError(
+        f"the model cannot take images of {size[1]} x {size[0]} ({failure}); check `resize` and "
+        "`crop`"
+    )
 
 
 @dataclass(frozen=True)
 class OutputForm:
-    """Where the class scores are in a network's output, and whether they are probabilities."""
+    """This says where an output has the class scores, and whether they are probabilities."""
 
-    place: int
+    index: int
+    """If the output is a tuple, the scores have this index in it."""
     are_probabilities: bool
 
     def logits(self, output: Any, samples: int, dtype: torch.dtype) -> Tensor:
-        """Return the logits. One score is that of class 1 against class 0, so it becomes two."""
-        scores = scores_of(output, samples, self.place).to(dtype)
+        """Return the logits in an output.
+
+        A single score is that of class 1 against class 0, so it becomes two logits.
+        """
+        scores = class_scores(output, samples, self.index).to(dtype)
         binary = scores.shape[1] == 1
         if self.are_probabilities:
             tiny = torch.finfo(dtype).tiny
@@ -100,8 +63,8 @@ class OutputForm:
 
 
 @dataclass(frozen=True)
-class Call:
-    """What went into a layer, and what came out."""
+class LayerCall:
+    """This records what went into one layer, and what came out."""
 
     layer: nn.Module
     input: Tensor
@@ -109,47 +72,57 @@ class Call:
 
     @property
     def is_flat(self) -> bool:
-        """Whether it gave one vector an image, and not one for each position."""
+        """Return whether the layer gave one vector for each image, and not for each position."""
         return self.output.squeeze().ndim <= 2
 
     @property
     def scores(self) -> Tensor:
-        """A view of the output with the layer's units last."""
+        """Return a view of the output that has the layer's units on its last axis."""
         return self.output if isinstance(self.layer, nn.Linear) else self.output.movedim(1, -1)
 
 
-class Trial:
-    """One pass of a network. `heads` and `selection` need it to be in evaluation mode."""
+class DryRun:
+    """A dry run is one forward pass, with a record of the calls of the layers that have weights.
+
+    `heads` and `subset_head` work only if the network is in evaluation mode.
+    """
 
     def __init__(self, network: nn.Module, inputs: Tensor) -> None:
         self.network, self.inputs = network, inputs
         output, self.calls = self._run()
-        self.place = self._place_of_scores(output)
-        self.scores = scores_of(output, len(inputs), self.place)
+        self.index = self._index_of_scores(output)
+        self.scores = class_scores(output, len(inputs), self.index)
         if len(self.scores) != len(inputs):
             raise ValueError(f"it answers {len(inputs)} images with {len(self.scores)} rows")
 
     @property
     def form(self) -> OutputForm:
-        return OutputForm(self.place, self._gives_probabilities())
+        return OutputForm(self.index, self._gives_probabilities())
 
-    def heads(self) -> list[Call]:
-        """Return the layers whose outputs become the scores. A distilled network has two."""
+    def heads(self) -> list[LayerCall]:
+        """Return the calls of the layers whose outputs become the class scores.
+
+        A distilled network has two such layers.
+        """
         classes = self.scores.shape[1]
-        fitting = [call for call in self.calls.values() if call.scores.shape[-1] == classes]
-        flat = [call for call in fitting if call.is_flat]
+        candidates = [call for call in self.calls.values() if call.scores.shape[-1] == classes]
+        flat = [call for call in candidates if call.is_flat]
+        # Usually, the output of one layer is returned as it is.
         if len(flat) == 1 and flat[0].output.data_ptr() == self.scores.data_ptr():
             return flat
-        found: list[Call] = []
+        found: list[LayerCall] = []
         for call in reversed(flat):
-            if self._decides(call, found):
+            if self._is_head(call, found):
                 found.insert(0, call)
-        # SqueezeNet scores every position, and then pools.
-        last = [call for call in fitting if not call.is_flat][-1:]
-        return found or [call for call in last if self._decides(call, [])]
+        # Failing that, the head may score every position before the pooling, as SqueezeNet's does.
+        last = [call for call in candidates if not call.is_flat][-1:]
+        return found or [call for call in last if self._is_head(call, [])]
 
-    def selection(self) -> tuple[Call, list[int]] | None:
-        """Return a layer of whose outputs the network returns only some, and which those are."""
+    def subset_head(self) -> tuple[LayerCall, list[int]] | None:
+        """Find a head of whose outputs the network returns only a subset.
+
+        Return its call and the indices of that subset, or None if there is no such layer.
+        """
         for call in reversed(self.calls.values()):
             if call.output.ndim == 2 and torch.isin(self.scores, call.output).all():
                 same = self.scores[0, :, None] == call.output[0]
@@ -157,48 +130,60 @@ class Trial:
         return None
 
     def _gives_probabilities(self) -> bool:
-        """Tell whether the network ends in a softmax, or with one output in a sigmoid."""
+        """Return whether the network ends in a softmax, or in a sigmoid if it has one output."""
         scores = self.scores
         if scores.shape[1] > 1:
             return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-5).all())
         outputs = (call.output.reshape(-1, 1) for call in self.calls.values())
         return any(torch.equal(output.sigmoid(), scores) for output in outputs)
 
-    def _decides(self, call: Call, later_heads: list[Call]) -> bool:
-        """Tell whether raising an output of the layer raises that class, by no other head."""
+    def _is_head(self, call: LayerCall, later_heads: list[LayerCall]) -> bool:
+        """Return whether this layer is a head, by raising its output for the weakest class.
+
+        It is one if that class's score rises the most, and the inputs of `later_heads` do not
+        change.
+        """
         weakest = self.scores.argmin(1)
 
-        def raise_weakest(changed: Call) -> None:
+        def raise_weakest(changed: LayerCall) -> None:
             if changed.layer is call.layer:
                 for row, unit in zip(changed.scores, weakest, strict=True):
                     row[..., unit] += 10 + 10 * call.output.abs().max()
 
         output, calls = self._run(raise_weakest)
-        rise = scores_of(output, len(self.inputs), self.place) - self.scores
+        rise = class_scores(output, len(self.inputs), self.index) - self.scores
         return (
             bool(rise.max() > 0)
             and torch.equal(rise.argmax(1), weakest)
-            and all(_alike(calls[head.layer].input, head.input) for head in later_heads)
+            and all(_nearly_equal(calls[head.layer].input, head.input) for head in later_heads)
         )
 
-    def _place_of_scores(self, output: Any) -> int:
-        """Find the logits in a tuple. They come first, unless features or their own softmax do."""
+    def _index_of_scores(self, output: Any) -> int:
+        """Return the index of the logits, if the output is a tuple.
+
+        They come first, unless the first item is their features, probabilities or predicted
+        classes.
+        """
         if isinstance(output, tuple | list):
-            for place, member in enumerate(output):
+            for index, member in enumerate(output):
                 if _is_made_from(output[0], member) or any(
                     call.input is output[0] and call.output is member
                     for call in self.calls.values()
                 ):
-                    return place
+                    return index
         return 0
 
     def _run(
-        self, change: Callable[[Call], None] = lambda call: None
-    ) -> tuple[Any, dict[nn.Module, Call]]:
-        """Return the output, and the last call of each innermost layer with weights, in order."""
-        calls: dict[nn.Module, Call] = {}
+        self, change: Callable[[LayerCall], None] = lambda call: None
+    ) -> tuple[Any, dict[nn.Module, LayerCall]]:
+        """Run the network, and return its output and the last call of each layer, in order.
 
-        def note(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        Only the innermost layers with weights are recorded. `change` may alter a layer's output in
+        place, before the network goes on.
+        """
+        calls: dict[nn.Module, LayerCall] = {}
+
+        def record(layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
             if (
                 inputs
                 and isinstance(inputs[0], Tensor)
@@ -208,67 +193,23 @@ class Trial:
                 and not any(inner in calls for inner in layer.modules() if inner is not layer)
             ):
                 calls.pop(layer, None)
-                calls[layer] = Call(layer, inputs[0], output)
+                calls[layer] = LayerCall(layer, inputs[0], output)
                 change(calls[layer])
 
         with ExitStack() as hooks, torch.no_grad():
             for layer in filter(_has_weights, self.network.modules()):
                 if layer is not self.network:
-                    hooks.enter_context(layer.register_forward_hook(note))
+                    hooks.enter_context(layer.register_forward_hook(record))
             return self.network(self.inputs.clone()), calls
 
 
-def try_out(network: nn.Module, size: Size) -> tuple[Trial, torch.memory_format]:
-    """Run the network in colour or else in grey, and leave it in the fastest layout that works.
+def class_scores(output: Any, samples: int, index: int = 0) -> Tensor:
+    """Return the class scores in a network's output, with the shape (samples, outputs).
 
-    The network must be on the CPU and in evaluation mode.
+    If the output is a tuple, `index` is their index in it.
     """
-    try:
-        return _first_that_runs(network, size)
-    except MISFITS as error:
-        failure = error
-    with suppress(*MISFITS):
-        if take_size(network, size):
-            return _first_that_runs(network.eval(), size)
-    raise InputError(
-        f"the model cannot take images of {size[1]} x {size[0]} ({failure}); check `resize` and "
-        "`crop`"
-    )
-
-
-def _first_that_runs(network: nn.Module, size: Size) -> tuple[Trial, torch.memory_format]:
-    layouts = [torch.channels_last, torch.contiguous_format]  # `view` needs the second
-    if any(map(_crashes_with_channels_last, network.modules())):
-        del layouts[0]
-    failures = {}
-    for channels in 3, 1:
-        images = made_up_images(channels, size)
-        for layout in layouts:
-            try:
-                set_layout(network, layout)
-                return Trial(network, images.contiguous(memory_format=layout)), layout
-            except MISFITS as error:
-                failures[channels] = error
-    raise failures[3]
-
-
-def _crashes_with_channels_last(layer: nn.Module) -> bool:
-    """On some CPUs, torch 2.14 corrupts memory in the backward pass of such a narrow shortcut."""
-    return (
-        isinstance(layer, nn.Conv2d)
-        and layer.kernel_size == (1, 1) != layer.stride
-        and layer.in_channels < 16
-    )
-
-
-def set_layout(network: nn.Module, layout: torch.memory_format) -> None:
-    network.to(memory_format=layout)
-
-
-def scores_of(output: Any, samples: int, place: int = 0) -> Tensor:
-    """Return the class scores as (samples, outputs). In a tuple, they are at `place`."""
-    if isinstance(output, tuple | list):  # Inception adds its auxiliary logits when training
-        output = output[place]
+    if isinstance(output, tuple | list):  # In training, Inception adds its auxiliary logits.
+        output = output[index]
     elif isinstance(output, Mapping):
         if "logits" not in output:
             raise InputError(f"the model returns {some(list(output))}, but no `logits`")
@@ -288,23 +229,57 @@ def scores_of(output: Any, samples: int, place: int = 0) -> Tensor:
 
 
 def working_dtype() -> torch.dtype:
-    """Return single precision, unless torch's default for a learner's tensors is double."""
+    """Return the type that networks run in: float32, or float64 if that is torch's default."""
     return torch.promote_types(torch.get_default_dtype(), torch.float32)
 
 
 def made_up_images(channels: int, size: tuple[int, int]) -> Tensor:
+    """Return two fixed images, which are made without using any random generator."""
     count = 2 * channels * size[0] * size[1]
     return torch.arange(count, dtype=working_dtype()).sin().view(2, channels, *size)
 
 
-def matrices(layer: nn.Module) -> dict[str, Tensor]:
-    """Return the layer's own weights, without its biases and scales."""
+def weight_matrices(layer: nn.Module) -> dict[str, Tensor]:
+    """Return the layer's own weight matrices, without its biases and scales."""
     own = chain(layer.named_parameters(recurse=False), layer.named_buffers(recurse=False))
     return {name: tensor for name, tensor in own if tensor.ndim > 1 and tensor.is_floating_point()}
 
 
+def _first_that_runs(network: nn.Module, size: Size) -> tuple[DryRun, torch.memory_format]:
+    """Try each number of channels and each layout, and return the first dry run that succeeds."""
+    layouts = [
+        torch.channels_last,
+        torch.contiguous_format,
+    ]  # Networks that call `view` need the second.
+    if any(map(_crashes_with_channels_last, network.modules())):
+        del layouts[0]
+    failures = {}
+    for channels in 3, 1:
+        images = made_up_images(channels, size)
+        for layout in layouts:
+            try:
+                network.to(memory_format=layout)
+                return DryRun(network, images.contiguous(memory_format=layout)), layout
+            except BAD_INPUT_ERRORS as error:
+                failures[channels] = error
+    raise failures[3]
+
+
+def _crashes_with_channels_last(layer: nn.Module) -> bool:
+    """Return whether this is a narrow, strided 1 x 1 convolution.
+
+    On some CPUs, torch 2.14 corrupts memory in its backward pass if the channels come last.
+    """
+    return (
+        isinstance(layer, nn.Conv2d)
+        and layer.kernel_size == (1, 1)
+        and layer.stride != (1, 1)
+        and layer.in_channels < 16
+    )
+
+
 def _is_made_from(first: Any, logits: Any) -> bool:
-    """Tell whether `first` holds the probabilities or the predicted classes of these logits."""
+    """Return whether `first` holds the probabilities or the predicted classes of these logits."""
     if not (isinstance(first, Tensor) and isinstance(logits, Tensor)):
         return False
     if first is logits or logits.ndim != 2 or not logits.is_floating_point():
@@ -316,12 +291,12 @@ def _is_made_from(first: Any, logits: Any) -> bool:
     ) and not torch.equal(first, logits)
 
 
-def _alike(one: Tensor, other: Tensor) -> bool:
-    """Two passes over the same images may round otherwise."""
+def _nearly_equal(one: Tensor, other: Tensor) -> bool:
+    """Compare loosely, since two passes over the same images may round differently."""
     return torch.allclose(one, other, rtol=1e-3, atol=1e-3)
 
 
 def _has_weights(layer: nn.Module) -> bool:
-    if isinstance(layer, torch.jit.ScriptModule):  # it takes no hooks
+    if isinstance(layer, torch.jit.ScriptModule):  # TorchScript modules take no hooks.
         return False
-    return isinstance(layer, nn.Linear | nn.Conv2d) or bool(matrices(layer))
+    return isinstance(layer, nn.Linear | nn.Conv2d) or bool(weight_matrices(layer))

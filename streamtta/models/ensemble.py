@@ -5,23 +5,26 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from streamtta.models.copies import private_copy
+from streamtta.models.copies import Weights, private_copy
 
 
 class Ensemble(nn.ModuleList):
+    """An ensemble answers with the mean of its members' logits."""
+
     def forward(self, images: Tensor) -> Tensor:
         return mean_logits(member(images) for member in self)
 
 
 def members_of(network: nn.Module) -> list[nn.Module]:
+    """Return the members of an ensemble, or any other network as the only member."""
     return list(network) if isinstance(network, Ensemble) else [network]
 
 
-def with_weights(network: nn.Module, members: Sequence[dict[str, Tensor]]) -> nn.Module:
-    """Return one copy of `network` for each set of weights, as one model."""
+def with_weights(network: nn.Module, members: Sequence[Weights]) -> nn.Module:
+    """Return a copy of `network` with each set of weights. Several copies form an ensemble."""
     copies = [private_copy(network) for _ in members]
     for copy, weights in zip(copies, members, strict=True):
-        state = copy.state_dict()  # it carries the layers' versions
+        state = copy.state_dict()  # The state dict also carries the layers' version numbers.
         state.update(weights)
         copy.load_state_dict(state)
     return copies[0] if len(copies) == 1 else Ensemble(copies)

@@ -1,4 +1,4 @@
-"""ImageNet's classes, whose folders are named by WordNet ids such as n01440764."""
+"""This module knows ImageNet's classes, whose folders are named by WordNet ids like n01440764."""
 
 import re
 from collections.abc import Sequence
@@ -13,11 +13,15 @@ def ids() -> tuple[str, ...]:
 
 
 def are_ids(names: Sequence[str]) -> bool:
+    """Return whether every name is the WordNet id of an ImageNet class."""
     return all(map(word_for, names))
 
 
 def are_words(names: Sequence[str]) -> bool:
-    """Return whether these are ImageNet's classes in order. Libraries reword some of them."""
+    """Return whether these are ImageNet's classes in words, in order.
+
+    Libraries reword some classes, so it is enough that more than half of the names match.
+    """
     pairs = zip(_words().values(), names, strict=True)
     return sum(word.casefold() in name.casefold() for word, name in pairs) > CLASSES / 2
 

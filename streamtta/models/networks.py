@@ -1,4 +1,8 @@
-"""This module defines the networks that neither timm nor torchvision has."""
+"""This module defines the networks that neither timm nor torchvision has.
+
+They are three small architectures for CIFAR-sized images, and the bottleneck head that source-free
+methods put on any backbone.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -8,11 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from streamtta.errors import InputError
-from streamtta.models.dry_run import Trial, made_up_images, scores_of
+from streamtta.models.dry_run import DryRun, class_scores, made_up_images
+
+BOTTLENECK_WIDTH = 256
 
 
 def small_cnn(classes: int) -> nn.Module:
-    """Four convolutions, for images of about 32 px."""
+    """Build a network of four convolutions, for images of about 32 px."""
     layers: list[nn.Module] = []
     for inputs, outputs, stride in (3, 16, 1), (16, 32, 2), (32, 64, 2), (64, 64, 1):
         convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
@@ -21,7 +27,7 @@ def small_cnn(classes: int) -> nn.Module:
 
 
 def wide_resnet_28_10(classes: int) -> nn.Module:
-    """WRN-28-10 (Zagoruyko and Komodakis, 2016), with the names of RobustBench's checkpoints."""
+    """Build WRN-28-10 (Zagoruyko and Komodakis, 2016), with RobustBench's layer names."""
     parts = OrderedDict[str, nn.Module](conv1=nn.Conv2d(3, 16, 3, padding=1, bias=False))
     stages = (16, 160, 1), (160, 320, 2), (320, 640, 2)
     for number, (inputs, width, stride) in enumerate(stages, 1):
@@ -35,6 +41,110 @@ def wide_resnet_28_10(classes: int) -> nn.Module:
         fc=nn.Linear(640, classes),
     )
     return nn.Sequential(parts)
+
+
+def resnext_29(classes: int) -> nn.Module:
+    """Build AugMix's ResNeXt-29 (Xie et al., 2017), with RobustBench's layer names."""
+    parts = OrderedDict[str, nn.Module](
+        conv_1_3x3=nn.Conv2d(3, 64, 3, padding=1, bias=False),
+        bn_1=nn.BatchNorm2d(64),
+        relu=nn.ReLU(inplace=True),
+    )
+    for number, (inputs, width, stride) in enumerate([(64, 256, 1), (256, 512, 2), (512, 1024, 2)]):
+        parts[f"stage_{number + 1}"] = nn.Sequential(
+            _GroupedBlock(inputs, width, stride),
+            _GroupedBlock(width, width),
+            _GroupedBlock(width, width),
+        )
+    parts.update(
+        pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), classifier=nn.Linear(1024, classes)
+    )
+    return _Centred(parts)
+
+
+class BottleneckNet(nn.Module):
+    """This network is a backbone, a linear bottleneck with BatchNorm, and a classifier.
+
+    The bottleneck replaces the backbone's own head. `heads` names the layers of that head; by
+    default they are found by a dry run. The parts are named as in AdaContrast's checkpoints.
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        classes: int,
+        width: int = BOTTLENECK_WIDTH,
+        heads: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.heads = tuple(heads or _find_head_names(backbone))
+        for name in self.heads:
+            replace_head(backbone, name, width, add_bias=True)
+        self.encoder = nn.Sequential(backbone, nn.BatchNorm1d(width))
+        self.fc = WeightNormLinear(width, classes)
+        self.train()
+
+    def forward(self, images: Tensor) -> Tensor:
+        backbone, norm = self.encoder
+        logits: Tensor = self.fc(norm(class_scores(backbone(images), images.shape[0])))
+        return logits
+
+    def bottleneck(self) -> nn.Module:
+        backbone, norm = self.encoder
+        return nn.ModuleList([*map(backbone.get_submodule, self.heads), norm])
+
+
+class WeightNormLinear(nn.Module):
+    """This is a linear layer with weight normalisation.
+
+    Unlike torch's two versions of `weight_norm`, it can be deep-copied into an independent layer.
+    """
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        plain = nn.Linear(width, classes)
+        self.bias = plain.bias
+        self.weight_g = nn.Parameter(plain.weight.detach().norm(dim=1, keepdim=True))
+        self.weight_v = plain.weight
+
+    @property
+    def weight(self) -> Tensor:
+        return self.weight_g * F.normalize(self.weight_v)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight, self.bias)
+
+
+def head_names(dry_run: DryRun) -> list[str]:
+    """Return the names of the layers that `replace_head` must replace."""
+    names = {layer: name for name, layer in dry_run.network.named_modules()}
+    layers = [call.layer for call in dry_run.heads()]
+    if not layers or not all(isinstance(layer, nn.Linear | nn.Conv2d) for layer in layers):
+        raise InputError(
+            "this architecture has no linear head to replace; train it from scratch, with "
+            "--head plain"
+        )
+    return [names[layer] for layer in layers]
+
+
+def replace_head(network: nn.Module, name: str, outputs: int, add_bias: bool = False) -> None:
+    """Replace a layer by an untrained one of the same kind, with this many outputs."""
+    old = network.get_submodule(name)
+    bias = add_bias or old.bias is not None
+    inputs = network.get_parameter(f"{name}.weight").shape[1]
+    network.set_submodule(
+        name,
+        nn.Conv2d(inputs, outputs, old.kernel_size, padding=old.padding, bias=bias)  # type: ignore[arg-type]
+        if isinstance(old, nn.Conv2d)
+        else nn.Linear(inputs, outputs, bias),
+    )
+
+
+def _find_head_names(network: nn.Module) -> list[str]:
+    """Return the names of the head's layers, when the size of the images is not known."""
+    if type(network) is nn.Sequential and isinstance(network[-1], nn.Linear):
+        return [*network._modules][-1:]  # The layers run in order, so the last one is the head.
+    return head_names(DryRun(network.eval(), made_up_images(3, (224, 224))))
 
 
 class _WideBlock(nn.Module):
@@ -55,27 +165,11 @@ class _WideBlock(nn.Module):
         return shortcut + residual
 
 
-def resnext_29(classes: int) -> nn.Module:
-    """AugMix's ResNeXt-29 (Xie et al., 2017), with the names of RobustBench's checkpoint."""
-    parts = OrderedDict[str, nn.Module](
-        conv_1_3x3=nn.Conv2d(3, 64, 3, padding=1, bias=False),
-        bn_1=nn.BatchNorm2d(64),
-        relu=nn.ReLU(inplace=True),
-    )
-    for number, (inputs, width, stride) in enumerate([(64, 256, 1), (256, 512, 2), (512, 1024, 2)]):
-        parts[f"stage_{number + 1}"] = nn.Sequential(
-            _GroupedBlock(inputs, width, stride),
-            _GroupedBlock(width, width),
-            _GroupedBlock(width, width),
-        )
-    parts.update(
-        pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), classifier=nn.Linear(1024, classes)
-    )
-    return _Centred(parts)
-
-
 class _Centred(nn.Sequential):
-    """It takes pixels from 0 to 1. A checkpoint may hold its two constants, or leave them out."""
+    """These layers first move pixels from [0, 1] to [-1, 1].
+
+    The two constants are not saved, so a checkpoint may hold them or leave them out.
+    """
 
     mu: Tensor
     sigma: Tensor
@@ -111,90 +205,3 @@ class _GroupedBlock(nn.Module):
         inner = F.relu(self.bn_reduce(self.conv_reduce(maps)))
         inner = F.relu(self.bn(self.conv_conv(inner)))
         return F.relu(self.downsample(maps) + self.bn_expand(self.conv_expand(inner)))
-
-
-# MERGED heads.py: This module builds the bottleneck head that source-free methods train.
-
-
-BOTTLENECK_WIDTH = 256
-
-
-class WeightNormLinear(nn.Module):
-    """A weight-normalised layer that, unlike torch's two, survives `deepcopy` unshared."""
-
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__()
-        plain = nn.Linear(width, classes)
-        self.bias = plain.bias
-        self.weight_g = nn.Parameter(plain.weight.detach().norm(dim=1, keepdim=True))
-        self.weight_v = plain.weight
-
-    @property
-    def weight(self) -> Tensor:
-        return self.weight_g * F.normalize(self.weight_v)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.weight, self.bias)
-
-
-class BottleneckNet(nn.Module):
-    """A backbone whose own head becomes the bottleneck, then BatchNorm and the classifier.
-
-    `heads` names that head's layers; left out, they are found by running the backbone. The names
-    of the parts are those of AdaContrast's checkpoints.
-    """
-
-    def __init__(
-        self,
-        backbone: nn.Module,
-        classes: int,
-        width: int = BOTTLENECK_WIDTH,
-        heads: Sequence[str] | None = None,
-    ) -> None:
-        super().__init__()
-        self.heads = tuple(heads or _heads_at_any_size(backbone))
-        for name in self.heads:
-            replace_head(backbone, name, width, add_bias=True)
-        self.encoder = nn.Sequential(backbone, nn.BatchNorm1d(width))
-        self.fc = WeightNormLinear(width, classes)
-        self.train()
-
-    def forward(self, images: Tensor) -> Tensor:
-        backbone, norm = self.encoder
-        logits: Tensor = self.fc(norm(scores_of(backbone(images), images.shape[0])))
-        return logits
-
-    def bottleneck(self) -> nn.Module:
-        backbone, norm = self.encoder
-        return nn.ModuleList([*map(backbone.get_submodule, self.heads), norm])
-
-
-def head_names(trial: Trial) -> list[str]:
-    """Return the names of the layers that `replace_head` must replace."""
-    names = {layer: name for name, layer in trial.network.named_modules()}
-    layers = [call.layer for call in trial.heads()]
-    if not layers or not all(isinstance(layer, nn.Linear | nn.Conv2d) for layer in layers):
-        raise InputError(
-            "this architecture has no linear head to replace; train it from scratch, with "
-            "--head plain"
-        )
-    return [names[layer] for layer in layers]
-
-
-def _heads_at_any_size(network: nn.Module) -> list[str]:
-    if type(network) is nn.Sequential and isinstance(network[-1], nn.Linear):
-        return [*network._modules][-1:]  # these run in their order
-    return head_names(Trial(network.eval(), made_up_images(3, (224, 224))))
-
-
-def replace_head(network: nn.Module, name: str, outputs: int, add_bias: bool = False) -> None:
-    """Replace a layer by an untrained one of the same kind, with this many outputs."""
-    old = network.get_submodule(name)
-    bias = add_bias or old.bias is not None
-    inputs = network.get_parameter(f"{name}.weight").shape[1]
-    network.set_submodule(
-        name,
-        nn.Conv2d(inputs, outputs, old.kernel_size, padding=old.padding, bias=bias)  # type: ignore[arg-type]
-        if isinstance(old, nn.Conv2d)
-        else nn.Linear(inputs, outputs, bias),
-    )

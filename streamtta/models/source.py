@@ -10,19 +10,18 @@ from torch import nn
 
 from streamtta.errors import InputError, under
 from streamtta.models import architectures, huggingface
-from streamtta.models.checkpoint_loading import load_network, read_checkpoint
-from streamtta.models.checkpoints import Checkpoint, digest_of
+from streamtta.models.checkpoints import Checkpoint, load_network, read_checkpoint
 from streamtta.models.classifier import Classifier
 from streamtta.models.config import Model
-from streamtta.models.copies import private_copy, unwrapped
+from streamtta.models.copies import private_copy, unwrapped, weights_digest
 from streamtta.models.ensemble import members_of, with_weights
+from streamtta.models.library_preprocessing import LibraryPreprocessing
 from streamtta.models.networks import BottleneckNet
-from streamtta.models.processors import Published
 from streamtta.models.zero_shot import ZeroShot
 from streamtta.vision.preprocessing import Preprocessing, pair
 from streamtta.vision.views import Size
 
-_HOW_TO_STATE = {
+_HOW_TO_SET = {
     "resize": "`resize` (such as 256, with `crop: 224`; or `null` to keep each image's size)",
     "normalize": "`normalize` (`imagenet`, `{mean: ..., std: ...}`, or `none` for 0 to 1)",
 }
@@ -30,68 +29,73 @@ _HOW_TO_STATE = {
 
 @dataclass(eq=False)
 class SourceModel:
-    """The model that every run starts from. A run uses these fields, and records the same ones."""
+    """The source model is the network that every run starts from, with all that describes it."""
 
     network: nn.Module
     preprocessing: Preprocessing
     arch: str | None = None
     class_names: tuple[str, ...] | None = None
-    """The names of its outputs, as `train` or the user gave them."""
+    """These are the names of the outputs, as `train` or the user gave them."""
     subset: tuple[int, ...] | None = None
-    """The only outputs that it answers with, in their new order."""
+    """The model answers only with these outputs, in this order."""
     arguments: dict[str, Any] = field(default_factory=dict)
-    """The keyword arguments that build `arch` again, with those that the weights imply."""
+    """These keyword arguments build `arch` again. They include those inferred from the weights."""
     features: str | None = None
+    """The output of this layer is the features. If it is None, they are the head's input."""
     labels: tuple[str, ...] | None = None
-    """The class names that its library gives. The data may well spell them otherwise."""
-    chosen: dict[str, Any] = field(default_factory=dict)
-    """The `arguments` and `prompts` that the user or the checkpoint chose."""
-    made_from: str | None = None
-    """The digest to use if some weights were computed here, and so vary in their last bits."""
+    """These are the class names from the network's library. The data may spell them differently."""
+    given_settings: dict[str, Any] = field(default_factory=dict)
+    """These are the `arguments` and `prompts` that the user or the checkpoint gave."""
+    origin_digest: str | None = None
+    """This replaces the weights' digest if some were computed here, since their last bits vary."""
 
     def classifier(self, image_size: Size) -> Classifier:
-        """Return a copy for one run to change."""
+        """Return a copy of the network as a `Classifier`, which one run may change."""
         network = private_copy(self.network)
         return Classifier(network, self.preprocessing, image_size, self.subset, self.features)
 
     def for_images(self, domains: Iterable[set[Size]]) -> Self:
-        """Decide whether the images are cropped already, from the sizes found in each domain.
+        """Return the model with `if_crop_size` decided from the image sizes found in each domain.
 
-        `domains` is read only if the model's sizes come from its library.
+        Images count as already cropped if all those of some domain have the crop's size. `domains`
+        is read only if the model's sizes come from its library.
         """
-        usual = self.preprocessing
-        if usual.if_crop_size != "pad":
+        preprocessing = self.preprocessing
+        if preprocessing.if_crop_size != "pad":
             return self
-        cropped = any(sizes == {pair(usual.crop)} for sizes in domains)
-        decided = replace(usual, if_crop_size="keep" if cropped else "resize")
+        cropped = any(sizes == {pair(preprocessing.crop)} for sizes in domains)
+        decided = replace(preprocessing, if_crop_size="keep" if cropped else "resize")
         return replace(self, preprocessing=decided)
 
     def checkpoint(self, network: nn.Module, answering: Sequence[nn.Module] = ()) -> Checkpoint:
-        """Return this model's checkpoint with the weights of `network`, a classifier's copy.
+        """Return this model's checkpoint, with the weights of an adapted copy of its network.
 
-        `answering` are the copies that answer in its place, such as a teacher.
+        If other copies give the answers, as a teacher does, pass those as `answering`.
         """
         members = [member for each in answering or [network] for member in members_of(each)]
         network = members_of(network)[0]
-        return Checkpoint(
-            network.state_dict(),
-            self.arch,
-            self.preprocessing,
-            self.class_names,
-            self.arguments,
+        config = (
             network.tower_config
             if isinstance(network, ZeroShot)
-            else huggingface.config_of(network),
-            self.features,
-            self.labels,
-            self.subset,
-            () if members == [network] else tuple(member.state_dict() for member in members),
+            else huggingface.config_of(network)
+        )
+        return Checkpoint(
+            weights=network.state_dict(),
+            arch=self.arch,
+            preprocessing=self.preprocessing,
+            class_names=self.class_names,
+            arguments=self.arguments,
+            config=config,
+            features=self.features,
+            labels=self.labels,
+            subset=self.subset,
+            answering=() if members == [network] else tuple(each.state_dict() for each in members),
         )
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a run records. With `digest`, it tells whether two runs had the same model."""
-        optional = {**self.chosen, "features": self.features}
+        """Return the settings that a run records. With `digest`, they identify the model."""
+        optional = {**self.given_settings, "features": self.features}
         return {
             "arch": self.arch,
             "subset": self.subset,
@@ -101,21 +105,25 @@ class SourceModel:
 
     @cached_property
     def digest(self) -> str:
-        return self.made_from or digest_of(self.network.state_dict())
+        return self.origin_digest or weights_digest(self.network.state_dict())
 
 
 def open_model(settings: Model, network: nn.Module | None = None) -> SourceModel:
-    """Open the model of a scenario. A live `network` takes the place of `checkpoint` and `arch`."""
+    """Open the model of a scenario.
+
+    A live `network`, which is one that the caller built, takes the place of `checkpoint` and
+    `arch`.
+    """
     if settings.prompts:
-        model = _zero_shot(settings, network)
+        model = _open_zero_shot(settings, network)
     elif network is not None:
-        model = _live(network, settings)
+        model = _open_live(network, settings)
     elif settings.checkpoint is None:
-        model = _published(settings)
+        model = _open_published(settings)
     else:
         with under("checkpoint"):
             checkpoint = read_checkpoint(settings.checkpoint, settings.weights, settings.arch)
-        model = _stored(checkpoint, settings.checkpoint, settings)
+        model = _open_checkpoint(checkpoint, settings.checkpoint, settings)
     if settings.class_names is not None and not settings.prompts:
         model.class_names = settings.read_class_names()
     if "subset" in settings.model_fields_set:
@@ -125,12 +133,12 @@ def open_model(settings: Model, network: nn.Module | None = None) -> SourceModel
 
 
 def from_checkpoint(checkpoint: Checkpoint, path: Path, arch: str | None = None) -> SourceModel:
-    """Open a checkpoint that is in memory. `path` is where it came from, for messages."""
-    return _stored(checkpoint, path, Model(arch=arch))
+    """Open a checkpoint that has already been read. `path` is used only in messages."""
+    return _open_checkpoint(checkpoint, path, Model(arch=arch))
 
 
 def from_live(checkpoint: Checkpoint, network: nn.Module) -> SourceModel:
-    """Describe a live `network` as its checkpoint does. The caller loads the weights into it."""
+    """Combine a live `network` with a checkpoint's settings. The caller loads the weights."""
     return SourceModel(
         network,
         checkpoint.preprocessing or Preprocessing(),
@@ -150,42 +158,19 @@ def preprocessing_for(settings: Model, declared: Preprocessing) -> Preprocessing
     return settings.applied_to(declared)
 
 
-def _resolved(settings: Model, published: Published, retrained: bool = False) -> Preprocessing:
-    """Return the library's preprocessing under the user's keys, or stop if neither settles it.
-
-    `retrained` weights are the user's own, so a `resize` of theirs replaces all of the library's
-    resizing, its interpolation included.
-    """
-    usual = published.preprocessing
-    if retrained and usual.resize and settings.crop and pair(settings.crop) != pair(usual.crop):
-        reason = f"the published preprocessing is for a crop of {usual.crop}, not {settings.crop}"
-        published = published.lacking(reason, "resize")
-    if unset := {key: why for key, why in published.unknown.items() if not settings.states(key)}:
-        reasons = "; ".join(dict.fromkeys(unset.values()))
-        raise InputError(
-            f"{reasons}. Set the model's {' and '.join(map(_HOW_TO_STATE.__getitem__, unset))}"
-        )
-    if retrained and settings.states("resize") and settings.resize != "published":
-        usual = architectures.colours_only(usual)
-    usual = settings.applied_to(usual)
-    size, crop = usual.size, pair(usual.crop)
-    has_margin = size and crop and size != crop and size[0] >= crop[0] and size[1] >= crop[1]
-    if has_margin and not settings.states("resize"):
-        return replace(usual, if_crop_size="pad")
-    return usual
-
-
-def _live(network: nn.Module, settings: Model) -> SourceModel:
+def _open_live(network: nn.Module, settings: Model) -> SourceModel:
     if not isinstance(network, nn.Module):
         raise InputError(f"a live model must be an nn.Module, not a {type(network).__name__}")
     inner = unwrapped(network)
-    is_stated = settings.states("resize") and settings.resize != "published" and settings.normalize
-    published = Published() if is_stated else architectures.published_for(inner)
-    preprocessing = _resolved(settings, published, retrained=True)
+    is_stated = settings.is_set("resize") and settings.resize != "published" and settings.normalize
+    published = (
+        LibraryPreprocessing() if is_stated else architectures.library_preprocessing_of(inner)
+    )
+    preprocessing = _resolve_preprocessing(settings, published, retrained=True)
     return SourceModel(network, preprocessing, labels=huggingface.labels_of(inner))
 
 
-def _published(settings: Model) -> SourceModel:
+def _open_published(settings: Model) -> SourceModel:
     if (arch := settings.arch) is None:
         raise InputError("give the model's `checkpoint`, its `arch`, or both")
     if settings.weights is not None:
@@ -195,18 +180,18 @@ def _published(settings: Model) -> SourceModel:
             at=("weights",),
         )
     with under("arch"):
-        network, published = architectures.published(arch, settings.arguments)
+        network, published = architectures.load_published(arch, settings.arguments)
     return SourceModel(
         network,
-        _resolved(settings, architectures.at_own_size(published, network)),
+        _resolve_preprocessing(settings, architectures.check_input_size(published, network)),
         arch,
         arguments=settings.arguments | architectures.unstored_arguments(network),
         labels=huggingface.labels_of(network),
-        chosen={"arguments": settings.arguments},
+        given_settings={"arguments": settings.arguments},
     )
 
 
-def _zero_shot(settings: Model, live: nn.Module | None) -> SourceModel:
+def _open_zero_shot(settings: Model, live: nn.Module | None) -> SourceModel:
     folder = settings.checkpoint
     arch = f"transformers/{folder}" if folder else settings.arch
     if live is not None or arch is None or settings.weights or (folder and not folder.is_dir()):
@@ -218,36 +203,37 @@ def _zero_shot(settings: Model, live: nn.Module | None) -> SourceModel:
         )
     names = settings.read_class_names()
     with under("checkpoint" if folder else "arch"):
-        network, published, digest = architectures.prompted(
+        network, published, digest = architectures.load_zero_shot(
             arch, settings.arguments, settings.prompts or (), names
         )
     return SourceModel(
         network,
-        _resolved(settings, published),
-        "transformers/zero-shot" if folder else arch,  # a folder may move, and stay the same model
+        _resolve_preprocessing(settings, published),
+        # A folder's path is not recorded, since the model stays the same if the folder moves.
+        "transformers/zero-shot" if folder else arch,
         labels=names,
-        chosen=settings.model_dump(mode="json", include={"prompts", "arguments"}),
-        made_from=digest,
+        given_settings=settings.model_dump(mode="json", include={"prompts", "arguments"}),
+        origin_digest=digest,
     )
 
 
-def _stored(checkpoint: Checkpoint, path: Path, settings: Model) -> SourceModel:
+def _open_checkpoint(checkpoint: Checkpoint, path: Path, settings: Model) -> SourceModel:
     if (arch := settings.arch or checkpoint.arch) is None:
         raise InputError(f"{path} does not name its architecture; set `arch`, such as resnet50")
     saved = checkpoint.published.preprocessing if checkpoint.published else checkpoint.preprocessing
     sizes = (settings.crop, settings.resize, saved and (saved.crop or saved.resize))
     size = next((pair(sides) for sides in sizes if isinstance(sides, int | tuple)), None)
-    chosen = checkpoint.arguments | settings.arguments
+    given = checkpoint.arguments | settings.arguments
     network, published, arguments = load_network(
-        arch, replace(checkpoint, arguments=chosen), path, size, settings.weights
+        arch, replace(checkpoint, arguments=given), path, size, settings.weights
     )
-    if checkpoint.published:
-        preprocessing = _resolved(
-            settings, architectures.at_own_size(checkpoint.published, network)
+    if checkpoint.published:  # A library saved its preprocessing beside the weights.
+        preprocessing = _resolve_preprocessing(
+            settings, architectures.check_input_size(checkpoint.published, network)
         )
-    elif saved is None:
-        retrained = not isinstance(network, huggingface.Logits)
-        preprocessing = _resolved(settings, published, retrained)
+    elif saved is None:  # The file holds only weights.
+        retrained = not isinstance(network, huggingface.TransformersClassifier)
+        preprocessing = _resolve_preprocessing(settings, published, retrained)
     elif settings.resize == "published" and published.preprocessing.resize:
         resized = replace(published.preprocessing, mean=saved.mean, std=saved.std)
         preprocessing = settings.applied_to(resized)
@@ -260,10 +246,38 @@ def _stored(checkpoint: Checkpoint, path: Path, settings: Model) -> SourceModel:
         network,
         preprocessing,
         arch,
-        checkpoint.class_names,
-        checkpoint.subset,
-        arguments,
-        checkpoint.features or features,
-        checkpoint.labels,
-        chosen={"arguments": chosen},
+        class_names=checkpoint.class_names,
+        subset=checkpoint.subset,
+        arguments=arguments,
+        features=checkpoint.features or features,
+        labels=checkpoint.labels,
+        given_settings={"arguments": given},
     )
+
+
+def _resolve_preprocessing(
+    settings: Model, published: LibraryPreprocessing, retrained: bool = False
+) -> Preprocessing:
+    """Return the library's preprocessing with the user's keys applied.
+
+    Stop if a value is given by neither. `retrained` means that the user trained the weights. A
+    `resize` of theirs then replaces all of the library's resizing, including its interpolation.
+    """
+    default = published.preprocessing
+    has_other_crop = settings.crop and pair(settings.crop) != pair(default.crop)
+    if retrained and default.resize and has_other_crop:
+        reason = f"the published preprocessing is for a crop of {default.crop}, not {settings.crop}"
+        published = published.requiring(reason, "resize")
+    if unset := [key for key in published.unknown if not settings.is_set(key)]:
+        reasons = "; ".join(dict.fromkeys(published.unknown[key] for key in unset))
+        keys = " and ".join(_HOW_TO_SET[key] for key in unset)
+        raise InputError(f"{reasons}. Set the model's {keys}")
+    if retrained and settings.is_set("resize") and settings.resize != "published":
+        default = architectures.without_resizing(default)
+    preprocessing = settings.applied_to(default)
+    size, crop = preprocessing.size, pair(preprocessing.crop)
+    has_margin = size and crop and size != crop and size[0] >= crop[0] and size[1] >= crop[1]
+    if has_margin and not settings.is_set("resize"):
+        # The images may be cropped already. `SourceModel.for_images` decides, if it can see them.
+        return replace(preprocessing, if_crop_size="pad")
+    return preprocessing

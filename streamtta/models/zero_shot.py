@@ -1,4 +1,4 @@
-"""CLIP or SigLIP as a classifier, whose head is the embeddings of its classes' prompts."""
+"""This module turns CLIP or SigLIP into a classifier, whose head holds the prompts' embeddings."""
 
 import hashlib
 import logging
@@ -12,27 +12,28 @@ from torch.nn import functional as F
 from streamtta.cache import cached_array
 from streamtta.errors import InputError, some
 from streamtta.models import huggingface, imagenet
-from streamtta.models.checkpoints import digest_of
+from streamtta.models.copies import weights_digest
 
 log = logging.getLogger(__name__)
 
 FAMILIES = ("clip", "siglip")
 TOWERS = tuple(f"{family}_vision_model" for family in FAMILIES)
-_FORMAT = 1
+_CACHE_FORMAT = 1
 _TEXTS_AT_ONCE = 64
 
 
 class ZeroShot(nn.Module):
-    """This is the image tower alone. Its head is given the image's embedding, at unit length."""
+    """This network is the image tower and a fixed head, which takes embeddings of unit length."""
 
     def __init__(self, config: Mapping[str, Any], tower: Any, classes: int) -> None:
         super().__init__()
         self.tower_config = dict(config)
-        self.vision_model = getattr(tower, "vision_model", tower)  # transformers 4 wraps it
+        self.vision_model = getattr(tower, "vision_model", tower)  # transformers 4 has a wrapper.
         width = config["hidden_size"]
         self.visual_projection: nn.Module = nn.Identity()
         if config["model_type"] == "clip_vision_model":
-            self.visual_projection = nn.Linear(width, width := config["projection_dim"], bias=False)
+            self.visual_projection = nn.Linear(width, config["projection_dim"], bias=False)
+            width = config["projection_dim"]
         self.head = _TextHead(classes, width)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -41,8 +42,99 @@ class ZeroShot(nn.Module):
         return logits
 
 
+def build_untrained(
+    config: Mapping[str, Any], classes: int, arguments: Mapping[str, Any]
+) -> ZeroShot:
+    """Build a network for a checkpoint to fill. `config` describes the image tower."""
+    settings = huggingface.config_from_dict(config, arguments)
+    settings.dtype = None
+    tower = huggingface.import_transformers().AutoModel.from_config(
+        settings, trust_remote_code=False
+    )
+    return ZeroShot(huggingface.config_to_dict(settings), tower, classes)
+
+
+@torch.no_grad()
+def load_published(
+    name: str, arguments: Mapping[str, Any], prompts: Sequence[str], class_names: Sequence[str]
+) -> tuple[ZeroShot, str]:
+    """Load a model, and encode the prompts of these classes as its head.
+
+    Return the network, and a digest of the weights and tokens that it was made from. A digest of
+    the embeddings would not do, since their last bits differ between machines.
+    """
+    if (family := huggingface.load_config(name)["model_type"]) not in FAMILIES:
+        raise InputError(f"`prompts` need a CLIP or SigLIP model, and {name} is a {family}")
+    model, missing = huggingface.load_model("AutoModel", name, arguments)
+    if missing:
+        raise InputError(f"{name} lacks the weights {some(missing, 3)}")
+    model = model.float()
+    texts = [prompt.replace("{}", words) for words in _in_words(class_names) for prompt in prompts]
+    tokens = _tokenize(name, model.config, texts)
+    _require_distinct(class_names, tokens["input_ids"])
+    made_from = repr((weights_digest(model.state_dict()), weights_digest(tokens), len(prompts)))
+    digest = hashlib.sha256(made_from.encode()).hexdigest()
+
+    def encode() -> Any:
+        log.info(f"Encoding {len(texts):,} prompts")
+        each = _embed_texts(model, tokens).unflatten(0, (len(class_names), len(prompts)))
+        return F.normalize(each.mean(1)).numpy()
+
+    embeddings = torch.from_numpy(
+        cached_array("prompts", (_CACHE_FORMAT, digest, arguments), encode)
+    )
+    config = huggingface.config_to_dict(model.config.vision_config)
+    config["projection_dim"] = embeddings.shape[1]  # The tower's value may be a stale default.
+    network = ZeroShot(config, model.vision_model, len(class_names))
+    network.visual_projection = getattr(model, "visual_projection", nn.Identity())
+    network.head.weight.copy_(embeddings * model.logit_scale.exp())
+    network.head.bias.fill_(float(getattr(model, "logit_bias", 0)))
+    return network, digest
+
+
+def _in_words(class_names: Sequence[str]) -> list[str]:
+    """Return the class names as they should read in a prompt."""
+    return [imagenet.word_for(name) or name.replace("_", " ") for name in class_names]
+
+
+def _require_distinct(class_names: Sequence[str], ids: Tensor) -> None:
+    """Stop if two classes get the same tokens, since they would tie on every image."""
+    first: dict[tuple[int, ...], int] = {}
+    twins = []
+    for number, row in enumerate(ids.reshape(len(class_names), -1).tolist()):
+        twin = first.setdefault(tuple(row), number)
+        if twin != number:
+            twins.append(f"{class_names[twin]!r} from {class_names[number]!r}")
+    if twins:
+        raise InputError(
+            f"the model's tokeniser cannot tell {some(twins)}; list all the classes in the model's "
+            "`class_names`, in the data's order and in words that differ"
+        )
+
+
+def _tokenize(name: str, config: Any, texts: list[str]) -> dict[str, Tensor]:
+    tokenizer = huggingface.load_tokenizer(name)
+    limit = config.text_config.max_position_embeddings
+    for text, ids in zip(texts, tokenizer(texts, verbose=False)["input_ids"], strict=True):
+        if len(ids) > limit:  # Truncating the prompt could cut off the class's name.
+            raise InputError(f"the prompt {text!r} has {len(ids)} tokens, and the limit is {limit}")
+    if config.model_type == "siglip":
+        # SigLIP reads the last position, so prompts must be padded as they were in training.
+        return dict(tokenizer(texts, return_tensors="pt", padding="max_length", max_length=limit))
+    return dict(tokenizer(texts, return_tensors="pt", padding=True))
+
+
+def _embed_texts(model: Any, tokens: dict[str, Tensor]) -> Tensor:
+    project = getattr(model, "text_projection", nn.Identity())
+    parts = []
+    for start in range(0, len(tokens["input_ids"]), _TEXTS_AT_ONCE):
+        part = {key: values[start : start + _TEXTS_AT_ONCE] for key, values in tokens.items()}
+        parts.append(project(model.text_model(**part, return_dict=True).pooler_output))
+    return F.normalize(torch.cat(parts))
+
+
 class _TextHead(nn.Module):
-    """The weights are buffers, so that a learner that trains every parameter leaves them alone."""
+    """This head keeps its weights in buffers, so that no learner trains them."""
 
     weight: Tensor
     bias: Tensor
@@ -54,85 +146,3 @@ class _TextHead(nn.Module):
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return F.linear(embeddings, self.weight) + self.bias
-
-
-def untrained(config: Mapping[str, Any], classes: int, arguments: Mapping[str, Any]) -> ZeroShot:
-    """Build a network for a checkpoint to fill. `config` describes the image tower."""
-    settings = huggingface.as_config(config, arguments)
-    settings.dtype = None
-    tower = huggingface.library().AutoModel.from_config(settings, trust_remote_code=False)
-    return ZeroShot(huggingface.as_plain(settings), tower, classes)
-
-
-@torch.no_grad()
-def published(
-    name: str, arguments: Mapping[str, Any], prompts: Sequence[str], class_names: Sequence[str]
-) -> tuple[ZeroShot, str]:
-    """Return the network, and a digest of the weights and tokens that it was made from.
-
-    The embeddings' own digest would not do, since their last bits differ between machines.
-    """
-    if (family := huggingface.published_config(name)["model_type"]) not in FAMILIES:
-        raise InputError(f"`prompts` need a CLIP or SigLIP model, and {name} is a {family}")
-    model, missing = huggingface.load("AutoModel", name, arguments)
-    if missing:
-        raise InputError(f"{name} lacks the weights {some(missing, 3)}")
-    model = model.float()
-    texts = [prompt.replace("{}", words) for words in _in_words(class_names) for prompt in prompts]
-    tokens = _tokens(name, model.config, texts)
-    _require_distinct(class_names, tokens["input_ids"])
-    made_from = repr((digest_of(model.state_dict()), digest_of(tokens), len(prompts)))
-    digest = hashlib.sha256(made_from.encode()).hexdigest()
-
-    def encode() -> Any:
-        log.info(f"Encoding {len(texts):,} prompts")
-        each = _embeddings(model, tokens).unflatten(0, (len(class_names), len(prompts)))
-        return F.normalize(each.mean(1)).numpy()
-
-    embeddings = torch.from_numpy(cached_array("prompts", (_FORMAT, digest, arguments), encode))
-    config = huggingface.as_plain(model.config.vision_config)
-    config["projection_dim"] = embeddings.shape[1]  # the tower's own may be a stale default
-    network = ZeroShot(config, model.vision_model, len(class_names))
-    network.visual_projection = getattr(model, "visual_projection", nn.Identity())
-    network.head.weight.copy_(embeddings * model.logit_scale.exp())
-    network.head.bias.fill_(float(getattr(model, "logit_bias", 0)))
-    return network, digest
-
-
-def _in_words(class_names: Sequence[str]) -> list[str]:
-    return [imagenet.word_for(name) or name.replace("_", " ") for name in class_names]
-
-
-def _require_distinct(class_names: Sequence[str], ids: Tensor) -> None:
-    """Stop where two classes get the same tokens, since they would tie on every image."""
-    first: dict[tuple[int, ...], int] = {}
-    twins = []
-    for number, row in enumerate(ids.reshape(len(class_names), -1).tolist()):
-        if (twin := first.setdefault(tuple(row), number)) != number:
-            twins.append(f"{class_names[twin]!r} from {class_names[number]!r}")
-    if twins:
-        raise InputError(
-            f"the model's tokeniser cannot tell {some(twins)}; list all the classes in the model's "
-            "`class_names`, in the data's order and in words that differ"
-        )
-
-
-def _tokens(name: str, config: Any, texts: list[str]) -> dict[str, Tensor]:
-    tokenizer = huggingface.tokenizer(name)
-    limit = config.text_config.max_position_embeddings
-    for text, ids in zip(texts, tokenizer(texts, verbose=False)["input_ids"], strict=True):
-        if len(ids) > limit:  # cutting it short could drop the class
-            raise InputError(f"the prompt {text!r} has {len(ids)} tokens, and the limit is {limit}")
-    # SigLIP reads the last position, so it must be padded as it was in training.
-    padding = {"padding": "max_length", "max_length": limit}
-    usual = padding if config.model_type == "siglip" else {"padding": True}
-    return dict(tokenizer(texts, return_tensors="pt", **usual))
-
-
-def _embeddings(model: Any, tokens: dict[str, Tensor]) -> Tensor:
-    project = getattr(model, "text_projection", nn.Identity())
-    parts = []
-    for start in range(0, len(tokens["input_ids"]), _TEXTS_AT_ONCE):
-        part = {key: values[start : start + _TEXTS_AT_ONCE] for key, values in tokens.items()}
-        parts.append(project(model.text_model(**part, return_dict=True).pooler_output))
-    return F.normalize(torch.cat(parts))

@@ -1,1 +1,1 @@
-"""What arrives when: a stream's definition, its plan for one seed, and the loader of the plan."""
+"""This package decides which sample arrives when, and loads the samples in that order."""

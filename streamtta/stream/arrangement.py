@@ -1,5 +1,9 @@
-"""The arithmetic of a segment: how many of each domain and class, and in which order."""
+"""This module computes how many samples of each domain and class a segment has, and in what order.
 
+Its functions work on arrays of numbers, and know nothing of shards or settings.
+"""
+
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +16,7 @@ _MAX_SLOTS = 100
 
 
 def apportion(total: int, weights: Sequence[float] | NDArray[np.floating]) -> Numbers:
-    """Whole numbers in these proportions that add up to `total`, by largest remainder."""
+    """Split `total` into whole numbers in proportion to `weights`, by largest remainder."""
     exact = total * np.divide(weights, np.sum(weights))
     counts: Numbers = exact.astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
@@ -20,15 +24,22 @@ def apportion(total: int, weights: Sequence[float] | NDArray[np.floating]) -> Nu
 
 
 def ramp(samples: int) -> Numbers:
-    """0s and 1s. The share of 1s rises linearly, with exact counts instead of coin flips."""
+    """Return the domain of each sample, 0 or 1, so that the share of 1s rises linearly.
+
+    The counts are exact, and not drawn at random.
+    """
     ones_so_far = (np.arange(samples + 1) ** 2 + samples) // (2 * samples)
     return np.diff(ones_so_far)
 
 
 def markov_walk(samples: int, states: int, stay: float, dwell: int, rng: Generator) -> Numbers:
-    """Starts in state 0, and moves to any other state with equal chance."""
-    turns = -(-samples // dwell)
-    moves = rng.integers(1, states, turns) * (rng.random(turns) >= stay)
+    """Return the state of each sample in a Markov walk that starts in state 0.
+
+    After each block of `dwell` samples, the walk stays with probability `stay`. If it moves, all
+    other states are equally likely.
+    """
+    blocks = math.ceil(samples / dwell)
+    moves = rng.integers(1, states, blocks) * (rng.random(blocks) >= stay)
     moves[0] = 0
     return (moves.cumsum() % states)[np.arange(samples) // dwell]
 
@@ -36,19 +47,27 @@ def markov_walk(samples: int, states: int, stay: float, dwell: int, rng: Generat
 def dirichlet_visits(
     counts: Sequence[int], dwell: int, delta: float, slots: int, rng: Generator
 ) -> Numbers:
-    """Each domain comes once in every slot, for a Dirichlet share of its blocks of `dwell`."""
+    """Return the domain of each sample, with each domain split into `slots` visits.
+
+    Domain `d` has `counts[d]` samples, in blocks of `dwell`. Its visits get Dirichlet shares of
+    those blocks.
+    """
     sizes = [np.diff(np.r_[0:count:dwell, count]) for count in counts]
     domains = np.repeat(np.arange(len(counts)), list(map(len, sizes)))
-    order = dirichlet_turns(domains, delta, rng, slots).argsort(kind="stable")
+    order = dirichlet_sort_keys(domains, delta, rng, slots).argsort(kind="stable")
     return np.repeat(domains[order], np.concatenate(sizes)[order])
 
 
 def uniform_visits(counts: Sequence[int], dwell: int, rng: Generator) -> Numbers:
-    """Any domain that has blocks of `dwell` left comes next, for any number of them."""
+    """Return the domain of each sample, in visits of uniformly random length.
+
+    Each visit picks a domain that has blocks of `dwell` samples left, and plays a random number of
+    those blocks.
+    """
     left, domains, lengths = np.array(counts), [], []
     while left.any():
         domain = rng.choice(np.flatnonzero(left))
-        blocks = rng.integers(-(-left[domain] // dwell)) + 1
+        blocks = rng.integers(math.ceil(left[domain] / dwell)) + 1
         domains.append(domain)
         lengths.append(min(blocks * dwell, left[domain]))
         left[domain] -= lengths[-1]
@@ -56,9 +75,13 @@ def uniform_visits(counts: Sequence[int], dwell: int, rng: Generator) -> Numbers
 
 
 def markov_classes(samples: int, leave: NDArray[np.floating], rng: Generator) -> Numbers:
-    """A class is left with its chance in `leave`, for any other with equal chance."""
+    """Return the class of each sample in a Markov chain over the classes.
+
+    The chain leaves class `c` with probability `leave[c]`, and all other classes are then equally
+    likely.
+    """
     parts, state, total = [], rng.integers(len(leave)), 0
-    while total < samples:
+    while total < samples:  # Draw 1,024 runs of one class at a time.
         states = (state + rng.integers(1, len(leave), 1024).cumsum()) % len(leave)
         ends = rng.geometric(leave[states]).clip(max=samples).cumsum().clip(max=samples - total)
         parts.append(np.repeat(states, np.diff(ends, prepend=0)))
@@ -67,33 +90,39 @@ def markov_classes(samples: int, leave: NDArray[np.floating], rng: Generator) ->
 
 
 def class_shares(classes: int, ratio: float) -> NDArray[np.floating]:
-    """From 1 down to 1 / `ratio`."""
+    """Return relative class sizes, which fall geometrically from 1 to 1 / `ratio`."""
     return np.geomspace(1, 1 / ratio, classes)
 
 
 def rank_in_class(labels: Numbers) -> Numbers:
-    """For each sample, how many earlier ones have its label."""
+    """Return, for each sample, the number of earlier samples that have its label."""
     order = labels.argsort(kind="stable")
     ranks = np.empty_like(order)
     ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return ranks
 
 
-def dirichlet_turns(labels: Numbers, delta: float, rng: Generator, slots: int = 0) -> Numbers:
-    """Numbers to sort samples by: classes are split over slots, and shuffled within each."""
+def dirichlet_sort_keys(labels: Numbers, delta: float, rng: Generator, slots: int = 0) -> Numbers:
+    """Return keys that sort the samples into runs of one class.
+
+    Each class is split over `slots` time slots in Dirichlet shares. Within a slot, the classes come
+    in random order. By default there are as many slots as classes, up to `_MAX_SLOTS`.
+    """
     _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    shape = len(sizes), slots or min(len(sizes), _MAX_SLOTS)
-    # A Gamma(δ) draw underflows to 0 for a small δ, but δ times its logarithm does not.
+    slots = slots or min(len(sizes), _MAX_SLOTS)
+    shape = len(sizes), slots
+    # Dirichlet shares are normalised Gamma(δ) draws. For a small δ those underflow to 0, so we draw
+    # δ times their logarithms instead.
     scale = min(delta, 1.0)
     scaled = scale * np.log(rng.gamma(delta + 1, size=shape))
     scaled += scale / delta * np.log1p(-rng.random(shape))
     with np.errstate(over="ignore"):
         shares = np.exp((scaled - scaled.max(1, keepdims=True)) / scale)
     in_slots = [
-        np.repeat(np.arange(shape[1]), apportion(*row)) for row in zip(sizes, shares, strict=True)
+        np.repeat(np.arange(slots), apportion(size, class_row))
+        for size, class_row in zip(sizes, shares, strict=True)
     ]
     slot = np.empty_like(classes)
     slot[classes.argsort(kind="stable")] = np.concatenate(in_slots)
-    turn_in_slot = rng.random(shape).argsort(0)
-    turns: Numbers = slot * len(sizes) + turn_in_slot[classes, slot]
-    return turns
+    place_in_slot = rng.random(shape).argsort(0)
+    return slot * len(sizes) + place_in_slot[classes, slot]

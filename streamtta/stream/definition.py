@@ -394,7 +394,7 @@ class Stream(Settings):
 
     @property
     def used_domains(self) -> list[str]:
-        """Return the names of the domains that the sequence plays, in the order of first mention."""
+        """Return the names of the domains that the sequence plays, in the order written."""
         return list(
             dict.fromkeys(name for _, entry, _ in self.segments() for name in entry.domains)
         )

@@ -1,7 +1,8 @@
-"""The one mapping from the data's classes to the model's outputs.
+"""This module matches the data's classes with the model's outputs.
 
-The labels in the shards are renumbered to suit the model. Its outputs are never reordered or masked
-to suit the data. docs/data.md gives the rules.
+The labels in the shards are renumbered to suit the model. The model's outputs are never reordered
+or masked to suit the data. Where two matchings are plausible, it stops and does not guess.
+docs/data.md gives the rules.
 """
 
 import difflib
@@ -27,33 +28,35 @@ UNKNOWN = -2
 
 Names = tuple[str, ...]
 Domains = Sequence[tuple[str, Samples]]
+"""Each item is a domain's name and its samples."""
 
 _NAME_THE_OUTPUTS = "list the names of the model's outputs, in order, in its `class_names`"
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """This is what a model says of its outputs, after its `subset`."""
+    """This describes the model's outputs, after its `subset` has been applied."""
 
     count: int
     names: Names | None = None
     may_be_reworded: bool = False
-    """Whether the user has put the outputs in the data's order, so that names may differ."""
+    """This is true if the user listed the outputs in the data's order, so their wording may differ.
+    """
 
 
 @dataclass(frozen=True, eq=False)
 class ClassMap:
-    """This says which output stands for each label. An empty map leaves labels as they are."""
+    """A class map gives the model's output for each label. An empty one changes no label."""
 
     names: Names | None = None
     """There is one name for each output."""
     tables: dict[Names | None, dict[int, int]] = field(default_factory=dict)
-    """Shards with the same list of classes share a table from their labels to outputs."""
+    """These map labels to outputs. Shards with the same class names share one table."""
     is_assumed: bool = False
-    """Whether some classes were matched by their order or number, and not by name."""
+    """This is true if some classes were matched by their order or number, and not by name."""
 
     def outputs_for(self, samples: Samples) -> dict[int, int]:
-        """Return the output, or `UNKNOWN`, for each label that is not its own output."""
+        """Return the output, or `UNKNOWN`, for each label of these samples that must change."""
         return self.tables.get(samples.class_names, {})
 
     @property
@@ -64,7 +67,7 @@ class ClassMap:
 
 @dataclass(frozen=True)
 class ClassList:
-    """These are the domains whose shards were packed with one list of classes, or with none."""
+    """A class list groups the domains that were packed with the same class names, or with none."""
 
     domains: Domains
     known: dict[int, str]
@@ -75,6 +78,7 @@ class ClassList:
 
     @property
     def packed(self) -> Names | None:
+        """Return the class names as the shards store them, with the stream's `unknown` ones."""
         return self.domains[0][1].class_names
 
     @property
@@ -83,38 +87,25 @@ class ClassList:
 
     @property
     def is_settled(self) -> bool:
-        """Whether the user or the source chose the order, and not `pack` by sorting the names."""
-        said = {samples.settled for _, samples in self.domains}
-        return said == {True} or (False not in said and list(self.names) != sorted(self.names))
+        """Return whether the order of the classes was chosen, and is not just alphabetical.
+
+        The user or the original data set may have chosen it. Failing that, `pack` sorts the names.
+        """
+        recorded = {samples.settled for _, samples in self.domains}
+        is_alphabetical = list(self.names) == sorted(self.names)
+        return recorded == {True} or (False not in recorded and not is_alphabetical)
 
     @property
     def is_complete(self) -> bool:
-        """A log names only the classes that it happens to show, unless it was given a list."""
+        """Return whether the names cover every class.
+
+        A log names only the classes that occur in it, unless it was packed with a list.
+        """
         return self.is_settled or any(samples.log is None for _, samples in self.domains)
 
 
-def class_lists(domains: Domains, unknown: Collection[str]) -> list[ClassList]:
-    """Group the domains by their class names. The complete lists of names come first."""
-    groups: dict[Names | None, list[tuple[str, Samples]]] = {}
-    for name, samples in domains:
-        groups.setdefault(samples.class_names, []).append((name, samples))
-    lists = [ClassList(group, _known(names, unknown)) for names, group in groups.items()]
-    return sorted(lists, key=lambda each: (not each.known, not each.is_complete))
-
-
-def require_same_classes(domains: Domains, unknown: Collection[str]) -> None:
-    """Streams are arranged by the shards' own labels, so those must mean the same in all."""
-    agreed_classes(
-        {
-            f"domain {name!r}": tuple(_known(samples.class_names, unknown).values())
-            for name, samples in domains
-            if samples.log is None
-        }
-    )
-
-
 def map_classes(outputs: Outputs, domains: Domains, unknown: Collection[str]) -> ClassMap:
-    """Match every label with an output, or stop where two readings are plausible."""
+    """Match every label with an output. Stop if two different matchings are plausible."""
     require_same_classes(domains, unknown)
     _check_unknown([samples for _, samples in domains], unknown, outputs)
     lists = class_lists(domains, unknown)
@@ -125,55 +116,97 @@ def map_classes(outputs: Outputs, domains: Domains, unknown: Collection[str]) ->
             table, by_name = _table_for_names(each, names or (), unknown)
         else:
             table, by_name = _table_for_numbers(each, names, outputs.count, unknown), False
-            if names is None and table.get(1) == 0:  # so that `ask` counts from 1 too
+            if names is None and table.get(1) == 0:
+                # The labels count from 1. Naming the outputs after them makes `ask` do so too.
                 names = tuple(str(output + 1) for output in range(outputs.count))
         tables[each.packed] = {label: output for label, output in table.items() if label != output}
         is_assumed |= not by_name
     return ClassMap(names, tables, is_assumed)
 
 
-def _output_names(outputs: Outputs, data: ClassList) -> tuple[Names | None, bool]:
-    """Return the outputs' names, and whether they were put on them by order alone.
+def class_lists(domains: Domains, unknown: Collection[str]) -> list[ClassList]:
+    """Group the domains by their class names. Groups with a complete list come first."""
+    groups: dict[Names | None, list[tuple[str, Samples]]] = {}
+    for name, samples in domains:
+        groups.setdefault(samples.class_names, []).append((name, samples))
+    lists = [ClassList(group, _known_names(names, unknown)) for names, group in groups.items()]
+    return sorted(lists, key=lambda each: (not each.known, not each.is_complete))
 
-    They are spelled as in the data, if the data name each output in order.
+
+def require_same_classes(domains: Domains, unknown: Collection[str]) -> None:
+    """Stop unless a label means the same class in all domains. Logs are exempt.
+
+    The plan arranges samples by the shards' own labels, before they are mapped to outputs.
+    """
+    agreed_classes(
+        {
+            f"domain {name!r}": tuple(_known_names(samples.class_names, unknown).values())
+            for name, samples in domains
+            if samples.log is None
+        }
+    )
+
+
+def numbers_of(names: Names, labels: Names) -> list[int | None]:
+    """Return the index of each name in `labels`, or None if it matches none or several.
+
+    An exact match is tried first, then one that ignores case and separators, and then one among
+    synonyms. A label such as "sea lion, otary" lists synonyms.
+    """
+    exact = _index_spellings([[label] for label in labels])
+    loose = _index_spellings([[_normalized(label)] for label in labels])
+    synonyms = _index_spellings([list(map(_normalized, label.split(","))) for label in labels])
+    return [
+        exact.get(name, loose.get(_normalized(name), synonyms.get(_normalized(name))))
+        for name in names
+    ]
+
+
+def _output_names(outputs: Outputs, data: ClassList) -> tuple[Names | None, bool]:
+    """Return the names of the outputs, and whether they were assigned by order alone.
+
+    If the data name every output in order, the data's spelling is used.
     """
     if not data.known:
         return outputs.names, False
     if outputs.names is None:
-        return _in_model_order(data, outputs.count), True
+        return _names_from_data(data, outputs.count), True
     if len(data.names) == outputs.count and data.is_complete:
-        found = _places(data.names, outputs.names)
+        found = _match_outputs(data.names, outputs.names)
         if found == list(range(outputs.count)):
             return data.names, False
         contradicted = any(output not in (None, place) for place, output in enumerate(found))
         if outputs.may_be_reworded and not (contradicted or all(map(is_split, data.names))):
-            return _in_model_order(data, outputs.count), True
+            return _names_from_data(data, outputs.count), True
     return outputs.names, False
 
 
-def _in_model_order(data: ClassList, count: int) -> Names:
-    """Put the data's names on a model's outputs, where it has no names that could be matched."""
+def _names_from_data(data: ClassList, count: int) -> Names:
+    """Name the outputs after the data's classes, for a model whose own names are of no use."""
     if all(map(is_split, data.names)) and not data.is_settled:
         raise InputError(
             f"the classes of {data} are {some(data.names)}, which look like splits; pack it with "
             f"--unlabelled --depth 1, or if they are classes, {_NAME_THE_OUTPUTS}"
         )
-    spellings = Counter(map(_plain, data.names))
-    if not data.is_complete and (twins := [n for n in data.names if spellings[_plain(n)] > 1]):
+    spellings = Counter(map(_normalized, data.names))
+    if not data.is_complete and (twins := [n for n in data.names if spellings[_normalized(n)] > 1]):
         raise InputError(
             f"the labels {some(twins)} of {data} may or may not be one class; {_NAME_THE_OUTPUTS}"
         )
-    if not (orders := _orders_by_place(data, count) | _orders_by_number(data, count)):
+    if not (orders := _orders_by_position(data, count) | _orders_by_number(data, count)):
         raise InputError(
             f"{data} names {len(data.names)} classes, and the model has {count} without names; "
             f"{_NAME_THE_OUTPUTS}, or pack with --classes. If the model lacks some of "
             f"{some(data.names, 20)}, list those in the stream's `unknown`"
         )
-    return _only_order(data, orders)
+    return _agreed_order(data, orders)
 
 
-def _orders_by_place(data: ClassList, count: int) -> dict[str, Names]:
-    """Models differ on whether `c10` comes before `c2`."""
+def _orders_by_position(data: ClassList, count: int) -> dict[str, Names]:
+    """Return the possible orders of the outputs if there is one for each class, by description.
+
+    Two orders are possible, because training scripts differ on whether `c10` comes before `c2`.
+    """
     if len(data.names) != count:
         return {}
     orders = {"in the order of the shards": data.names}
@@ -183,7 +216,10 @@ def _orders_by_place(data: ClassList, count: int) -> dict[str, Names]:
 
 
 def _orders_by_number(data: ClassList, count: int) -> dict[str, Names]:
-    """Read names such as `7` as the numbers of outputs, which may count from 0 or from 1."""
+    """Return the possible orders of the outputs if the class names are numbers, by description.
+
+    A name such as `7` is read as the number of an output, counting from 0 or from 1.
+    """
     if not are_numbers(data.names):
         return {}
     if data.is_settled and len(data.names) == count:
@@ -201,15 +237,17 @@ def _orders_by_number(data: ClassList, count: int) -> dict[str, Names]:
     }
 
 
-def _only_order(data: ClassList, orders: dict[str, Names]) -> Names:
-    (reading, order), *others = orders.items()
-    for other_reading, other in others:
+def _agreed_order(data: ClassList, orders: dict[str, Names]) -> Names:
+    """Return the order on which all the candidates agree, or stop if they differ."""
+    (description, order), *others = orders.items()
+    for other_description, other in others:
         if name := next((n for n in data.names if order.index(n) != other.index(n)), None):
             raise InputError(
                 f"class {name!r} of {data} is the model's output {order.index(name)} if the "
-                f"classes are {reading}, and {other.index(name)} if they are {other_reading}; "
-                f"{_NAME_THE_OUTPUTS}. Or pack again: with --class-order alphabetical for a model "
-                "trained by ImageFolder, or with --class-order numeric and --first-label 0 or 1"
+                f"classes are {description}, and {other.index(name)} if they are "
+                f"{other_description}; {_NAME_THE_OUTPUTS}. Or pack again: with --class-order "
+                "alphabetical for a model trained by ImageFolder, or with --class-order numeric "
+                "and --first-label 0 or 1"
             )
     return order
 
@@ -217,21 +255,24 @@ def _only_order(data: ClassList, orders: dict[str, Names]) -> Names:
 def _table_for_names(
     data: ClassList, names: Names, unknown: Collection[str]
 ) -> tuple[dict[int, int], bool]:
-    """Return each label's output, and whether the names themselves matched."""
-    found = dict(zip(data.known, _places(data.names, names), strict=True))
+    """Return each label's output, and whether every class was matched by its name."""
+    found = dict(zip(data.known, _match_outputs(data.names, names), strict=True))
     present = _labels_in(samples for _, samples in data.domains)
     needed = [label for label in data.known if present is None or label in present]
     lacking = [data.known[label] for label in needed if found[label] is None]
     if lacking:
         if are_numbers(names) or not (orders := _orders_by_number(data, len(names))):
-            raise _no_match(data, lacking, names, unknown)
-        found = dict(zip(data.known, _places(data.names, _only_order(data, orders)), strict=True))
+            raise _no_match_error(data, lacking, names, unknown)
+        found = dict(
+            zip(data.known, _match_outputs(data.names, _agreed_order(data, orders)), strict=True)
+        )
     table = dict.fromkeys(range(len(data.packed or ())), UNKNOWN)
     table |= {label: output for label, output in found.items() if output is not None}
-    if data.is_complete:  # people who type a log's labels spell one class in several ways
+    if data.is_complete:  # A log's labels are typed by people, who may spell a class in two ways.
         first: dict[int, int] = {}
         for label in needed:
-            if (twin := first.setdefault(table[label], label)) != label:
+            twin = first.setdefault(table[label], label)
+            if twin != label:
                 raise InputError(
                     f"{data.known[twin]!r} and {data.known[label]!r} of {data} both match the "
                     f"model's {names[table[label]]!r}; make them one class, or {_NAME_THE_OUTPUTS}"
@@ -239,9 +280,10 @@ def _table_for_names(
     return table, not lacking
 
 
-def _no_match(
+def _no_match_error(
     data: ClassList, lacking: list[str], names: Names, unknown: Collection[str]
 ) -> InputError:
+    """Return the error for classes of the data that match none of the model's."""
     listed = json.dumps([*unknown, *lacking[:50]], ensure_ascii=False)
     if len(lacking) == len(data.names) > 1:
         problem = f"no class of {data} ({some(lacking)}) matches the model's ({some(names)})"
@@ -258,13 +300,18 @@ def _no_match(
 def _table_for_numbers(
     data: ClassList, names: Names | None, count: int, unknown: Collection[str]
 ) -> dict[int, int]:
-    """Map labels without names. The whole shards decide, whichever of their samples are played."""
+    """Return the outputs for labels that have no names.
+
+    The decision rests on all the samples in the shards, and not only on those that are played.
+    """
     table = {int(name): UNKNOWN for name in unknown if name.isdecimal()}
     labels = (_labels_in(samples.whole for _, samples in data.domains) or set()) - set(table)
     lowest, highest = min(labels, default=0), max(labels, default=0)
+    # `settled` is True if the labels' numbering was chosen, False if not, and None if unrecorded.
     settled = {samples.settled for _, samples in data.domains}
 
-    if names and are_numbers(names):  # the model's classes are called 30 and 50, say
+    # If the model's classes have names such as "30" and "50", the labels may be those names.
+    if names and are_numbers(names):
         named = {int(name): output for output, name in enumerate(names)}
         is_permutation = sorted(named) == list(range(count))
         are_names = labels <= set(named) if labels else False in settled
@@ -276,7 +323,8 @@ def _table_for_numbers(
     if may_count_from_1 and lowest > 0 and highest == count:
         return {label: label - 1 for label in range(1, count + 1)} | table
     for name, samples in data.domains:
-        if (highest := max((_labels_in([samples]) or set()) - set(table), default=0)) >= count:
+        highest = max((_labels_in([samples]) or set()) - set(table), default=0)
+        if highest >= count:
             raise InputError(
                 f"domain {name!r} has labels up to {highest}, but the model's classes are 0 to "
                 f"{count - 1}; use a model for these classes, name those that it lacks in the "
@@ -292,7 +340,7 @@ def _table_for_numbers(
 
 
 def _labels_in(domains: Iterable[Samples]) -> set[int] | None:
-    """Return the labels that occur, or None if only downloads could tell."""
+    """Return the labels that occur, or None if finding out needs downloads."""
     labels: set[int] = set()
     for samples in domains:
         if samples.is_remote:
@@ -302,6 +350,7 @@ def _labels_in(domains: Iterable[Samples]) -> set[int] | None:
 
 
 def _check_unknown(domains: Sequence[Samples], unknown: Collection[str], outputs: Outputs) -> None:
+    """Stop if the stream's `unknown` lists a class that the model has, or that the data lack."""
     names = [name for samples in domains for name in samples.class_names or ()]
     numbered = any(samples.class_names is None for samples in domains)
     for name in unknown:
@@ -316,7 +365,8 @@ def _check_unknown(domains: Sequence[Samples], unknown: Collection[str], outputs
             raise InputError(f"`unknown` lists {name!r}, which the data lack: {problem}")
 
 
-def _known(names: Names | None, unknown: Collection[str]) -> dict[int, str]:
+def _known_names(names: Names | None, unknown: Collection[str]) -> dict[int, str]:
+    """Return the name of each label that is not listed in `unknown`."""
     return {label: name for label, name in enumerate(names or ()) if not _is_among(name, unknown)}
 
 
@@ -324,8 +374,8 @@ def _is_among(name: str, names: Collection[str]) -> bool:
     return normalize("NFC", name) in {normalize("NFC", other) for other in names}
 
 
-def _places(names: Names, outputs: Names) -> list[int | None]:
-    """Find each name among the outputs. Of two namesakes, it is the one at its own place."""
+def _match_outputs(names: Names, outputs: Names) -> list[int | None]:
+    """Return the output for each name. If outputs share a name, take the one at the same index."""
     found = numbers_of(names, outputs)
     if len(names) == len(outputs):
         for place, pair in enumerate(zip(names, outputs, strict=True)):
@@ -334,23 +384,8 @@ def _places(names: Names, outputs: Names) -> list[int | None]:
     return found
 
 
-def numbers_of(names: Names, labels: Names) -> list[int | None]:
-    """Find each name among the labels: to the letter, or else loosely, or else as a synonym.
-
-    A label such as "sea lion, otary" lists synonyms. A name that fits several labels has no match.
-    """
-    readings = [
-        _unambiguous([[label] for label in labels]),
-        _unambiguous([[_plain(label)] for label in labels]),
-        _unambiguous([list(map(_plain, label.split(","))) for label in labels]),
-    ]
-    return [
-        readings[0].get(name, readings[1].get(_plain(name), readings[2].get(_plain(name))))
-        for name in names
-    ]
-
-
-def _unambiguous(spellings: list[list[str]]) -> dict[str, int | None]:
+def _index_spellings(spellings: list[list[str]]) -> dict[str, int | None]:
+    """Map each spelling to the index of its list, or to None if several lists have it."""
     found: dict[str, int | None] = {}
     for number, words in enumerate(spellings):
         for word in set(words):
@@ -358,5 +393,6 @@ def _unambiguous(spellings: list[list[str]]) -> dict[str, int | None]:
     return found
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
+    """Return the name in lower case, with hyphens and underscores as spaces."""
     return re.sub(r"[\s_-]+", " ", normalize("NFKC", name).casefold()).strip()

@@ -1,5 +1,14 @@
-"""The plan: a pure, lazy function of a stream's definition, its shards and a seed."""
+"""This module computes the plan, which says what sample stands at each position of a stream.
 
+The plan is a pure function of the stream's definition, its shards and a seed. It is a series of
+segments, one for each entry of the sequence once repeats are unrolled. A segment's rows are its
+samples, counted from 0. Nothing is computed until it is asked for, so a run can resume far into a
+stream.
+
+Each domain is played in passes, and no sample comes twice in one pass.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -14,46 +23,96 @@ from streamtta.stream import arrangement
 from streamtta.stream.arrangement import Numbers
 from streamtta.stream.ccc import CCC, Walk
 from streamtta.stream.data import StreamData, too_few
-from streamtta.stream.definition import Dirichlet, Entry, Markov
+from streamtta.stream.definition import Dirichlet, Entry, Imbalance, Markov
 from streamtta.vision.corruptions import Corruption
 
-# MERGED segment.py: One segment of a plan: which sample stands in each of its rows.
+Parts = list[tuple["Segment", range]]
+"""These are the parts of one batch. Each is a segment and some of its rows."""
 
 
 class Cursor(NamedTuple):
-    """Where a domain's next sample comes from: a pass through it, and a place in that pass."""
+    """A cursor points at a domain's next sample, by the pass and the offset within that pass."""
 
-    lap: int = 0
+    pass_number: int = 0
     offset: int = 0
 
 
 class Pick(NamedTuple):
+    """A pick is one planned sample: where it stands, which image it is, and how it is corrupted."""
+
     position: int
+    """The position counts samples from the start of the stream."""
     domain: str
     number: int
-    """In the domain's stored order."""
+    """This is the sample's index in its domain's stored order."""
     corruptions: list[Corruption]
     segment: int = 0
+    """This is the number of the segment that holds the sample."""
     nearest: str | None = None
-    """In CCC, the nearer of its two corruptions."""
+    """In CCC, this names the nearer of the sample's two corruptions."""
+
+
+def segments(data: StreamData, seed: int) -> Iterator["Segment"]:
+    """Yield the segments in order.
+
+    A segment continues the pass where the last one left each domain, if enough samples remain.
+    """
+    cursors = dict.fromkeys(data.samples, Cursor())
+    start = 0
+    for number, entry in enumerate(_unrolled(data.stream.sequence, rng_for(seed, "shuffle"))):
+        starts = _starting_cursors(data, entry, {name: cursors[name] for name in entry.domains})
+        segment = Segment(data, seed, number, start, entry, starts)
+        yield segment
+        start += segment.size
+        for (name, (pass_number, offset)), count in zip(
+            starts.items(), segment.counts, strict=True
+        ):
+            if data.imbalance_of(entry):
+                cursors[name] = Cursor(pass_number + 1)
+            elif data.is_endless(entry):
+                passes, offset = divmod(offset + count, len(data.samples[name]))
+                cursors[name] = Cursor(pass_number + passes, offset)
+            else:
+                cursors[name] = Cursor(pass_number, offset + count)
+
+
+def steps(
+    data: StreamData, seed: int, batch_size: int, start: int = 0
+) -> Iterator[tuple["Segment", range]]:
+    """Yield each batch from step `start` on, as a segment and a range of its rows."""
+    every = ((part, rows) for part in segments(data, seed) for rows in part.spans(batch_size))
+    return islice(every, start, None)
+
+
+def full_steps(data: StreamData, seed: int, batch_size: int, start: int = 0) -> Iterator[Parts]:
+    """Yield each batch from step `start` on, filling it up from the segments that follow.
+
+    Unlike in `steps`, only the stream's last batch can be short.
+    """
+    return islice(_full_batches(data, seed, batch_size), start, None)
 
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """It computes nothing until asked, so skipping it is free."""
+    """A segment is the part of the plan that one entry describes.
+
+    It arranges its samples only when `picks` is called, so skipping a segment costs little.
+    """
 
     data: StreamData
     seed: int
     number: int
     start: int
-    """The position of its first sample."""
+    """This is the position of the segment's first sample in the stream."""
     entry: Entry
     cursors: dict[str, Cursor]
+    """These say where the segment starts in each of its domains."""
 
     @cached_property
     def counts(self) -> list[int]:
+        """Return the number of samples that the segment takes from each of its domains."""
         if self.entry.markov:
-            return np.bincount(self._turns, minlength=len(self.entry.markov)).tolist()
+            return np.bincount(self._domain_indices, minlength=len(self.entry.markov)).tolist()
         return self.data.counts(self.entry)
 
     @cached_property
@@ -61,27 +120,32 @@ class Segment:
         return self.entry.samples or sum(self.counts)
 
     def spans(self, batch_size: int, taken: int = 0) -> Iterator[range]:
-        """The rows of each batch, of which the first has `taken` samples already."""
+        """Yield the rows of each batch.
+
+        The first batch already holds `taken` samples from earlier segments, and so gets fewer rows.
+        """
         start = 0
         while (stop := self.reach(start + batch_size - taken)) > start:
             yield range(start, stop)
             start, taken = stop, 0
 
     def picks(self, rows: range | Numbers) -> list[Pick]:
+        """Return the planned sample for each of these rows."""
         names, rows = self.entry.domains, np.asarray(rows)
+        # The first two cases are shortcuts, which need not arrange the whole segment.
         if self.data.is_sequential(self.entry):
-            turns, numbers = np.zeros_like(rows), rows + self.cursors[names[0]].offset
-        elif len(names) == 1 and self._is_unarranged and self.data.is_endless(self.entry):
-            turns, numbers = np.zeros_like(rows), self._in_passes(names[0], rows)
+            domains, numbers = np.zeros_like(rows), rows + self.cursors[names[0]].offset
+        elif len(names) == 1 and self._ignores_classes and self.data.is_endless(self.entry):
+            domains, numbers = np.zeros_like(rows), self._draw_rows(names[0], rows)
         else:
-            turns, numbers = (column[rows] for column in self._arranged)
+            domains, numbers = (column[rows] for column in self._arranged)
         return [
-            self._pick(row, names[turn], number)
-            for row, turn, number in np.stack([rows, turns, numbers], axis=1).tolist()
+            self._pick(row, names[domain], number)
+            for row, domain, number in np.stack([rows, domains, numbers], axis=1).tolist()
         ]
 
     def reach(self, rows: int) -> int:
-        """The lower of `rows` and the size, for which the shards need not all be there yet."""
+        """Return `min(rows, self.size)`, without fetching more remote shards than that needs."""
         if not self.data.is_sequential(self.entry):
             return min(rows, self.size)
         name, limit = self.entry.domains[0], self.entry.samples
@@ -92,9 +156,11 @@ class Segment:
         return reached
 
     def _pick(self, row: int, name: str, number: int) -> Pick:
-        position, corruptions, nearest = self.start + row, self._corruptions(name, row), None
+        position, nearest = self.start + row, None
+        corruptions = self._corruptions_at(name, row)
         if walk := self._walks.get(name):
-            place, (nearest, pair) = corruptions.index(CCC), walk.at(position)
+            nearest, pair = walk.at(position)
+            place = corruptions.index(CCC)
             corruptions = [*corruptions[:place], *pair, *corruptions[place + 1 :]]
         return Pick(position, name, number, corruptions, self.number, nearest)
 
@@ -102,7 +168,8 @@ class Segment:
     def _walks(self) -> dict[str, Walk]:
         return {name: Walk(ccc, self.seed) for name, ccc in self.data.walks.items()}
 
-    def _corruptions(self, name: str, row: int) -> list[Corruption]:
+    def _corruptions_at(self, name: str, row: int) -> list[Corruption]:
+        """Return the domain's corruptions at this row, with the entry's `severity` applied."""
         corruptions = self.data.corruptions[name]
         if not (corruptions and self.entry.severity):
             return corruptions
@@ -111,8 +178,8 @@ class Segment:
         return [*corruptions[:-1], corruptions[-1]._replace(severity=severity)]
 
     @cached_property
-    def _turns(self) -> Numbers:
-        """For each row, which of the entry's domains it comes from."""
+    def _domain_indices(self) -> Numbers:
+        """Return, for each row, the index of its domain in `entry.domains`."""
         entry, rng = self.entry, rng_for(self.seed, "turns", self.number)
         if entry.markov:
             stay = entry.stay or 0
@@ -125,50 +192,50 @@ class Segment:
             return arrangement.dirichlet_visits(
                 self.counts, entry.dwell, entry.delta, entry.slots, rng
             )
-        turns = np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
-        return rng.permutation(turns) if entry.mix else turns
+        domains = np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
+        return rng.permutation(domains) if entry.mix else domains
 
     @cached_property
     def _arranged(self) -> tuple[Numbers, Numbers]:
-        """Each row's domain, and its number in that domain."""
-        turns, names = self._turns, self.entry.domains
-        rows_of = np.split(turns.argsort(kind="stable"), np.cumsum(self.counts)[:-1])
-        numbers, order = np.empty(len(turns), np.int64), self.data.order_of(self.entry)
+        """Return, for each row, the index of its domain and the sample's number in that domain."""
+        domains, names = self._domain_indices, self.entry.domains
+        rows_of = np.split(domains.argsort(kind="stable"), np.cumsum(self.counts)[:-1])
+        numbers, order = np.empty(len(domains), np.int64), self.data.order_of(self.entry)
         if isinstance(order, Markov):
-            labels = self._class_chain(order.markov)
+            labels = self._markov_labels(order.markov)
             for name, rows in zip(names, rows_of, strict=True):
-                numbers[rows] = self._deal(name, labels[rows])
-            return turns, numbers
+                numbers[rows] = self._samples_with_labels(name, labels[rows])
+            return domains, numbers
         for name, rows in zip(names, rows_of, strict=True):
             numbers[rows] = self._draw(name, len(rows))
 
-        if self._is_unarranged:
-            return turns, numbers
+        if self._ignores_classes:
+            return domains, numbers
         keys: Numbers = np.empty_like(numbers)
         for name, rows in zip(names, rows_of, strict=True):
             keys[rows] = self.data.samples[name].labels[numbers[rows]]
         if isinstance(order, Dirichlet):
             rng = rng_for(self.seed, "dirichlet", self.number)
-            keys = arrangement.dirichlet_turns(keys, order.dirichlet, rng)
+            keys = arrangement.dirichlet_sort_keys(keys, order.dirichlet, rng)
         if self.entry.mix:
             by_key = keys.argsort(kind="stable")
-            return turns[by_key], numbers[by_key]
-        for rows in rows_of:  # the domains of a ramp or a walk keep their rows
+            return domains[by_key], numbers[by_key]
+        for rows in rows_of:  # In a ramp or a walk, samples are sorted within each domain.
             numbers[rows] = numbers[rows][keys[rows].argsort(kind="stable")]
-        return turns, numbers
+        return domains, numbers
 
-    def _class_chain(self, stay: float) -> Numbers:
-        """Each row's label. Under an imbalance, a rarer class has shorter runs."""
+    def _markov_labels(self, stay: float) -> Numbers:
+        """Draw each row's label from a Markov chain. An imbalance shortens rare classes' runs."""
         classes = np.unique(self.data.samples[self.entry.domains[0]].labels)
         leave = np.full(len(classes), 1 - stay)
-        if imbalance := self.entry.imbalance or self.data.stream.imbalance:
-            ranking = rng_for(self.seed, "imbalance", self.number if imbalance.shift else 0)
-            leave /= ranking.permutation(arrangement.class_shares(len(classes), imbalance.ratio))
+        if imbalance := self.data.imbalance_of(self.entry):
+            shares = arrangement.class_shares(len(classes), imbalance.ratio)
+            leave /= self._ranking_rng(imbalance).permutation(shares)
         rng = rng_for(self.seed, "classes", self.number)
         return classes[arrangement.markov_classes(self.size, leave.clip(max=1), rng)]
 
-    def _deal(self, name: str, wanted: Numbers) -> Numbers:
-        """Samples with these labels. A class that runs out starts again."""
+    def _samples_with_labels(self, name: str, wanted: Numbers) -> Numbers:
+        """Return a sample for each wanted label. A class that runs out reuses its samples."""
         labels = self.data.samples[name].labels
         deck = rng_for(self.seed, "deck", name, self.number).permutation(len(labels))
         deck = deck[labels[deck].argsort(kind="stable")]
@@ -176,82 +243,59 @@ class Segment:
         return deck[first + arrangement.rank_in_class(wanted) % (end - first)]
 
     def _draw(self, name: str, count: int) -> Numbers:
-        lap, offset = self.cursors[name]
-        if imbalance := self.entry.imbalance or self.data.stream.imbalance:
-            numbers = self._lap(name, lap)
-            classes, labels = np.unique(
-                self.data.samples[name].labels[numbers], return_inverse=True
-            )
-            ranking = rng_for(self.seed, "imbalance", self.number if imbalance.shift else 0)
-            shares = arrangement.class_shares(len(classes), imbalance.ratio)
-            quotas = ranking.permutation(arrangement.apportion(count, shares))
-            numbers = numbers[arrangement.rank_in_class(labels) < quotas[labels]]
-            # Rare classes fill their quotas first, and would all come at the start.
-            return (
-                numbers if self._is_stored else rng_for(self.seed, name, lap).permutation(numbers)
-            )
-        laps = range(lap, lap + max(-(-(offset + count) // len(self.data.samples[name])), 1))
-        return np.concatenate([self._lap(name, lap) for lap in laps])[offset : offset + count]
-
-    def _in_passes(self, name: str, rows: Numbers) -> Numbers:
-        """What `_draw` has in these rows, at a cost that does not grow with the segment."""
+        """Return the numbers of the domain's next `count` samples, before any sorting by class."""
+        if imbalance := self.data.imbalance_of(self.entry):
+            return self._draw_imbalanced(name, count, imbalance)
         first, offset = self.cursors[name]
-        laps, numbers = np.divmod(rows + offset, len(self.data.samples[name]))
-        for lap in np.unique(laps).tolist():
-            numbers[laps == lap] = self._lap(name, first + lap)[numbers[laps == lap]]
+        needed = max(math.ceil((offset + count) / len(self.data.samples[name])), 1)
+        passes = [
+            self._pass_order(name, pass_number) for pass_number in range(first, first + needed)
+        ]
+        return np.concatenate(passes)[offset : offset + count]
+
+    def _draw_imbalanced(self, name: str, count: int, imbalance: Imbalance) -> Numbers:
+        """Take each class's quota of samples from the start of a new pass."""
+        pass_number = self.cursors[name].pass_number
+        numbers = self._pass_order(name, pass_number)
+        classes, labels = np.unique(self.data.samples[name].labels[numbers], return_inverse=True)
+        shares = arrangement.class_shares(len(classes), imbalance.ratio)
+        quotas = self._ranking_rng(imbalance).permutation(arrangement.apportion(count, shares))
+        numbers = numbers[arrangement.rank_in_class(labels) < quotas[labels]]
+        if self._is_stored:
+            return numbers
+        # Rare classes fill their quotas first, so without a shuffle they would all come early.
+        return rng_for(self.seed, name, pass_number).permutation(numbers)
+
+    def _ranking_rng(self, imbalance: Imbalance) -> Generator:
+        """Return the generator that decides which classes are frequent in this segment."""
+        return rng_for(self.seed, "imbalance", self.number if imbalance.shift else 0)
+
+    def _draw_rows(self, name: str, rows: Numbers) -> Numbers:
+        """Return what `_draw` would put in these rows, without arranging the whole segment."""
+        first, offset = self.cursors[name]
+        pass_numbers, numbers = np.divmod(rows + offset, len(self.data.samples[name]))
+        for pass_number in np.unique(pass_numbers).tolist():
+            numbers[pass_numbers == pass_number] = self._pass_order(name, first + pass_number)[
+                numbers[pass_numbers == pass_number]
+            ]
         return numbers
 
-    def _lap(self, name: str, lap: int) -> Numbers:
+    def _pass_order(self, name: str, pass_number: int) -> Numbers:
+        """Return the numbers of all the domain's samples, in the order of one pass."""
         size = len(self.data.samples[name])
-        return np.arange(size) if self._is_stored else _shuffled(self.seed, name, lap, size)
+        return (
+            np.arange(size)
+            if self._is_stored
+            else _shuffled_pass(self.seed, name, pass_number, size)
+        )
 
     @property
-    def _is_unarranged(self) -> bool:
+    def _ignores_classes(self) -> bool:
         return self.data.order_of(self.entry) in ("shuffled", "stored")
 
     @property
     def _is_stored(self) -> bool:
         return self.data.order_of(self.entry) == "stored"
-
-
-@lru_cache(maxsize=2)  # a long walk asks for the same pass in batch after batch
-def _shuffled(seed: int, name: str, lap: int, size: int) -> Numbers:
-    return rng_for(seed, "pass", name, lap).permutation(size)
-
-
-Parts = list[tuple[Segment, range]]
-
-
-def segments(data: StreamData, seed: int) -> Iterator[Segment]:
-    """Each domain's pass goes on from segment to segment, while enough of it is left."""
-    cursors = dict.fromkeys(data.samples, Cursor())
-    start = 0
-    for number, entry in enumerate(_unrolled(data.stream.sequence, rng_for(seed, "shuffle"))):
-        starts = _starts(data, entry, {name: cursors[name] for name in entry.domains})
-        segment = Segment(data, seed, number, start, entry, starts)
-        yield segment
-        start += segment.size
-        for (name, (lap, offset)), count in zip(starts.items(), segment.counts, strict=True):
-            if entry.imbalance or data.stream.imbalance:
-                cursors[name] = Cursor(lap + 1)
-            elif data.is_endless(entry):
-                laps, offset = divmod(offset + count, len(data.samples[name]))
-                cursors[name] = Cursor(lap + laps, offset)
-            else:
-                cursors[name] = Cursor(lap, offset + count)
-
-
-def steps(
-    data: StreamData, seed: int, batch_size: int, start: int = 0
-) -> Iterator[tuple[Segment, range]]:
-    """Each batch from step `start` on, as rows of a segment."""
-    every = ((part, rows) for part in segments(data, seed) for rows in part.spans(batch_size))
-    return islice(every, start, None)
-
-
-def full_steps(data: StreamData, seed: int, batch_size: int, start: int = 0) -> Iterator[Parts]:
-    """As `steps`, but a batch runs on into the next segments, so only the last can be short."""
-    return islice(_full_batches(data, seed, batch_size), start, None)
 
 
 def _full_batches(data: StreamData, seed: int, batch_size: int) -> Iterator[Parts]:
@@ -260,27 +304,36 @@ def _full_batches(data: StreamData, seed: int, batch_size: int) -> Iterator[Part
     for segment in segments(data, seed):
         for rows in segment.spans(batch_size, taken):
             parts.append((segment, rows))
-            if (taken := taken + len(rows)) == batch_size:
+            taken += len(rows)
+            if taken == batch_size:
                 yield parts
                 parts, taken = [], 0
     if parts:
         yield parts
 
 
-def _starts(data: StreamData, entry: Entry, cursors: dict[str, Cursor]) -> dict[str, Cursor]:
-    """A domain starts a new pass if what is left of its last one cannot serve the segment."""
-    imbalanced = entry.imbalance or data.stream.imbalance
+def _starting_cursors(
+    data: StreamData, entry: Entry, cursors: dict[str, Cursor]
+) -> dict[str, Cursor]:
+    """Return the cursors at which a segment starts.
+
+    A domain begins a new pass if too few samples are left in its current one.
+    """
+    imbalanced = data.imbalance_of(entry)
     # Counting would fetch the remote shards of a segment that has yet to start.
     if data.is_endless(entry) or not any(offset for _, offset in cursors.values()):
         return cursors
     starts = dict(cursors)
-    for (name, (lap, offset)), count in zip(cursors.items(), data.counts(entry), strict=True):
+    for (name, (pass_number, offset)), count in zip(
+        cursors.items(), data.counts(entry), strict=True
+    ):
         if offset and (imbalanced or data.samples[name].reach(offset + count) < offset + count):
-            starts[name] = Cursor(lap + 1)
+            starts[name] = Cursor(pass_number + 1)
     return starts
 
 
 def _unrolled(entries: tuple[Entry, ...], rng: Generator) -> Iterator[Entry]:
+    """Yield the entry of each segment, with groups flattened, repeated and shuffled."""
     for entry in entries:
         for _ in range(entry.repeat):
             if not (group := entry.sequence):
@@ -289,3 +342,8 @@ def _unrolled(entries: tuple[Entry, ...], rng: Generator) -> Iterator[Entry]:
                 yield from _unrolled(tuple(group[n] for n in rng.permutation(len(group))), rng)
             else:
                 yield from _unrolled(group, rng)
+
+
+@lru_cache(maxsize=2)  # A long walk asks for the same pass in batch after batch.
+def _shuffled_pass(seed: int, name: str, pass_number: int, size: int) -> Numbers:
+    return rng_for(seed, "pass", name, pass_number).permutation(size)

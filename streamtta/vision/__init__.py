@@ -1,1 +1,1 @@
-"""Pixels: decoding, corruptions, and the augmented views that learners make."""
+"""This package makes pixels: it decodes, resizes, corrupts and augments images."""

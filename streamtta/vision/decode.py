@@ -1,4 +1,8 @@
-"""This module turns an image's bytes into RGB pixels of 8 bits, as a viewer shows them."""
+"""This module decodes an image's bytes into 8-bit RGB pixels, as an image viewer would show them.
+
+An image with more than 8 bits a channel is called deep. Its file does not say which values are
+black and white, so that pixel range must be stated, or inferred from the values.
+"""
 
 import io
 import sys
@@ -12,7 +16,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from streamtta.errors import InputError
 
-# Pillow knows many more formats, and some of them start other programs.
+# Pillow knows many more formats. They are not allowed, because some of them start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 SUFFIXES = frozenset({"jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm"})
 RARE_SUFFIXES = frozenset(
@@ -24,14 +28,14 @@ RARE_SUFFIXES = frozenset(
 MAX_PIXELS = 80_000_000
 
 PixelRange = tuple[float, float]
-"""The values that stand for black and white, in images of more than 8 bits a channel."""
+"""These are the values that stand for black and white in a deep image."""
 
 FULL_RANGE: PixelRange = (0.0, 65535.0)
 _SENSOR_BITS = (8, 10, 12, 14, 32)
 _OVERSHOOT = 0.05
-"""Resampling leaves floating-point values a little beyond black and white."""
+"""Floating-point values may lie this share beyond black and white, as they do after resampling."""
 
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -43,37 +47,37 @@ _TURNS = {
 
 
 class UnreadableImageError(Exception):
-    pass
+    """The bytes are damaged, too large, or in a format that is not supported."""
 
 
 class Spread(NamedTuple):
-    """The lowest and highest values in images of more than 8 bits."""
+    """A spread summarises the values of one or more deep images."""
 
     low: float
     high: float
     bright: float
-    """The 99th percentile, which a few hot pixels do not move."""
+    """This is the 99th percentile, which a few hot pixels do not move."""
     is_float: bool
 
 
 def decode(data: bytes, pixel_range: PixelRange | None = None) -> Image.Image:
-    """Return the image in a file's bytes, upright and in RGB.
+    """Decode a file's bytes into an upright RGB image.
 
-    An image of more than 8 bits needs a `pixel_range`, unless its own values allow only one.
+    A deep image needs a `pixel_range`, unless its own values allow only one of the usual ranges.
     """
-    with _reading():
+    with _as_unreadable():
         image = open_image(data)
         if (values := _deep_values(image, data)) is None:
-            return _flattened(_upright(image))
-        return _flattened(_rescaled(values, pixel_range))
+            return _opaque_rgb(_upright(image))
+        return _opaque_rgb(_to_8_bits(values, pixel_range))
 
 
 def as_rgb(image: Image.Image, pixel_range: PixelRange | None = None) -> Image.Image:
-    """Return what `decode` gives for the file of an open image, which is left as it is."""
-    with _reading():
+    """Convert an open image as `decode` would convert its file. The original is not changed."""
+    with _as_unreadable():
         if image.mode.startswith(("I", "F")):
-            return _flattened(_rescaled(_grey_values(image), pixel_range))
-        return _flattened(_upright(image))
+            return _opaque_rgb(_to_8_bits(_grey_values(image), pixel_range))
+        return _opaque_rgb(_upright(image))
 
 
 def size_of(data: bytes) -> tuple[int, int] | None:
@@ -85,21 +89,21 @@ def size_of(data: bytes) -> tuple[int, int] | None:
 
 
 def spread_of(data: bytes) -> Spread | None:
-    """Return the spread of an image of more than 8 bits, and None for any other."""
-    with _reading():
+    """Return the spread of a deep image's values, or None for an 8-bit image."""
+    with _as_unreadable():
         values = _deep_values(open_image(data), data)
     return None if values is None else _spread(values)
 
 
 def settled_ranges(domains: Mapping[str, Sequence[Spread]]) -> dict[str, PixelRange]:
-    """Return the range of each domain that has deep images, or stop if the values leave it open.
+    """Infer the pixel range of each domain that has deep images, or stop if it is unclear.
 
-    Domains share one range for integers and one for floats. A dark domain therefore stays dark,
-    and is not taken for a sensor of fewer bits.
+    All domains share one range for integers and one for floats. A dark domain therefore stays dark,
+    and is not mistaken for one from a sensor with fewer bits.
     """
     ranges: dict[str, PixelRange] = {}
     for is_float in False, True:
-        # One range cannot serve both kinds, so `decode` judges each image of a mixed domain.
+        # A domain with both integers and floats gets no range, so `decode` judges each image.
         pooled = {
             name: _pooled(spreads)
             for name, spreads in domains.items()
@@ -117,14 +121,15 @@ def settled_ranges(domains: Mapping[str, Sequence[Spread]]) -> dict[str, PixelRa
         for name, spread in pooled.items():
             if shared and _fits(spread, shared):
                 ranges[name] = shared
-            elif spread.low != spread.high or not _own_range(spread):  # a plain image needs none
-                raise InputError(f"domain {name!r} has {_unclear_range(spread)}")
+            elif spread.low != spread.high or not _only_possible_range(spread):
+                # An image of a single colour needs no range, if its value allows only one.
+                raise InputError(f"domain {name!r} has {_describe_unclear_range(spread)}")
     return ranges
 
 
 def open_image(data: bytes) -> ImageFile.ImageFile:
     """Read an image's header, and refuse what cannot be decoded safely."""
-    with _reading():
+    with _as_unreadable():
         image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels")
@@ -136,30 +141,9 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
         return image
 
 
-def _deep_values(image: ImageFile.ImageFile, data: bytes) -> NDArray[Any] | None:
-    """Return the stored values of an image of more than 8 bits a channel, and None otherwise."""
-    if image.mode.startswith(("I", "F")):
-        return _grey_values(image)
-    if ";16" not in (layout := _layout(image)) or not layout.startswith(("RGB", "LA")):
-        return None
-    if layout == "LA;16B":  # its four bytes fit in one RGBA pixel
-        return _read_as(image, "RGBA").view(">u2")
-    # Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low.
-    little = layout.endswith("L") or (layout.endswith("N") and sys.byteorder == "little")
-    low = _read_as(open_image(data), layout[:-1] + ("B" if little else "L"))
-    return _read_as(image, layout).astype(np.uint16) << 8 | low
-
-
-def _grey_values(image: Image.Image) -> NDArray[Any]:
-    tags = getattr(image, "tag_v2", None)
-    signed = tags is None or tags.get(ExifTags.Base.SampleFormat) == (2,)
-    values = np.asarray(_upright(image))
-    # Pillow takes all 32-bit integers for signed ones.
-    return values if signed or image.mode != "I" else values.view(np.uint32)
-
-
 @contextmanager
-def _reading() -> Iterator[None]:
+def _as_unreadable() -> Iterator[None]:
+    """Turn the many errors that Pillow raises for a bad file into `UnreadableImageError`."""
     try:
         yield
     except UnidentifiedImageError:
@@ -171,52 +155,85 @@ def _reading() -> Iterator[None]:
         raise UnreadableImageError(str(error)) from None
 
 
-def _layout(image: ImageFile.ImageFile) -> str:
+def _deep_values(image: ImageFile.ImageFile, data: bytes) -> NDArray[Any] | None:
+    """Return the stored values of a deep image, or None for an 8-bit image."""
+    if image.mode.startswith(("I", "F")):
+        return _grey_values(image)
+    raw_mode = _raw_mode(image)
+    if ";16" not in raw_mode or not raw_mode.startswith(("RGB", "LA")):
+        return None
+    if raw_mode == "LA;16B":  # Its four bytes fit in one RGBA pixel.
+        return _read_in_raw_mode(image, "RGBA").view(">u2")
+    # Pillow keeps only the high byte of 16-bit colour. Reading the file again with the opposite
+    # byte order gives the low byte.
+    is_little_endian = raw_mode.endswith("L") or (
+        raw_mode.endswith("N") and sys.byteorder == "little"
+    )
+    low = _read_in_raw_mode(open_image(data), raw_mode[:-1] + ("B" if is_little_endian else "L"))
+    return _read_in_raw_mode(image, raw_mode).astype(np.uint16) << 8 | low
+
+
+def _grey_values(image: Image.Image) -> NDArray[Any]:
+    tags = getattr(image, "tag_v2", None)
+    signed = tags is None or tags.get(ExifTags.Base.SampleFormat) == (2,)
+    values = np.asarray(_upright(image))
+    # Pillow takes all 32-bit integers for signed ones.
+    return values if signed or image.mode != "I" else values.view(np.uint32)
+
+
+def _raw_mode(image: ImageFile.ImageFile) -> str:
     """Return how a PNG or TIFF file stores a pixel: Pillow's raw mode, such as `RGB;16B`."""
     arguments: Any = image.tile[0][3] if image.format in ("PNG", "TIFF") and image.tile else ""
     return arguments if isinstance(arguments, str) else arguments[0]
 
 
-def _read_as(image: ImageFile.ImageFile, layout: str) -> NDArray[np.uint8]:
+def _read_in_raw_mode(image: ImageFile.ImageFile, raw_mode: str) -> NDArray[np.uint8]:
+    """Decode the image as if its pixels were stored in this raw mode."""
     image.tile = [
-        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
+        tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
         for tile in image.tile
     ]
     return np.asarray(_upright(image))
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` also rewrites the tags, and fails on any of an unusual type."""
-    image.load()  # a TIFF is turned as it loads, and then has no such tag
-    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
+    """Rotate or flip the image as its EXIF orientation says.
+
+    Pillow's `exif_transpose` is not used, because it also rewrites the tags, and fails on any tag
+    of an unusual type.
+    """
+    image.load()  # Pillow turns a TIFF as it loads, and then removes the tag.
+    transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if transpose is None else image.transpose(transpose)
 
 
-def _flattened(image: Image.Image) -> Image.Image:
+def _opaque_rgb(image: Image.Image) -> Image.Image:
+    """Convert the image to RGB, with a white background behind any transparency."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _rescaled(values: NDArray[Any], pixel_range: PixelRange | None) -> Image.Image:
+def _to_8_bits(values: NDArray[Any], pixel_range: PixelRange | None) -> Image.Image:
+    """Scale a deep image's values to 8 bits."""
     if pixel_range is None:
         spread = _spread(values)
-        if (pixel_range := _own_range(spread)) is None:
-            raise InputError(f"an image has {_unclear_range(spread)}")
+        if (pixel_range := _only_possible_range(spread)) is None:
+            raise InputError(f"an image has {_describe_unclear_range(spread)}")
     low, high = pixel_range
     levels = np.nan_to_num((values.astype(np.float64) - low) * (256 / (high - low)))
     pixels = levels.clip(0, 255).astype(np.uint8)
-    if _has_opacity(values):  # it has a range of its own
+    if _has_alpha(values):  # The alpha channel always uses all 16 bits.
         pixels[..., -1] = values[..., -1] >> 8
     return Image.fromarray(pixels)
 
 
-def _has_opacity(values: NDArray[Any]) -> bool:
+def _has_alpha(values: NDArray[Any]) -> bool:
     return values.shape[2:] in ((2,), (4,))
 
 
 def _spread(values: NDArray[Any]) -> Spread:
-    values = values[..., :-1] if _has_opacity(values) else values
+    values = values[..., :-1] if _has_alpha(values) else values
     finite = values[np.isfinite(values)]
     ends = np.percentile(finite, [0, 100, 99], method="higher") if finite.size else np.zeros(3)
     low, high, bright = ends.tolist()
@@ -235,8 +252,8 @@ def _fits(spread: Spread, pixel_range: PixelRange) -> bool:
     return spread.low >= 0 and spread.high <= white
 
 
-def _own_range(spread: Spread) -> PixelRange | None:
-    """Return the one usual range that these values allow, however dark the image is."""
+def _only_possible_range(spread: Spread) -> PixelRange | None:
+    """Return the only usual range that these values allow, however dark the image is, or None."""
     if spread.is_float:
         pixel_range = (0.0, 255.0 if spread.bright > 64 else 1.0)
         return pixel_range if _fits(spread, pixel_range) else None
@@ -245,9 +262,9 @@ def _own_range(spread: Spread) -> PixelRange | None:
 
 
 def _filled_range(spread: Spread) -> PixelRange | None:
-    """Return the range that a whole domain's values fill, if there is one."""
+    """Return the usual range that a whole domain's values fill, or None."""
     if spread.is_float:
-        return _own_range(spread) if spread.high > 0 else None
+        return _only_possible_range(spread) if spread.high > 0 else None
     # Values that stop just short of a power of two come from a sensor of that many bits.
     tops = (2.0**bits - 1 for bits in _SENSOR_BITS)
     white = next((top for top in tops if 0.9 * top <= spread.high <= top), FULL_RANGE[1])
@@ -255,8 +272,8 @@ def _filled_range(spread: Spread) -> PixelRange | None:
     return (0.0, white) if is_filled else None
 
 
-def _unclear_range(spread: Spread) -> str:
-    """Describe the values, and suggest a sensor's whole range if they suit one."""
+def _describe_unclear_range(spread: Spread) -> str:
+    """Describe values whose range is unclear, and suggest a `pixel_range` for them."""
     top = spread.bright if 0 < 4 * spread.bright < spread.high else spread.high
     if spread.low < 0 or top / 2 < spread.low < top:
         low, high = spread.low, max(top, spread.low + 1)

@@ -8,41 +8,45 @@ from PIL import Image, ImageOps
 
 Triple = tuple[float, float, float]
 Sides = int | tuple[int, int]
-"""The side of a square, or (height, width)."""
+"""A size is the side of a square, or (height, width)."""
 
 NORMALIZATIONS: dict[str, tuple[Triple, Triple]] = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "none": ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0)),
 }
-_MOST_PIXELS = 50_000_000
+_MAX_RESIZED_PIXELS = 50_000_000
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The loader resizes. Crops and normalisation follow later, after a learner's views."""
+    """These settings say how an image becomes a network's input.
+
+    The loader only resizes. The classifier crops and normalises later, so that a learner can cut
+    its augmented views from the whole resized image.
+    """
 
     resize: Sides | None = None
     crop: Sides | None = None
     keep_aspect: bool = False
-    """Resize the short side, and cut off what the long one has too much."""
+    """If true, the short side is resized and the excess is cut off the long side."""
     interpolation: str = "bilinear"
     mean: Triple = NORMALIZATIONS["none"][0]
     std: Triple = NORMALIZATIONS["none"][1]
     bgr: bool = False
-    """The network takes blue first. `mean` and `std` are in its order too."""
+    """If true, the network takes blue first, and `mean` and `std` are in that order too."""
     truncate_crop: bool = False
-    """Crop as `transformers` does: round an odd margin down, and pad what is too small."""
+    """If true, crops follow `transformers`, which rounds odd margins down and pads small images."""
     if_crop_size: Literal["resize", "keep", "pad"] = "resize"
-    """What happens to an image that already has the crop's size, as ImageNet-C's do.
+    """This decides what happens to an image that already has the crop's size, as ImageNet-C's do.
 
-    `keep` leaves it alone, and crops all other images at once to match. `pad` mirrors its edges
-    out to the resized size, so that its centre crop is the image itself. That serves where the
-    images are not known beforehand.
+    `resize` treats it like any other. `keep` leaves it alone, and crops all other images right
+    after resizing them, so that the sizes match. `pad` mirrors its edges out to the resized size,
+    so that its centre crop is the image itself. `pad` is for images that are not known beforehand.
     """
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """The (height, width) of what `resized` returns, unless each image keeps its own."""
+        """Return the (height, width) that `resized` gives, or None if each image keeps its own."""
         size, crop = pair(self.resize), pair(self.crop)
         if self.if_crop_size == "keep":
             return crop
@@ -51,33 +55,32 @@ class Preprocessing:
         return size
 
     def resized(self, image: Image.Image) -> Image.Image:
-        """The centre crop of this has the very pixels that the model's library would give."""
+        """Resize an image so that its centre crop matches the model's library, pixel for pixel."""
         if (target := pair(self.resize)) is None or (size := self.size) is None:
             return image
         if self.if_crop_size != "resize" and image.size[::-1] == pair(self.crop):
-            return self._padded(image, size)
+            return self._mirror_padded(image, size)
         method = Image.Resampling[self.interpolation.upper()]
-        height, width = _covering(image, target) if self.keep_aspect else target
-        if self.keep_aspect and height * width > _MOST_PIXELS:  # a sliver would fill the memory
+        height, width = _covering_size(image, target) if self.keep_aspect else target
+        if self.keep_aspect and height * width > _MAX_RESIZED_PIXELS:
+            # Enlarging a very thin image would fill the memory, so it is cropped first.
             return ImageOps.fit(image, size[::-1], method)
         if image.size != (width, height):
             image = image.resize((width, height), method)
         if (height, width) == size:
             return image
-        top, left = (
-            self.margin(whole, cropped) - self.margin(kept, cropped)
-            for whole, kept, cropped in zip(
-                (height, width), size, pair(self.crop) or size, strict=True
-            )
-        )
+        # Cut so that a later centre crop of the result is the centre crop of the whole image.
+        crop_height, crop_width = pair(self.crop) or size
+        top = self.margin(height, crop_height) - self.margin(size[0], crop_height)
+        left = self.margin(width, crop_width) - self.margin(size[1], crop_width)
         return image.crop((left, top, left + size[1], top + size[0]))
 
     def margin(self, side: int, crop: int) -> int:
-        """Return the number of pixels before the centre crop."""
+        """Return the number of pixels before a centre crop, along one side."""
         return int((side - crop) / 2) if self.truncate_crop else round((side - crop) / 2)
 
     def as_dict(self) -> dict[str, Any]:
-        """Return it as plain values, without the flags that are at their defaults."""
+        """Return the settings as plain values, without the last three flags at their defaults."""
         defaults = {"bgr": False, "truncate_crop": False, "if_crop_size": "resize"}
         return {
             key: value
@@ -85,20 +88,23 @@ class Preprocessing:
             if (key, value) not in defaults.items()
         }
 
-    def _padded(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        margins = [
-            (before := self.margin(whole, side), whole - side - before)
-            for whole, side in zip(size, image.size[::-1], strict=True)
-        ]
-        return Image.fromarray(np.pad(np.asarray(image), [*margins, (0, 0)], "reflect"))
+    def _mirror_padded(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+        height, width = size
+        top, left = self.margin(height, image.height), self.margin(width, image.width)
+        margins = (top, height - image.height - top), (left, width - image.width - left), (0, 0)
+        return Image.fromarray(np.pad(np.asarray(image), margins, "reflect"))
 
 
 def pair(sides: Sides | None) -> tuple[int, int] | None:
+    """Return a size as (height, width). None stays None."""
     return (sides, sides) if isinstance(sides, int) else sides
 
 
-def _covering(image: Image.Image, target: tuple[int, int]) -> tuple[int, int]:
-    """Return the least (height, width) that covers `target`, rounded as torchvision and timm do."""
+def _covering_size(image: Image.Image, target: tuple[int, int]) -> tuple[int, int]:
+    """Return the smallest (height, width) with the image's aspect ratio that covers `target`.
+
+    It is rounded as torchvision and timm round it.
+    """
     if target[0] == target[1]:
         side, short = target[0], min(image.size)
         return int(side * image.height / short), int(side * image.width / short)

@@ -171,8 +171,8 @@ def test_a_run_takes_the_shards_classes_and_encodes_them_once(saved, caplog, mon
     assert caplog.text.count("Encoding 2 prompts") == 1
 
     shutil.rmtree("cache")
-    embed = zero_shot._embeddings  # as another machine would round them
-    monkeypatch.setattr(zero_shot, "_embeddings", lambda *given: embed(*given) + 1e-6)
+    embed = zero_shot._embed_texts  # as another machine would round them
+    monkeypatch.setattr(zero_shot, "_embed_texts", lambda *given: embed(*given) + 1e-6)
     streamtta.run(given, "out")
     with pytest.raises(InputError, match="prompts"):
         streamtta.run(given, "out", overrides={"model.prompts": ["a {}"]})

@@ -142,7 +142,7 @@ def test_a_shuffle_is_new_for_every_round_and_seed(world):
 )
 def test_dirichlet_order_ends_for_every_delta(delta, low, high):
     labels = np.arange(2000) % 10
-    turns = arrangement.dirichlet_turns(labels, delta, np.random.default_rng(0))
+    turns = arrangement.dirichlet_sort_keys(labels, delta, np.random.default_rng(0))
     assert low <= len(list(groupby(labels[turns.argsort()]))) <= high
 
 

@@ -71,18 +71,20 @@ def test_the_fast_filters_agree_with_scipy(shape):
     image = rng.random((*shape, 3), np.float32)
 
     def agrees(found, plain):
-        expected = np.stack([plain(plane) for plane in filters.channels(image)], axis=2)
+        expected = np.stack([plain(plane) for plane in filters.split_channels(image)], axis=2)
         return np.allclose(found, expected, rtol=0, atol=1e-4)
 
-    assert agrees(filters.smooth(image, 2.5), lambda plane: ndimage.gaussian_filter(plane, 2.5))
+    assert agrees(
+        filters.gaussian_filter(image, 2.5), lambda plane: ndimage.gaussian_filter(plane, 2.5)
+    )
 
     places = np.indices(shape) + rng.normal(0, 2, (2, *shape))
-    warped = filters.warp(image, *places)
+    warped = filters.sample_bilinear(image, *places)
     assert agrees(warped, lambda p: ndimage.map_coordinates(p, places, order=1, mode="reflect"))
 
     factors = np.linspace(1, 1.3, 12)
     zoomed = blur.zoom_blur(image, rng, 1.3)
-    assert agrees(zoomed, lambda plane: sum(filters.magnify(plane, f) for f in factors) / 12)
+    assert agrees(zoomed, lambda plane: sum(filters.zoom_plane(plane, f) for f in factors) / 12)
 
     disk = (2.7 - np.hypot(*np.ogrid[-3:4, -3:4])).clip(0, 1)
     defocused = blur.defocus_blur(image, rng, 2.2)
@@ -90,7 +92,7 @@ def test_the_fast_filters_agree_with_scipy(shape):
 
     trail, weights = np.zeros((9, 9)), np.exp(-0.5 * (np.arange(5) / 2) ** 2)
     np.add.at(trail, ([4, 3, 2, 2, 1], [4, 5, 5, 6, 6]), weights / weights.sum())
-    streaked = filters.streak(image, 4, 2, -55)
+    streaked = filters.directional_blur(image, 4, 2, -55)
     assert agrees(streaked, lambda plane: ndimage.correlate(plane, trail, mode="nearest"))
 
 
@@ -100,4 +102,4 @@ def test_lines_are_drawn_as_pillow_draws_them():
     tips, shades = roots + rng.normal(0, 8, (300, 2)) @ [1, 1j], rng.uniform(1, 255, 300)
     for root, tip, shade in zip(roots, tips, shades, strict=True):
         ImageDraw.Draw(canvas).line((root.real, root.imag, tip.real, tip.imag), fill=int(shade))
-    assert np.array_equal(filters.drawn(64, roots, tips, shades), canvas)
+    assert np.array_equal(filters.draw_lines(64, roots, tips, shades), canvas)

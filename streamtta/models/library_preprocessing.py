@@ -1,4 +1,4 @@
-"""This module reads the preprocessing that each library publishes for its weights."""
+"""This module reads the preprocessing that timm, torchvision and `transformers` publish."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,20 +12,21 @@ from streamtta.vision.preprocessing import Preprocessing, Sides, Triple, pair
 
 
 @dataclass(frozen=True)
-class Published:
-    """What a network's library says of its input."""
+class LibraryPreprocessing:
+    """This is what a network's library says about preparing its input, and what it leaves open."""
 
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     unknown: Mapping[str, str] = field(default_factory=dict)
-    """The model's keys that the user must set, each with the reason why."""
+    """These are the model's keys that the user must set, each with the reason."""
 
-    def lacking(self, reason: str, *keys: str) -> "Published":
+    def requiring(self, reason: str, *keys: str) -> "LibraryPreprocessing":
+        """Return a copy in which the user must also set these keys, for this reason."""
         return replace(self, unknown={**self.unknown, **dict.fromkeys(keys, reason)})
 
 
-def unpublished(reason: str) -> Published:
-    """Describe a library's network of which neither the size nor the normalisation is known."""
-    return Published().lacking(reason, "resize", "normalize")
+def unknown_preprocessing(reason: str) -> LibraryPreprocessing:
+    """Describe a network for which the user must set both `resize` and `normalize`."""
+    return LibraryPreprocessing().requiring(reason, "resize", "normalize")
 
 
 def timm_preprocessing(config: Mapping[str, Any]) -> Preprocessing:
@@ -54,13 +55,17 @@ def torchvision_preprocessing(transform: Any) -> Preprocessing:
     )
 
 
-def transformers_preprocessing(processor: Any) -> Published:
-    """Find it by running the processor, since each family reads its own flags in its own way."""
+def transformers_preprocessing(processor: Any) -> LibraryPreprocessing:
+    """Find the preprocessing that gives the same pixels as an image processor.
+
+    Each family of processors reads its flags in its own way. So the processor is run on a test
+    image, and the closest of several candidates is chosen.
+    """
     if hasattr(processor, "data_config"):
-        return Published(timm_preprocessing(processor.data_config))
-    colours = _colours(processor)
+        return LibraryPreprocessing(timm_preprocessing(processor.data_config))
+    colours = _measure_colours(processor)
     photo = Image.fromarray(np.random.default_rng(0).integers(256, size=(375, 503, 3), dtype="u1"))
-    theirs = (_processed(processor, photo) * colours.std + colours.mean) * 255
+    theirs = (_run_processor(processor, photo) * colours.std + colours.mean) * 255
     theirs = theirs[..., ::-1] if colours.bgr else theirs
 
     def distance(candidate: Preprocessing) -> float:
@@ -69,10 +74,10 @@ def transformers_preprocessing(processor: Any) -> Published:
         ours = ours[top : top + theirs.shape[0], left : left + theirs.shape[1]]
         return float(np.abs(ours - theirs).mean()) if ours.shape == theirs.shape else np.inf
 
-    nearest = min(_geometries(processor, colours, theirs.shape[:2]), key=distance)
-    if distance(nearest) <= 1:
-        return Published(nearest)
-    return Published(nearest).lacking(
+    nearest = min(_candidates(processor, colours, theirs.shape[:2]), key=distance)
+    if distance(nearest) <= 1:  # The mean error is within one level of 255.
+        return LibraryPreprocessing(nearest)
+    return LibraryPreprocessing(nearest).requiring(
         f"{type(processor).__name__} resizes in a way of its own. The nearest is resize "
         f"{nearest.resize} with crop {nearest.crop}; for its very pixels, resize the images with "
         "it before packing them",
@@ -80,33 +85,35 @@ def transformers_preprocessing(processor: Any) -> Published:
     )
 
 
-def _processed(processor: Any, image: Image.Image) -> NDArray[np.float64]:
+def _run_processor(processor: Any, image: Image.Image) -> NDArray[np.float64]:
     """Return the processor's output as (height, width, 3)."""
     return processor(image, return_tensors="pt")["pixel_values"][0].movedim(0, -1).double().numpy()
 
 
-def _colours(processor: Any) -> Preprocessing:
-    """Find the normalisation and the order of the channels, from what becomes of plain colours."""
+def _measure_colours(processor: Any) -> Preprocessing:
+    """Find the normalisation and the channel order, by running the processor on plain colours."""
     plain = (Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red"))
-    processed = (_processed(processor, image) for image in plain)
+    processed = (_run_processor(processor, image) for image in plain)
     black, white, red = (pixels[len(pixels) // 2, pixels.shape[1] // 2] for pixels in processed)
 
-    def tidy(measured: NDArray[np.float64], name: str) -> Triple:
+    def declared_or_measured(measured: NDArray[np.float64], name: str) -> Triple:
+        """Prefer the processor's own constants, which have no rounding error, if they agree."""
         declared = getattr(processor, name, None)
         if declared is not None and np.allclose(measured, declared, atol=1e-6):
             return _triple(declared)
-        return _triple(measured.round(8) + 0.0)
+        return _triple(measured.round(8) + 0.0)  # Adding zero turns -0.0 into 0.0.
 
     return Preprocessing(
-        mean=tidy(black / (black - white), "image_mean"),
-        std=tidy(1 / (white - black), "image_std"),
+        mean=declared_or_measured(black / (black - white), "image_mean"),
+        std=declared_or_measured(1 / (white - black), "image_std"),
         bgr=bool(np.argmax(red - black) == 2),
     )
 
 
-def _geometries(
+def _candidates(
     processor: Any, colours: Preprocessing, output: tuple[int, ...]
 ) -> Iterator[Preprocessing]:
+    """Yield the ways of resizing and cropping that could give images of the size `output`."""
     if not getattr(processor, "do_resize", True):
         cropped = getattr(processor, "do_center_crop", False)
         yield replace(colours, crop=_sides(*output) if cropped else None, truncate_crop=cropped)
@@ -114,8 +121,8 @@ def _geometries(
     size = processor.size
     sides = pair(size.get("shortest_edge")) or (size.get("height"), size.get("width"))
     method = Image.Resampling(processor.resample).name.lower()
-    for share in 1, getattr(processor, "crop_pct", None) or 1, 224 / 256:
-        resize = _sides(*(int(side / share) for side in (sides if all(sides) else output)))
+    for crop_share in 1, getattr(processor, "crop_pct", None) or 1, 224 / 256:
+        resize = _sides(*(int(side / crop_share) for side in (sides if all(sides) else output)))
         for keep_aspect in False, True:
             yield replace(
                 colours,
