@@ -3,8 +3,9 @@
     python scripts/check_architectures.py [NAME...]      random weights, offline
     python scripts/check_architectures.py --download     published weights
 
-Each model is saved as its library saves it, opened as a scenario would, and shown non-square
-photos. It must also learn in every mode, and come back the same from its own checkpoint.
+Each model is saved by its library, opened as a scenario would open it, and run on non-square
+photos. Its head must also get gradients, and it must give the same logits after being written to a
+streamtta checkpoint and read again.
 """
 
 import sys
@@ -35,7 +36,7 @@ pit_ti_distilled_224 swin_tiny_patch4_window7_224 xcit_nano_12_p16_224 eva02_tin
 tiny_vit_5m_224 efficientformerv2_s0 efficientvit_m0 repvit_m0_9 mobilevit_xxs edgenext_xx_small
 poolformer_s12 pvt_v2_b0 crossvit_tiny_240 coat_lite_tiny maxvit_rmlp_pico_rw_256 fastvit_t8
 gmlp_ti16_224 mambaout_femto volo_d1_224""".split()  # noqa: SIM905
-# With the layer whose input is the features.
+# Each name maps to the layer whose input is the features.
 TORCHVISION = {
     "resnet18": "fc",
     "googlenet": "fc",
@@ -56,7 +57,7 @@ _STAGES = {"hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1]}
 _SWIN = {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2]}
 _SLIM = {"width_coefficient": 0.25, "depth_coefficient": 0.1, "hidden_dim": 320}
 _LEVIT = {"hidden_sizes": [32, 48, 64], "depths": [1, 1, 1], "num_attention_heads": [2, 2, 2]}
-# The class, its config, its processor and that one's settings.
+# Each name maps to the model's class and config, and then its processor's class and settings.
 TRANSFORMERS: dict[str, tuple[str, dict[str, Any], str, dict[str, Any]]] = {
     "vit": ("ViT", _VIT, "ViT", {}),
     "resnet": ("ResNet", _STAGES, "ConvNext", {"size": {"shortest_edge": 224}}),
@@ -100,7 +101,7 @@ PUBLISHED = [
 
 @dataclass
 class Reference:
-    """A model as its own library runs it, and the settings under which streamtta opens it."""
+    """This is a model as its own library runs it, with the settings that open it in streamtta."""
 
     network: nn.Module
     transform: Callable[[Image.Image], Tensor]
@@ -118,7 +119,7 @@ def from_timm(name: str, folder: Path | None) -> Reference:
         for head in (outer.children() if hasattr(outer, "head_dist") else [outer])
         if list(head.parameters())
     ]
-    return Reference(network, transform, heads, _saved(network, f"timm/{name}", folder))
+    return Reference(network, transform, heads, _save_weights(network, f"timm/{name}", folder))
 
 
 def from_torchvision(name: str, folder: Path | None) -> Reference:
@@ -126,7 +127,7 @@ def from_torchvision(name: str, folder: Path | None) -> Reference:
     extras = inception and {"init_weights": False, "aux_logits": name != "googlenet"}
     network = torchvision.models.get_model(name, **inception, **extras)
     transform = torchvision.models.get_model_weights(name).DEFAULT.transforms()
-    settings = _saved(network, f"torchvision/{name}", folder) | {"arguments": inception}
+    settings = _save_weights(network, f"torchvision/{name}", folder) | {"arguments": inception}
     return Reference(network, transform, [network.get_submodule(TORCHVISION[name])], settings)
 
 
@@ -141,11 +142,11 @@ def from_transformers(name: str, folder: Path | None) -> Reference:
         kind, config, processor_kind, flags = TRANSFORMERS[name]
         family, _, suffix = kind.partition("+")
         builder = getattr(transformers, f"{family}ForImageClassification{suffix}")
-        network = _shaken(builder(builder.config_class(num_labels=5, **config)))
+        network = _randomize_zeros(builder(builder.config_class(num_labels=5, **config)))
         network.save_pretrained(folder)
         getattr(transformers, f"{processor_kind}ImageProcessor")(**flags).save_pretrained(folder)
         settings = {"checkpoint": folder}
-    # Pillow's resizing, as in timm and torchvision. The other backend rounds a little otherwise.
+    # streamtta resizes with Pillow. The processor's other backend rounds slightly differently.
     processor = transformers.AutoImageProcessor.from_pretrained(folder or name, backend="pil")
     linear = (m for m in network.modules() if isinstance(m, nn.Linear))
     heads = [layer for layer in linear if layer.out_features == network.config.num_labels]
@@ -157,16 +158,16 @@ def from_transformers(name: str, folder: Path | None) -> Reference:
     )
 
 
-def _saved(network: nn.Module, arch: str, folder: Path | None) -> dict[str, Any]:
+def _save_weights(network: nn.Module, arch: str, folder: Path | None) -> dict[str, Any]:
     if folder is None:
         return {"arch": arch}
-    torch.save(_shaken(network).state_dict(), folder / "weights.pt")
+    torch.save(_randomize_zeros(network).state_dict(), folder / "weights.pt")
     return {"arch": arch, "checkpoint": folder / "weights.pt"}
 
 
 @torch.no_grad()
-def _shaken(network: nn.Module) -> nn.Module:
-    """Many heads and scales start at zero, which would hide any difference."""
+def _randomize_zeros(network: nn.Module) -> nn.Module:
+    """Randomise the parameters that start at zero, since those would hide any difference."""
     for parameter in network.parameters():
         if not parameter.any():
             parameter.normal_(std=0.05)
@@ -174,25 +175,25 @@ def _shaken(network: nn.Module) -> nn.Module:
 
 
 def photos() -> list[Image.Image]:
-    """Upright and lying, with odd margins, and with detail at every scale."""
+    """Return a landscape and a portrait image, with odd margins and detail at every scale."""
     noise = np.random.default_rng(0).integers(256, size=(2, 333, 500, 3), dtype=np.uint8)
     blotches = Image.fromarray(noise[0, :7, :9]).resize((500, 333), Image.Resampling.BICUBIC)
     photo = Image.blend(blotches, Image.fromarray(noise[1]), 0.3)
     return [photo, photo.transpose(Image.Transpose.TRANSPOSE).crop((0, 0, 333, 427))]
 
 
-def gaps(arch: str, folder: Path, download: bool = False) -> dict[str, float]:
-    """The greatest differences from the library, as shares of its greatest values."""
+def differences(arch: str, folder: Path, download: bool = False) -> dict[str, float]:
+    """Return the largest differences from the library, each as a share of the largest value."""
     library, _, name = arch.partition("/")
     build = {"timm": from_timm, "torchvision": from_torchvision, "transformers": from_transformers}
     torch.manual_seed(0)
     theirs = build[library](name, None if download else folder)
-    pixels, noted = torch.stack(list(map(theirs.transform, photos()))), []
+    pixels, head_inputs = torch.stack(list(map(theirs.transform, photos()))), []
     for head in theirs.heads:
-        head.register_forward_pre_hook(lambda _, inputs: noted.append(inputs[0]))
+        head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0]))
     with torch.no_grad():
         output = theirs.network.eval()(pixels)
-    seen = noted[:1] if noted[0] is noted[-1] else noted
+    seen = head_inputs[:1] if head_inputs[0] is head_inputs[-1] else head_inputs
     features = torch.cat([each.mean((2, 3)) if each.ndim == 4 else each for each in seen], 1)
 
     source = open_model(Model(**theirs.settings))
@@ -226,13 +227,13 @@ def main(arguments: list[str]) -> int:
     for arch in names:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                found = gaps(arch, Path(folder), download)
-                agrees = all(gap < TOLERANCE for gap in found.values())
-                told = "  ".join(f"{key} {gap:.0e}" for key, gap in found.items())
+                found = differences(arch, Path(folder), download)
+                agrees = all(difference < TOLERANCE for difference in found.values())
+                summary = "  ".join(f"{key} {difference:.0e}" for key, difference in found.items())
             except Exception as error:
-                agrees, told = False, f"{type(error).__name__}: {error}"
+                agrees, summary = False, f"{type(error).__name__}: {error}"
         failures += not agrees
-        print(f"{'ok' if agrees else 'FAILED':7}{arch:48}{told}", flush=True)
+        print(f"{'ok' if agrees else 'FAILED':7}{arch:48}{summary}", flush=True)
     print(f"{len(names) - failures} of {len(names)} agree with their libraries")
     return int(failures > 0)
 

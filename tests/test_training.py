@@ -9,8 +9,9 @@ from torch import nn
 
 import streamtta
 from streamtta.models.classifier import BatchNorm
+from streamtta.models.config import Model
 from streamtta.models.networks import BottleneckNet
-from streamtta.models.source import load_source_model
+from streamtta.models.source import open_model
 
 
 def test_a_model_trained_on_pooled_domains_runs_from_its_checkpoint_alone():
@@ -34,7 +35,7 @@ def test_a_model_trained_on_pooled_domains_runs_from_its_checkpoint_alone():
 def test_a_vit_gets_a_plain_head_unless_a_bottleneck_is_asked_for(head, caplog):
     write_domain("data", 12)
     streamtta.train("data", "test_vit", "m.pt", epochs=1, resize=32, head=head)
-    model = load_source_model(None, Path("m.pt")).classifier((32, 32))
+    model = open_model(Model(checkpoint="m.pt")).classifier((32, 32))
     has_batch_norm = any(isinstance(module, BatchNorm) for module in model.modules())
     assert (has_batch_norm, model.classes) == (head == "bottleneck", 4)
     assert all(record.levelname == "INFO" for record in caplog.records)
@@ -54,7 +55,7 @@ def test_only_an_earlier_checkpoint_is_overwritten():
     write_domain("data", 12)
     for _ in range(2):
         streamtta.train("data", "small-cnn", "m.pt", epochs=1)
-    assert isinstance(load_source_model(None, Path("m.pt")).network, BottleneckNet)
+    assert isinstance(open_model(Model(checkpoint="m.pt")).network, BottleneckNet)
     streamtta.Adapter("m.pt", "source").save("adapter.pt")
     torch.save({"weight": torch.ones(1)}, "theirs.pt")
     for out in "adapter.pt", "theirs.pt", "data/0.tar":
@@ -76,6 +77,6 @@ def test_the_bottleneck_takes_the_place_of_the_head_wherever_that_is_defined():
 
     shard = "bundled:fashion-mnist/shard-000000.tar"
     streamtta.train(shard, "head-first", "m.pt", epochs=1, head="bottleneck")
-    model = load_source_model(None, Path("m.pt")).classifier((28, 28))
+    model = open_model(Model(checkpoint="m.pt")).classifier((28, 28))
     backbone, head = model.network.encoder[0], set(model.head_parameters())
     assert backbone.head.weight in head and backbone.body.weight not in head

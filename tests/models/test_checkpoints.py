@@ -18,16 +18,20 @@ from streamtta.migrate.small_formats import upgrade_checkpoint
 from streamtta.models.checkpoints import write_checkpoint
 from streamtta.models.config import Model
 from streamtta.models.networks import BottleneckNet, small_cnn
-from streamtta.models.source import load_source_model, open_model
+from streamtta.models.source import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
 
-def imagenet(images):
+def imagenet_normalized(images):
     return torchvision.transforms.functional.normalize(
         images, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     )
+
+
+def opened(checkpoint="m.pt", arch="small-cnn", **settings):
+    return open_model(Model(checkpoint=checkpoint, arch=arch, **settings)).classifier((32, 32))
 
 
 def logits(arch, path, subset=None):
@@ -43,7 +47,12 @@ def bottleneck_parts():
     head = nn.utils.weight_norm(nn.Linear(256, 7))
     for tensor in norm.running_mean, head.weight_g.data:
         tensor.normal_()
-    return backbone, norm, head, nn.Sequential(backbone, norm, head).eval()(imagenet(IMAGES))
+    return (
+        backbone,
+        norm,
+        head,
+        nn.Sequential(backbone, norm, head).eval()(imagenet_normalized(IMAGES)),
+    )
 
 
 def prefixed(prefix, module):
@@ -51,7 +60,7 @@ def prefixed(prefix, module):
 
 
 @pytest.mark.parametrize("prefix", ["", "module."])
-def test_the_layout_of_adacontrast_and_cng_sfda(tmp_path, prefix):
+def test_checkpoints_of_adacontrast_and_cng_sfda_load(tmp_path, prefix):
     backbone, norm, head, expected = bottleneck_parts()
     parts = {"encoder.0.": backbone, "encoder.1.": norm, "fc.": head, "classifier_q.": head}
     weights = {
@@ -61,10 +70,10 @@ def test_the_layout_of_adacontrast_and_cng_sfda(tmp_path, prefix):
     torch.save({"state_dict": weights, **extras}, "m.pth.tar")
     assert_close(logits("resnet18", tmp_path / "m.pth.tar"), expected)
     with pytest.raises(InputError, match=r"does not say at what size\. Set the model's `resize`"):
-        load_source_model("resnet18", tmp_path / "m.pth.tar")
+        open_model(Model(arch="resnet18", checkpoint=tmp_path / "m.pth.tar"))
 
 
-def test_the_three_files_of_shot(tmp_path):
+def test_the_three_files_of_shot_load(tmp_path):
     backbone, norm, head, expected = bottleneck_parts()
     torch.save({k: v for k, v in backbone.state_dict().items() if k[:3] != "fc."}, "source_F.pt")
     torch.save(prefixed("bottleneck.", backbone.fc) | prefixed("bn.", norm), "source_B.pt")
@@ -72,8 +81,8 @@ def test_the_three_files_of_shot(tmp_path):
     assert_close(logits("resnet18", tmp_path), expected)
 
 
-class MadeUp(dict):
-    """The layers of a functional pass, which make up each weight by its published name."""
+class RandomWeights(dict):
+    """This state dict fills itself with random weights while its methods compute a forward pass."""
 
     def conv(self, maps, name, width, size, stride=1, groups=1):
         shape = (width, maps.shape[1] // groups, size, size)
@@ -94,40 +103,44 @@ class MadeUp(dict):
         return F.linear(maps.mean((2, 3)), weight, bias)
 
 
-def test_the_wide_resnet_of_robustbench():
-    made = MadeUp()
-    maps = made.conv(IMAGES, "conv1", 16, 3)
+def test_the_wide_resnet_of_robustbench_loads():
+    weights = RandomWeights()
+    maps = weights.conv(IMAGES, "conv1", 16, 3)
     for block, width in enumerate([160, 320, 640], 1):
         for layer in range(4):
             name, stride = f"block{block}.layer.{layer}", 2 if layer == 0 and block > 1 else 1
-            inner = made.norm(maps, f"{name}.bn1").relu()
+            inner = weights.norm(maps, f"{name}.bn1").relu()
             if layer == 0:
-                maps = made.conv(inner, f"{name}.convShortcut", width, 1, stride)
-            inner = made.norm(made.conv(inner, f"{name}.conv1", width, 3, stride), f"{name}.bn2")
-            maps = maps + made.conv(inner.relu(), f"{name}.conv2", width, 3)
-    expected = made.head(made.norm(maps, "bn1").relu(), "fc", 10)
-    torch.save({"state_dict": {f"model.{name}": tensor for name, tensor in made.items()}}, "m.pt")
+                maps = weights.conv(inner, f"{name}.convShortcut", width, 1, stride)
+            inner = weights.norm(
+                weights.conv(inner, f"{name}.conv1", width, 3, stride), f"{name}.bn2"
+            )
+            maps = maps + weights.conv(inner.relu(), f"{name}.conv2", width, 3)
+    expected = weights.head(weights.norm(maps, "bn1").relu(), "fc", 10)
+    torch.save(
+        {"state_dict": {f"model.{name}": tensor for name, tensor in weights.items()}}, "m.pt"
+    )
     assert_close(logits("wrn-28-10", Path("m.pt")), expected)
 
 
-def test_the_resnext_of_robustbench_with_its_constants_or_without():
-    made = MadeUp()
-    maps = made.norm(made.conv(2 * IMAGES - 1, "conv_1_3x3", 64, 3), "bn_1").relu()
+def test_the_resnext_of_robustbench_loads_with_or_without_its_constants():
+    weights = RandomWeights()
+    maps = weights.norm(weights.conv(2 * IMAGES - 1, "conv_1_3x3", 64, 3), "bn_1").relu()
     for stage, width in enumerate([256, 512, 1024], 1):
         for block in range(3):
             name, stride = f"stage_{stage}.{block}", 2 if block == 0 and stage > 1 else 1
-            inner = made.conv(maps, f"{name}.conv_reduce", width // 2, 1)
-            inner = made.norm(inner, f"{name}.bn_reduce").relu()
-            inner = made.conv(inner, f"{name}.conv_conv", width // 2, 3, stride, groups=4)
-            inner = made.norm(inner, f"{name}.bn").relu()
-            inner = made.conv(inner, f"{name}.conv_expand", width, 1)
+            inner = weights.conv(maps, f"{name}.conv_reduce", width // 2, 1)
+            inner = weights.norm(inner, f"{name}.bn_reduce").relu()
+            inner = weights.conv(inner, f"{name}.conv_conv", width // 2, 3, stride, groups=4)
+            inner = weights.norm(inner, f"{name}.bn").relu()
+            inner = weights.conv(inner, f"{name}.conv_expand", width, 1)
             if block == 0:
-                maps = made.conv(maps, f"{name}.downsample.0", width, 1, stride)
-                maps = made.norm(maps, f"{name}.downsample.1")
-            maps = (maps + made.norm(inner, f"{name}.bn_expand")).relu()
-    expected = made.head(maps, "classifier", 100)
+                maps = weights.conv(maps, f"{name}.downsample.0", width, 1, stride)
+                maps = weights.norm(maps, f"{name}.downsample.1")
+            maps = (maps + weights.norm(inner, f"{name}.bn_expand")).relu()
+    expected = weights.head(maps, "classifier", 100)
     for constants in {}, dict.fromkeys(("mu", "sigma"), torch.full((1, 3, 1, 1), 0.5)):
-        torch.save(made | constants, "m.pt")
+        torch.save(weights | constants, "m.pt")
         assert_close(logits("resnext-29", Path("m.pt")), expected)
 
 
@@ -138,24 +151,20 @@ def test_timm_safetensors_use_the_constants_that_the_architecture_declares(tmp_p
     assert_close(logits("timm/test_resnet", tmp_path / "m.safetensors"), network(IMAGES * 2 - 1))
 
 
-def test_a_torchvision_state_dict_and_a_subset_of_its_classes(tmp_path):
+def test_a_torchvision_state_dict_answers_with_a_subset_of_its_classes(tmp_path):
     network = torchvision.models.shufflenet_v2_x0_5().eval()
     torch.save(network.state_dict(), "m.pt")
-    expected = network(imagenet(IMAGES))[:, [7, 3]]
+    expected = network(imagenet_normalized(IMAGES))[:, [7, 3]]
     assert_close(logits("torchvision/shufflenet_v2_x0_5", tmp_path / "m.pt", (7, 3)), expected)
 
 
 def test_our_own_checkpoint_is_enough_by_itself(tmp_path):
     save_tiny_model("m.pt", names=("a", "b", "c", "d"))
-    assert load_source_model(None, tmp_path / "m.pt").class_names == ("a", "b", "c", "d")
+    assert open_model(Model(checkpoint="m.pt")).class_names == ("a", "b", "c", "d")
     assert_close(logits(None, tmp_path / "m.pt"), tiny_network().eval()(IMAGES))
 
 
-def opened(checkpoint="m.pt", arch="small-cnn", **settings):
-    return open_model(Model(checkpoint=checkpoint, arch=arch, **settings)).classifier((32, 32))
-
-
-def test_the_two_files_of_ucon_sfda(tmp_path):
+def test_the_two_files_of_ucon_sfda_load(tmp_path):
     backbone, norm, head, expected = bottleneck_parts()
     trunk = nn.Sequential(*list(backbone.children())[:-1])
     weights = {k: v for k, v in backbone.state_dict().items() if k[:3] != "fc."}
@@ -246,20 +255,20 @@ def test_a_deeper_network_of_the_same_family_is_refused():
         opened()
 
 
-def test_googlenet_without_its_auxiliary_heads(caplog):
+def test_googlenet_loads_without_auxiliary_heads_once_transform_input_is_stated(caplog):
     options = {"aux_logits": False, "init_weights": False, "transform_input": True}
     network = torchvision.models.googlenet(num_classes=3, **options).eval()
     torch.save(network.state_dict(), "m.pt")
     given, model = [], opened(arch="googlenet", arguments={"transform_input": True}, resize=None)
     model.network.conv1.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
-    assert_close(model(IMAGES).logits, network(imagenet(IMAGES)))
+    assert_close(model(IMAGES).logits, network(imagenet_normalized(IMAGES)))
     assert_close(given[0], IMAGES * 2 - 1)
     assert not caplog.text
     with pytest.raises(InputError, match="transform_input: true"):
         opened(arch="googlenet")
 
 
-def test_one_channel_one_logit_and_one_value_to_normalize():
+def test_a_grey_network_with_one_logit_loads():
     network, grey = small_cnn(1).eval(), IMAGES[:, :1]
     network[0] = nn.Conv2d(1, 16, 3, padding=1, bias=False)
     torch.save(network.state_dict(), "m.pt")
@@ -267,18 +276,34 @@ def test_one_channel_one_logit_and_one_value_to_normalize():
     assert_close(model(grey.expand(-1, 3, -1, -1)).logits[:, 1:], network((grey - 0.1) / 0.3))
 
 
-def test_a_plugin_takes_arguments_and_names_its_features():
+@pytest.fixture
+def headless():
+    """Register an architecture that has no head, save its weights, and return its builder."""
+
     @streamtta.register_architecture("headless", features="1")
-    def headless(classes, side):
+    def build(classes, side):
         layers = nn.AdaptiveAvgPool2d(side), nn.Flatten(), nn.BatchNorm1d(3 * side * side)
         return nn.Sequential(*layers).eval()
 
-    torch.save(headless(12, 2).state_dict(), "m.pt")
+    torch.save(build(12, 2).state_dict(), "m.pt")
+    return build
+
+
+def test_a_plugin_takes_arguments_and_names_its_features(headless):
     model = opened(arch="headless", arguments={"side": 2})
     assert_close(model(IMAGES).features, F.adaptive_avg_pool2d(IMAGES, 2).flatten(1))
+
+
+def test_a_live_network_without_a_head_has_no_features(headless):
     assert not open_model(Model(), headless(12, 2)).classifier((32, 32)).has_features
+
+
+def test_an_argument_that_a_plugin_does_not_take_is_refused(headless):
     with pytest.raises(InputError, match=r"cannot build headless: .*'size'"):
         opened(arch="headless", arguments={"size": 2})
+
+
+def test_features_must_name_a_layer(headless):
     with pytest.raises(InputError, match="unknown layer 'pool'"):
         opened(arch="headless", arguments={"side": 2}, features="pool")
 
@@ -291,7 +316,7 @@ def test_a_vit_with_a_bottleneck_loads_from_an_older_format(version):
     content = {"arch": "test_vit", "preprocessing": preprocessing, "class_names": ("a", "b", "c")}
     content |= {"subset": (2, 0)} if version == 2 else {}
     torch.save({"streamtta_format": version, "state_dict": network.state_dict(), **content}, "m.pt")
-    source, views = load_source_model(None, Path("m.pt")), torch.rand(2, 3, 160, 160)
+    source, views = open_model(Model(checkpoint="m.pt")), torch.rand(2, 3, 160, 160)
     assert source.identity == {"arch": "test_vit", "subset": content.get("subset"), **preprocessing}
     expected = network(2 * views - 1)[:, [2, 0] if version == 2 else [0, 1, 2]]
     assert_close(source.classifier((176, 176))(views).logits, expected)
@@ -304,14 +329,25 @@ def test_an_older_googlenet_keeps_the_input_that_it_was_adapted_with():
     assert upgrade_checkpoint(chosen)["arguments"] == {"transform_input": True}
 
 
-def test_class_names_replace_the_checkpoints_and_a_subset_is_checked():
+def test_class_names_replace_the_checkpoints():
     save_tiny_model("m.pt", names=("a", "b", "c", "d"))
-    assert open_model(Model(checkpoint="m.pt", class_names=list("wxyz"))).class_names == tuple(
-        "wxyz"
-    )
-    for subset, message in ([1, 2, 1], "class 1 more than once"), ("data", "needs a stream"):
-        with pytest.raises(InputError, match=message):
-            opened(subset=subset)
+    model = open_model(Model(checkpoint="m.pt", class_names=["w", "x", "y", "z"]))
+    assert model.class_names == ("w", "x", "y", "z")
+
+
+@pytest.mark.parametrize(
+    ("subset", "message"), [([1, 2, 1], "class 1 more than once"), ("data", "needs a stream")]
+)
+def test_a_bad_subset_is_refused(subset, message):
+    save_tiny_model("m.pt")
+    with pytest.raises(InputError, match=message):
+        opened(subset=subset)
+
+
+def test_our_checkpoint_has_no_second_set_of_weights_to_choose():
+    save_tiny_model("m.pt")
+    with pytest.raises(InputError, match="one set of weights, and none under 'ema'"):
+        opened(weights="ema")
 
 
 def test_our_checkpoint_carries_every_setting():
@@ -320,9 +356,7 @@ def test_our_checkpoint_carries_every_setting():
     source = open_model(Model(checkpoint="m.pt", features="encoder.0.13", **settings))
     write_checkpoint(Path("ours.pt"), source.checkpoint(source.network))
     assert torch.load("ours.pt")["streamtta_format"] == 3
-    with pytest.raises(InputError, match="one set of weights, and none under 'ema'"):
-        opened("ours.pt", weights="ema")
-    again = load_source_model(None, Path("ours.pt"))
+    again = open_model(Model(checkpoint="ours.pt"))
     assert (again.identity, again.digest) == (source.identity, source.digest)
     seen = again.classifier((40, 36))(IMAGES)
     assert_close(seen.logits, tiny_network().eval()(IMAGES.flip(1))[:, [2, 0]])
@@ -338,7 +372,7 @@ def test_graphs_are_told_from_damaged_files():
             opened(name)
 
 
-class Trap:
+class RunsCodeWhenUnpickled:
     def __reduce__(self):
         return os.mkdir, ("ran",)
 
@@ -347,7 +381,7 @@ class Trap:
     ("content", "message"),
     [
         (b"<html>Sign in</html>", "not a whole PyTorch .* starting b'<html>"),
-        ({"state_dict": Trap()}, "could run code"),
+        ({"state_dict": RunsCodeWhenUnpickled()}, "could run code"),
         ({"epoch": 3}, "holds epoch, but no state dict"),
         (
             {"0.weight": torch.zeros(1)},
@@ -360,5 +394,5 @@ class Trap:
 def test_bad_checkpoints_say_what_was_found(tmp_path, content, message):
     write("m.pt", content) if isinstance(content, bytes) else torch.save(content, "m.pt")
     with pytest.raises(InputError, match=message):
-        load_source_model("small-cnn", tmp_path / "m.pt")
+        open_model(Model(arch="small-cnn", checkpoint=tmp_path / "m.pt"))
     assert os.listdir() == ["m.pt"]

@@ -33,7 +33,7 @@ class Cosine(nn.Module):
 
 
 class Net(nn.Module):
-    """Its head comes first, and other linear layers follow, one of them as wide as the classes."""
+    """This network defines its head first, among other linear layers that resemble a head."""
 
     def __init__(self, finish=lambda net, f: net.fc(f), classes=4):
         super().__init__()
@@ -69,7 +69,7 @@ def test_the_head_is_found_by_running_the_network(name):
     close(model.class_weights(), network.fc.weight[[3, 1] if name == "some classes" else ...])
 
 
-def test_a_cosine_head():
+def test_a_cosine_head_is_found():
     network = Net(lambda net, f: net.cosine(f))
     model = wrapped(network)
     close(model(IMAGES).features, network.body(VIEWS))
@@ -147,7 +147,7 @@ def test_a_distilled_network_has_two_heads():
     assert len(model.head_parameters()) == 4
 
 
-def test_a_convolutional_head():
+def test_the_features_of_a_convolutional_head_are_pooled():
     network = torchvision.models.squeezenet1_1(num_classes=3).eval()
     views = torch.rand(2, 3, 48, 48)
     model = wrapped(network, 48, normalize="none", resize=None)
@@ -214,7 +214,7 @@ def test_a_live_model_in_any_state_works_and_is_left_alone(change):
     assert not any(module._forward_hooks for module in live.modules())
 
 
-def test_double_precision_as_torchs_default():
+def test_it_runs_in_double_precision_if_that_is_torchs_default():
     network = Net()
     expected = network(VIEWS)
     torch.set_default_dtype(torch.float64)
@@ -256,6 +256,6 @@ def test_the_channels_come_first_on_mps(monkeypatch):
     ],
     ids=range(5),
 )
-def test_what_is_no_classifier_is_refused(network, message):
+def test_a_network_that_is_not_a_classifier_is_refused(network, message):
     with pytest.raises(InputError, match=message):
         wrapped(network)

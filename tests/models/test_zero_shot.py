@@ -1,4 +1,4 @@
-"""CLIP and SigLIP as classifiers, against what the library itself answers."""
+"""These tests compare zero-shot CLIP and SigLIP with what `transformers` itself answers."""
 
 import json
 import logging
@@ -36,15 +36,21 @@ WORDS = [
     "tench",
     "<e>",
 ]
-NAMES, SPOKEN = ["cat", "dog", "sea_lion"], ["cat", "dog", "sea lion"]
+NAMES, IN_WORDS = ["cat", "dog", "sea_lion"], ["cat", "dog", "sea lion"]
 PHOTOS = [Image.fromarray(pixels(seed, 24)[:20]) for seed in range(6)]
-SHORT = {"queue_size": 12, "warmup": 8, "update_every": 8, "population": 4, "new_steps": 2}
+SHORT_SCHEDULES = {
+    "queue_size": 12,
+    "warmup": 8,
+    "update_every": 8,
+    "population": 4,
+    "new_steps": 2,
+}
 close = torch.testing.assert_close
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A tiny model of each family, and shards of three classes."""
+    """Save a tiny model of each family and shards of three classes, and return their folder."""
     root = tmp_path_factory.mktemp("zero-shot")
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unk>")
@@ -92,7 +98,7 @@ def scenario(saved, **more):
 
 
 @torch.no_grad()
-def library(folder, texts):
+def library_output(folder, texts):
     model = transformers.AutoModel.from_pretrained(folder)
     padding = {"padding": "max_length", "max_length": 8} if "siglip" in folder.name else {}
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -105,7 +111,7 @@ def library(folder, texts):
 def test_answers_are_the_librarys_and_outlive_the_text_tower(saved, family):
     shutil.copytree(saved / family, family)
     model = {"checkpoint": family, "prompts": "a photo of a {}", "class_names": NAMES}
-    theirs = library(saved / family, [f"a photo of a {name}" for name in SPOKEN])
+    theirs = library_output(saved / family, [f"a photo of a {name}" for name in IN_WORDS])
     adapter = streamtta.Adapter(model, {"method": "tent", "lr": 0.1, "batch_size": len(PHOTOS)})
     answer = adapter.step(PHOTOS)
     close(answer.logits, theirs.logits_per_image)
@@ -127,7 +133,7 @@ def test_prompts_are_averaged_into_a_head_that_nothing_trains(saved):
     source = open_model(Model(**settings(saved, prompts=prompts, class_names=names)))
     model = source.classifier((16, 16))
     texts = [prompt.format(name) for name in ("tench", "sea lion") for prompt in prompts]
-    mean = library(saved / "siglip", texts).text_embeds.view(2, 2, -1).mean(1)
+    mean = library_output(saved / "siglip", texts).text_embeds.view(2, 2, -1).mean(1)
     close(model.class_weights(), F.normalize(mean) * torch.tensor(2.0).exp())
     assert model.head_parameters() == []
 
@@ -140,7 +146,9 @@ def test_every_learner_but_bn_learns_and_leaves_the_text_alone(saved, family):
     for name, kind in methods().items():
         if not kind.__module__.startswith("streamtta."):
             continue
-        short = {key: value for key, value in SHORT.items() if key in kind.Options.model_fields}
+        short = {
+            key: value for key, value in SHORT_SCHEDULES.items() if key in kind.Options.model_fields
+        }
         short |= {"entropy_margin": 1} if name == "dpcore" else {}
         try:
             learner = kind(source.classifier((16, 16)), kind.Options(**short))
@@ -171,7 +179,7 @@ def test_a_run_takes_the_shards_classes_and_encodes_them_once(saved, caplog, mon
     assert caplog.text.count("Encoding 2 prompts") == 1
 
     shutil.rmtree("cache")
-    embed = zero_shot._embed_texts  # as another machine would round them
+    embed = zero_shot._embed_texts  # Another machine would round them differently.
     monkeypatch.setattr(zero_shot, "_embed_texts", lambda *given: embed(*given) + 1e-6)
     streamtta.run(given, "out")
     with pytest.raises(InputError, match="prompts"):
@@ -227,7 +235,7 @@ def test_a_log_does_not_choose_the_classes(saved):
         ({"checkpoint": "bare"}, "holds no tokeniser"),
     ],
 )
-def test_refusals(saved, changes, message):
+def test_settings_that_cannot_make_a_zero_shot_model_are_refused(saved, changes, message):
     shutil.copytree(saved / "clip", "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(InputError, match=message):
         streamtta.Adapter(settings(saved, class_names=NAMES) | changes, "source")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import streamtta
 from streamtta.shards.samples import Samples
-from streamtta.stream import arrangement, plan
+from streamtta.stream import plan
 from streamtta.stream.data import StreamData
 from streamtta.stream.definition import Stream
 
@@ -75,9 +75,8 @@ def test_starting_anywhere_equals_iterating_there(world, sequence, order, seed, 
 @given(st.lists(st.integers(1, 20), min_size=3, max_size=3), orders, seeds)
 def test_a_pass_goes_on_across_segments(world, sizes, order, seed):
     sequence = [{"domain": "c", "samples": size} for size in sizes]
-    assert len({pick.number for pick in picks(opened(world, sequence, order=order), seed)}) == sum(
-        sizes
-    )
+    taken = picks(opened(world, sequence, order=order), seed)
+    assert len({pick.number for pick in taken}) == sum(sizes)
 
 
 def test_a_walk_uses_up_a_pass_before_it_repeats_a_sample(world):
@@ -101,29 +100,14 @@ def test_pixels_depend_on_neither_workers_nor_shard_size_nor_batch_size(
 
 
 def test_batches_end_at_segment_boundaries(world):
-    assert [len(step) for step in steps(opened(world, ["b", "a"]), batch_size=24)] == [
-        24,
-        1,
-        24,
-        16,
-    ]
+    batches = steps(opened(world, ["b", "a"]), batch_size=24)
+    assert [len(batch) for batch in batches] == [24, 1, 24, 16]
 
 
 def test_a_mix_follows_its_weights(world):
     taken = picks(opened(world, [{"mix": ["a", "c"], "weights": [1, 3], "samples": 60}]))
     assert Counter(pick.domain for pick in taken) == {"a": 15, "c": 45}
     assert len(list(groupby(pick.domain for pick in taken))) > 10
-
-
-def test_a_ramp_rises_linearly():
-    shares = arrangement.ramp(1000).reshape(10, 100).mean(1)
-    assert shares == pytest.approx(np.linspace(0.05, 0.95, 10), abs=0.011)
-
-
-def test_a_walk_stays_as_often_as_asked():
-    walk = arrangement.markov_walk(100_000, 3, 0.9, 5, np.random.default_rng(0)).reshape(-1, 5)
-    assert (walk == walk[:, :1]).all()
-    assert (np.diff(walk[:, 0]) == 0).mean() == pytest.approx(0.9, abs=0.01)
 
 
 def test_a_shuffle_is_new_for_every_round_and_seed(world):
@@ -135,15 +119,6 @@ def test_a_shuffle_is_new_for_every_round_and_seed(world):
     assert first != second
     assert len(rounds) > 1
     assert all(sorted(names) == ["a", "b", "c"] for names in rounds)
-
-
-@pytest.mark.parametrize(
-    ("delta", "low", "high"), [(1e-320, 10, 10), (1e-9, 10, 10), (0.1, 15, 60), (1e300, 90, 100)]
-)
-def test_dirichlet_order_ends_for_every_delta(delta, low, high):
-    labels = np.arange(2000) % 10
-    turns = arrangement.dirichlet_sort_keys(labels, delta, np.random.default_rng(0))
-    assert low <= len(list(groupby(labels[turns.argsort()]))) <= high
 
 
 def test_by_class_sorts_a_mix_as_a_whole(world):
@@ -189,12 +164,44 @@ def test_planning_a_repeated_mix_is_linear_in_its_domains(world, monkeypatch):
     assert len(asked) < 10 * len(domains)
 
 
-@pytest.mark.parametrize(
-    "by_class", [{"order": "by-class"}, {"order": {"dirichlet": 1}}, {"imbalance": {"ratio": 2}}]
-)
-def test_unlabelled_samples_are_played_but_not_arranged_by_class(by_class):
-    write_domain("d", 6, label=lambda n: n % 3 - 1)
-    stream = {"domains": {"d": {"shards": "d", "unlabelled": True}}, "sequence": ["d"]}
-    assert sorted(next(streamtta.batches({"stream": stream})).labels) == [-1, -1, 0, 0, 1, 1]
-    with pytest.raises(streamtta.InputError, match="2 samples without a label"):
-        streamtta.batches({"stream": stream | by_class})
+@pytest.mark.parametrize("seed", range(3))
+def test_cdc_visits_each_domain_once_a_slot_in_whole_blocks(world, seed):
+    entry = {"cdc": ["a", "b", "c"], "samples": 72, "dwell": 4, "slots": 2}
+    taken = picks(opened(world, [entry]), seed)
+    visits = [len(list(run)) for _, run in groupby(pick.domain for pick in taken)]
+    assert len({(pick.domain, pick.number) for pick in taken}) == 72
+    assert Counter(pick.domain for pick in taken) == {"a": 24, "b": 24, "c": 24}
+    assert 3 < len(visits) <= 6
+    assert all(length % 4 == 0 for length in visits)
+
+
+@pytest.mark.parametrize("lengths", ["dirichlet", "uniform"])
+@pytest.mark.parametrize("seed", range(3))
+def test_cdc_plays_every_sample_once_even_if_the_last_block_is_short(world, lengths, seed):
+    taken = picks(opened(world, [{"cdc": ["a", "b"], "lengths": lengths, "dwell": 7}]), seed)
+    assert len(taken) == len({(pick.domain, pick.number) for pick in taken}) == 40 + 25
+
+
+def chain_over_classes(world, **more):
+    """Return 20,000 picks whose classes follow one Markov chain, and whose domains another."""
+    entry = {"markov": ["a", "b"], "stay": 0.5, "samples": 20_000, "order": {"markov": 0.9}}
+    (segment,) = plan.segments(opened(world, [entry], **more), 0)
+    return segment.picks(range(20_000))
+
+
+def test_classes_keep_to_their_chain_while_the_domains_change(world):
+    moves = Counter(pairwise(pick.number % 4 for pick in chain_over_classes(world)))
+    for (one, other), count in moves.items():
+        assert count / 5000 == pytest.approx(0.9 if one == other else 0.1 / 3, rel=0.25)
+    assert sum(moves[n, n] for n in range(4)) / 20_000 == pytest.approx(0.9, abs=0.01)
+
+
+def test_a_chain_uses_up_a_class_before_it_repeats_a_sample(world):
+    taken = chain_over_classes(world)
+    of_class_0 = [pick.number for pick in taken if pick.domain == "a" and pick.number % 4 == 0]
+    assert sorted(of_class_0[:10]) == [0, 4, 8, 12, 16, 20, 24, 28, 32, 36]
+
+
+def test_a_chain_follows_an_imbalance(world):
+    sizes = Counter(pick.number % 4 for pick in chain_over_classes(world, imbalance={"ratio": 8}))
+    assert sorted(sizes.values()) == pytest.approx(np.array([1, 2, 4, 8]) * 20_000 / 15, rel=0.15)

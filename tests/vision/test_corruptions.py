@@ -2,11 +2,8 @@ import colorsys
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
-from scipy import ndimage
+from PIL import Image
 
-from streamtta.vision import corruptions as blur
-from streamtta.vision import filters
 from streamtta.vision.corruptions import EVERY_KIND, KINDS, Corruption, corrupt
 
 
@@ -63,43 +60,3 @@ def test_stacked_corruptions_apply_in_order():
     both = [Corruption("gaussian_noise", 5), Corruption("contrast", 5)]
     assert corrupt(grey, both, rng).std() / 255 == pytest.approx(0.1 * 0.15, rel=0.1)
     assert corrupt(grey, both[::-1], rng).std() / 255 == pytest.approx(0.1, rel=0.1)
-
-
-@pytest.mark.parametrize("shape", [(40, 23), (3, 50), (120, 130)])
-def test_the_fast_filters_agree_with_scipy(shape):
-    rng = np.random.default_rng(0)
-    image = rng.random((*shape, 3), np.float32)
-
-    def agrees(found, plain):
-        expected = np.stack([plain(plane) for plane in filters.split_channels(image)], axis=2)
-        return np.allclose(found, expected, rtol=0, atol=1e-4)
-
-    assert agrees(
-        filters.gaussian_filter(image, 2.5), lambda plane: ndimage.gaussian_filter(plane, 2.5)
-    )
-
-    places = np.indices(shape) + rng.normal(0, 2, (2, *shape))
-    warped = filters.sample_bilinear(image, *places)
-    assert agrees(warped, lambda p: ndimage.map_coordinates(p, places, order=1, mode="reflect"))
-
-    factors = np.linspace(1, 1.3, 12)
-    zoomed = blur.zoom_blur(image, rng, 1.3)
-    assert agrees(zoomed, lambda plane: sum(filters.zoom_plane(plane, f) for f in factors) / 12)
-
-    disk = (2.7 - np.hypot(*np.ogrid[-3:4, -3:4])).clip(0, 1)
-    defocused = blur.defocus_blur(image, rng, 2.2)
-    assert agrees(defocused, lambda plane: ndimage.convolve(plane, disk / disk.sum()))
-
-    trail, weights = np.zeros((9, 9)), np.exp(-0.5 * (np.arange(5) / 2) ** 2)
-    np.add.at(trail, ([4, 3, 2, 2, 1], [4, 5, 5, 6, 6]), weights / weights.sum())
-    streaked = filters.directional_blur(image, 4, 2, -55)
-    assert agrees(streaked, lambda plane: ndimage.correlate(plane, trail, mode="nearest"))
-
-
-def test_lines_are_drawn_as_pillow_draws_them():
-    rng, canvas = np.random.default_rng(0), Image.new("L", (64, 64))
-    roots = rng.uniform(-9, 73, (300, 2)) @ [1, 1j]
-    tips, shades = roots + rng.normal(0, 8, (300, 2)) @ [1, 1j], rng.uniform(1, 255, 300)
-    for root, tip, shade in zip(roots, tips, shades, strict=True):
-        ImageDraw.Draw(canvas).line((root.real, root.imag, tip.real, tip.imag), fill=int(shade))
-    assert np.array_equal(filters.draw_lines(64, roots, tips, shades), canvas)

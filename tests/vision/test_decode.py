@@ -84,7 +84,7 @@ def test_the_number_of_pixels_is_limited(monkeypatch):
 
 
 def deep_png(values):
-    """Pillow cannot write 16-bit colour."""
+    """Encode a PNG of 16-bit colour by hand, since Pillow cannot write one."""
     height, width, channels = values.shape
     header = struct.pack(">IIBBBBB", width, height, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
     lines = b"".join(b"\0" + line.astype(">u2").tobytes() for line in values)
@@ -137,7 +137,7 @@ def played(**domains):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in DEEP if kind != "signed"])
-def test_values_that_fill_a_range_are_read_right_unasked(kind, caplog):
+def test_values_that_fill_a_range_need_no_stated_range(kind, caplog):
     data, _, expected = DEEP[kind]
     write_tar("x.tar", {"a.png": data, "a.cls": b"0"})
     write("raw/a/1.png", data)
@@ -175,8 +175,12 @@ def test_an_unclear_range_stops_until_it_is_stated(values, advised):
 
 
 def test_a_dark_domain_stays_dark():
-    day, night, ten_bits = ([spread_of(grey(GREY * gain))] for gain in (16, 3, 4))
+    day, night = ([spread_of(grey(GREY * gain))] for gain in (16, 3))
     assert settled_ranges({"day": day, "night": night}) == {"day": (0, 4095), "night": (0, 4095)}
+
+
+def test_domains_that_fill_different_ranges_are_refused():
+    day, ten_bits = ([spread_of(grey(GREY * gain))] for gain in (16, 4))
     with pytest.raises(streamtta.InputError, match=r"'day' run up to 4095 .* 'other' up to 1023"):
         settled_ranges({"day": day, "other": ten_bits})
 

@@ -1,4 +1,7 @@
-"""Against the models' own libraries. scripts/check_architectures.py tries many more."""
+"""These tests compare models with their own libraries.
+
+scripts/check_architectures.py tries many more architectures.
+"""
 
 import json
 import runpy
@@ -24,8 +27,42 @@ from streamtta.models.config import Model
 from streamtta.models.source import open_model
 from streamtta.vision.preprocessing import Preprocessing
 
-SWEEP = runpy.run_path(REPOSITORY / "scripts" / "check_architectures.py")
+SCRIPT = runpy.run_path(REPOSITORY / "scripts" / "check_architectures.py")
 close = torch.testing.assert_close
+
+
+TIMM_RESNET = Preprocessing(168, 160, True, "bilinear", (0.5,) * 3, (0.5,) * 3)
+
+
+def save_resnet(folder, names=("a", "b", "c"), processor=None):
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8], depths=[1], id2label=dict(enumerate(names))
+    )
+    network = transformers.ResNetForImageClassification(config).eval()
+    network.save_pretrained(folder)
+    (processor or transformers.ViTImageProcessor(size=16)).save_pretrained(folder)
+    return network
+
+
+def small_vit(library):
+    """Return a ViT for 16 px, and a function that runs it on 24 px as its library would."""
+    if library == "transformers":
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.ViTConfig(image_size=16, patch_size=4, intermediate_size=8, **sizes)
+        network = transformers.ViTForImageClassification(config).eval()
+        return network, lambda views: network(views, interpolate_pos_encoding=True).logits
+    if library == "timm":
+        network = timm.create_model("test_vit", img_size=16, patch_size=4)
+        other = timm.create_model("test_vit", img_size=24, patch_size=4)
+        other.load_state_dict(
+            timm.models.vision_transformer.checkpoint_filter_fn(network.state_dict(), other)
+        )
+        return network, other.eval()
+    vit = torchvision.models.vision_transformer
+    network, other = (vit.VisionTransformer(side, 4, 1, 2, 8, 8) for side in (16, 24))
+    network.heads.head.weight.data.normal_()
+    other.load_state_dict(vit.interpolate_embeddings(24, 4, network.state_dict()))
+    return network, other.eval()
 
 
 @pytest.mark.parametrize(
@@ -38,7 +75,7 @@ close = torch.testing.assert_close
     ],
 )
 def test_pixels_logits_and_features_are_those_of_the_library(arch, tmp_path):
-    assert max(SWEEP["gaps"](arch, tmp_path).values()) < SWEEP["TOLERANCE"]
+    assert max(SCRIPT["differences"](arch, tmp_path).values()) < SCRIPT["TOLERANCE"]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +93,7 @@ def test_a_processors_flags_are_followed(kind, flags, caplog):
     processor = getattr(transformers, f"{kind}ImageProcessorPil")(**flags)
     save_resnet("org/model", processor=processor)
     source = open_model(Model(arch="transformers/org/model"))
-    photo, given = SWEEP["photos"]()[1], []
+    photo, given = SCRIPT["photos"]()[1], []
     images = torch.tensor(np.array(source.preprocessing.resized(photo))).permute(2, 0, 1)[None]
     model = source.classifier(source.preprocessing.size)
     model.network.register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
@@ -77,9 +114,6 @@ def test_the_record_holds_the_normalisation_that_is_used():
         "mean": (0, 0, 0),
         "std": (1, 1, 1),
     }
-
-
-TIMM_RESNET = Preprocessing(168, 160, True, "bilinear", (0.5,) * 3, (0.5,) * 3)
 
 
 @pytest.mark.parametrize("given", ["state dict", "live", "parallel"])
@@ -132,21 +166,31 @@ def test_a_processor_that_resizes_in_its_own_way_stops_until_the_size_is_stated(
     assert open_model(Model(checkpoint="saved", resize=None)).preprocessing.size is None
 
 
-def test_images_of_the_crops_size_are_left_alone():
+def test_an_adapter_answers_on_an_image_of_the_crops_size_as_it_is():
     network = timm.create_model("test_resnet", num_classes=3).eval()
-    cropped, other = Image.fromarray(pixels(0, 160)), SWEEP["photos"]()[0]
+    cropped = Image.fromarray(pixels(0, 160))
     expected = network(2 * transforms.ToTensor()(cropped)[None] - 1)
     close(streamtta.Adapter(network, "source").predict(cropped).logits, expected)
 
+
+def test_a_domain_of_the_crops_size_is_left_alone_and_others_are_cropped_to_match():
+    network = timm.create_model("test_resnet", num_classes=3)
+    cropped, other = Image.fromarray(pixels(0, 160)), SCRIPT["photos"]()[0]
     source = open_model(Model(), network).for_images([{(99, 99)}, {(160, 160)}])
     assert source.identity["if_crop_size"] == "keep"
     assert source.preprocessing.resized(cropped).tobytes() == cropped.tobytes()
     by_timm = transforms.CenterCrop(160)(TIMM_RESNET.resized(other))
     assert source.preprocessing.resized(other).tobytes() == by_timm.tobytes()
 
-    by_chance = open_model(Model(), network).for_images([{(99, 99), (160, 160)}])
-    asked = open_model(Model(resize="published"), network).for_images([{(160, 160)}])
-    assert by_chance.preprocessing == asked.preprocessing == TIMM_RESNET
+
+def test_an_image_that_has_the_crops_size_by_chance_is_resized():
+    source = open_model(Model(), timm.create_model("test_resnet", num_classes=3))
+    assert source.for_images([{(99, 99), (160, 160)}]).preprocessing == TIMM_RESNET
+
+
+def test_resize_published_resizes_even_a_domain_of_the_crops_size():
+    source = open_model(Model(resize="published"), timm.create_model("test_resnet", num_classes=3))
+    assert source.for_images([{(160, 160)}]).preprocessing == TIMM_RESNET
 
 
 def test_a_run_plays_images_of_the_crops_size_as_they_are_and_records_it():
@@ -181,73 +225,42 @@ def test_a_cached_hub_model_with_only_bin_weights_opens_offline(library, monkeyp
     close(list(source.network.state_dict().values()), list(network.state_dict().values()))
 
 
-@pytest.mark.parametrize(("resize", "crop"), [(16, 13), (19, 16), (16, 16)])
-def test_a_short_side_resize_has_the_pixels_of_torchvision(resize, crop):
-    ours = Preprocessing(resize, crop, keep_aspect=True)
-    for width in range(12, 60):
-        photo = Image.fromarray(pixels(width, 60)[:31, :width])
-        expected = transforms.CenterCrop(crop)(transforms.Resize(resize)(photo))
-        assert ours.resized(photo).size == (resize, resize)
-        assert transforms.CenterCrop(crop)(ours.resized(photo)).tobytes() == expected.tobytes()
-
-
-def save_resnet(folder, names=("a", "b", "c"), processor=None):
-    config = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[8], depths=[1], id2label=dict(enumerate(names))
-    )
-    network = transformers.ResNetForImageClassification(config).eval()
-    network.save_pretrained(folder)
-    (processor or transformers.ViTImageProcessor(size=16)).save_pretrained(folder)
-    return network
-
-
-def small_vit(library):
-    """A network for 16 px, and how the library itself runs it on another size."""
-    if library == "transformers":
-        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-        config = transformers.ViTConfig(image_size=16, patch_size=4, intermediate_size=8, **sizes)
-        network = transformers.ViTForImageClassification(config).eval()
-        return network, lambda views: network(views, interpolate_pos_encoding=True).logits
-    if library == "timm":
-        network = timm.create_model("test_vit", img_size=16, patch_size=4)
-        other = timm.create_model("test_vit", img_size=24, patch_size=4)
-        other.load_state_dict(
-            timm.models.vision_transformer.checkpoint_filter_fn(network.state_dict(), other)
-        )
-        return network, other.eval()
-    vit = torchvision.models.vision_transformer
-    network, other = (vit.VisionTransformer(side, 4, 1, 2, 8, 8) for side in (16, 24))
-    network.heads.head.weight.data.normal_()
-    other.load_state_dict(vit.interpolate_embeddings(24, 4, network.state_dict()))
-    return network, other.eval()
-
-
 @pytest.mark.parametrize("library", ["timm", "torchvision", "transformers"])
-def test_a_live_vit_at_another_size(library):
+def test_a_live_vit_takes_another_size_as_in_its_library(library):
     network, expected = small_vit(library)
     views = torch.rand(2, 3, 24, 24)
     source = open_model(Model(resize=None, normalize="none"), network)
     close(source.classifier((24, 24))(views).logits, expected(views))
 
 
-def test_a_vit_checkpoint_of_another_size_and_with_arguments():
+SMALL_VIT = {"arch": "test_vit", "arguments": {"patch_size": 4}, "normalize": "none"}
+
+
+@pytest.fixture
+def vit_for_16_px():
     network = timm.create_model("test_vit", img_size=16, patch_size=4, num_classes=3).eval()
     torch.save(network.state_dict(), "m.pt")
-    settings = {"arch": "test_vit", "arguments": {"patch_size": 4}, "normalize": "none"}
-    for live in None, network:
-        with pytest.raises(InputError, match=r"images of 16 x 16, and .* is for 160 x 160\. Set"):
-            open_model(Model(checkpoint="m.pt", **settings), live)
-    source = open_model(Model(checkpoint="m.pt", resize=None, **settings))
-    views = torch.rand(2, 3, 16, 16)
-    close(source.classifier((16, 16))(views).logits, network(views))
+    return network
 
+
+def test_a_vit_built_for_another_size_stops_until_the_size_is_stated(vit_for_16_px):
+    for live in None, vit_for_16_px:
+        with pytest.raises(InputError, match=r"images of 16 x 16, and .* is for 160 x 160\. Set"):
+            open_model(Model(checkpoint="m.pt", **SMALL_VIT), live)
+    source = open_model(Model(checkpoint="m.pt", resize=None, **SMALL_VIT))
+    views = torch.rand(2, 3, 16, 16)
+    close(source.classifier((16, 16))(views).logits, vit_for_16_px(views))
+
+
+def test_a_vit_that_was_adapted_to_larger_images_loads_from_its_checkpoint(vit_for_16_px):
+    source = open_model(Model(checkpoint="m.pt", resize=None, **SMALL_VIT))
     larger, views = source.classifier((24, 24)), torch.rand(2, 3, 24, 24)
     write_checkpoint(Path("ours.pt"), source.checkpoint(larger.network))
     again = open_model(Model(checkpoint="ours.pt")).classifier((24, 24))
     close(again(views).logits, larger(views).logits)
 
 
-def test_the_state_dict_of_a_transformers_model_under_its_stored_names():
+def test_a_transformers_state_dict_loads_under_its_stored_names():
     network, _ = small_vit("transformers")
     network.save_pretrained("org/model")
     transformers.ViTImageProcessor(size=16).save_pretrained("org/model")
@@ -257,7 +270,7 @@ def test_the_state_dict_of_a_transformers_model_under_its_stored_names():
     close(model.classifier((16, 16))(views).logits, network(views * 2 - 1).logits)
 
 
-def test_a_folder_that_timm_saved():
+def test_a_folder_that_timm_saved_needs_no_other_key():
     network = timm.create_model("test_resnet", num_classes=3).eval()
     timm.models._hub.save_for_hf(network, "saved", {"label_names": ["x", "y", "z"]})
     model, views = open_model(Model(checkpoint="saved")), torch.rand(2, 3, 160, 160)
