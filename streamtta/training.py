@@ -123,9 +123,8 @@ def train(
         loader = Loader(preprocessing, image_size(data, preprocessing))
         arguments = architectures.unstored_arguments(network)
         if pretrained or head == "bottleneck":
-            network = _with_new_head(
-                network, head, classes, pair(preprocessing.crop) or loader.size
-            )
+            input_size = pair(preprocessing.crop) or loader.size
+            network = _with_new_head(network, head, classes, input_size)
         model = Classifier(network, preprocessing, loader.size).to(torch_device)
         options = OptimizerOptions(
             lr=lr or (2e-3 if pretrained else 0.05),
@@ -185,7 +184,7 @@ def _with_new_head(network: nn.Module, head: str, classes: int, size: Size) -> n
 
 
 class _Batches:
-    """This splits the samples into a training part and a held-out part, and loads their batches."""
+    """This class holds out a tenth of the samples, and loads batches of both parts."""
 
     def __init__(
         self, data: StreamData, loader: Loader, seed: int, size: int, device: torch.device

@@ -111,9 +111,8 @@ def untrained(
         if config:
             return huggingface.build_classifier(config, classes, keywords), LibraryPreprocessing()
         config = huggingface.load_config(_hub_name(name))
-        return huggingface.build_classifier(
-            config, classes, keywords
-        ), huggingface.load_preprocessing(name)
+        network = huggingface.build_classifier(config, classes, keywords)
+        return network, huggingface.load_preprocessing(name)
 
 
 def load_published(
@@ -140,7 +139,7 @@ def load_published(
 def load_zero_shot(
     arch: str, arguments: Arguments, prompts: Sequence[str], class_names: Sequence[str]
 ) -> tuple[nn.Module, LibraryPreprocessing, str]:
-    """Load a zero-shot network. Return it with its preprocessing and the digest of its origins."""
+    """Load CLIP or SigLIP as a classifier, and return it with its preprocessing and its digest."""
     library, _, name = arch.partition("/")
     if library != "transformers":
         raise InputError("`prompts` need a CLIP or SigLIP model, as `transformers/ORG/NAME`")
@@ -150,7 +149,7 @@ def load_zero_shot(
 
 
 def library_preprocessing_of(network: nn.Module) -> LibraryPreprocessing:
-    """Return the preprocessing that the library of an already built network publishes for it."""
+    """Return the preprocessing that a live network's library publishes for it."""
     if config := getattr(network, "pretrained_cfg", None):
         return check_input_size(LibraryPreprocessing(timm_preprocessing(config)), network)
     if name := getattr(network, "name_or_path", None):
@@ -202,9 +201,8 @@ def _building(arch: str, given: Arguments | None, verb: str = "build") -> Iterat
     arguments = dict(given or {})
     if arch not in _BUILDERS and (forbidden := list(filter(_FORBIDDEN_ARGUMENTS.match, arguments))):
         raise InputError(f"`arguments` cannot hold {some(forbidden)}; `checkpoint` names weights")
-    if (
-        arch in _BUILDERS and not arguments
-    ):  # An error is then the builder's, so keep its traceback.
+    if arch in _BUILDERS and not arguments:
+        # Any error must be a bug in the builder, whose author needs the traceback.
         yield arguments
         return
     try:

@@ -86,14 +86,14 @@ class Checkpoint:
     class_names: tuple[str, ...] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] | None = None
-    """This is the configuration of a `transformers` network."""
+    """A `transformers` network is built from this configuration."""
     features: str | None = None
     labels: tuple[str, ...] | None = None
     subset: tuple[int, ...] | None = None
     answering: tuple[Weights, ...] = ()
     """If `weights` are a student's, these are the weights of the networks that give the answers."""
     published: LibraryPreprocessing | None = None
-    """This is the preprocessing that a library saved beside the weights. It is never written."""
+    """A library saved this preprocessing beside the weights. streamtta never writes it."""
 
 
 def read_checkpoint(path: Path, key: str | None = None, arch: str | None = None) -> Checkpoint:
@@ -105,10 +105,10 @@ def read_checkpoint(path: Path, key: str | None = None, arch: str | None = None)
         raise InputError(f"`weights` chooses within a file, and {path} is a folder")
     if path.name in _SHOT_FILES:
         return _read_shot_folder(path.parent)
+    if (path / "config.json").is_file():
+        return _read_hub_folder(path)
     if path.is_dir():
-        return (
-            _read_hub_folder(path) if (path / "config.json").is_file() else _read_shot_folder(path)
-        )
+        return _read_shot_folder(path)
     if arch is None and path.name in _HUB_FILES and path.with_name("config.json").is_file():
         return _read_hub_folder(path.parent)
     content = _read_file(path)
@@ -152,10 +152,8 @@ def load_network(
         network = build(classes)[0]
     network = _match_structure(network, weights, classes)
 
-    if (
-        isinstance(network, huggingface.TransformersClassifier)
-        and weights.keys() - network.state_dict().keys()
-    ):
+    has_foreign_names = weights.keys() - network.state_dict().keys()
+    if has_foreign_names and isinstance(network, huggingface.TransformersClassifier):
         weights = huggingface.upgrade_weight_names(network, weights)
     differences = _differences(network, weights)
     if differences:  # The weights may be those of a vision transformer for another image size.
@@ -165,9 +163,8 @@ def load_network(
                 if is_timm:
                     arguments["img_size"] = sides[0] if sides[0] == sides[1] else list(sides)
                 resized = _match_structure(build(classes)[0], weights, classes)
-                if (is_timm or adapt_to_image_size(resized, sides)) and not _differences(
-                    resized, weights
-                ):
+                has_size = is_timm or adapt_to_image_size(resized, sides)
+                if has_size and not _differences(resized, weights):
                     network, differences = resized, []
                     break
     if differences:
@@ -268,7 +265,7 @@ def _why_unreadable(path: Path, error: Exception) -> str:
 
 
 def _kind_of_graph(path: Path) -> str | None:
-    """Say what kind of exported graph the file is, or return None if it is none."""
+    """Return a phrase for the kind of exported graph that the file holds, if it holds one."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             members = {name.rpartition("/")[2] for name in archive.namelist()}
@@ -374,14 +371,13 @@ def _read_hub_folder(folder: Path) -> Checkpoint:
     if "architecture" in config and "model_type" not in config:  # timm wrote the folder.
         files = [folder / name for name in _HUB_WEIGHTS]
         file = next(filter(Path.is_file, files), files[0])
+        preprocessing = timm_preprocessing(config.get("pretrained_cfg", config))
+        pooling = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
         return Checkpoint(
             _find_weights(_read_file(file), file),
             f"timm/{config['architecture']}",
-            published=LibraryPreprocessing(
-                timm_preprocessing(config.get("pretrained_cfg", config))
-            ),
-            arguments=config.get("model_args", {})
-            | {key: config[key] for key in ("global_pool",) if key in config},
+            published=LibraryPreprocessing(preprocessing),
+            arguments=config.get("model_args", {}) | pooling,
             labels=tuple(config.get("label_names", ())) or None,
         )
     network, published = architectures.load_published(f"transformers/{folder}")
@@ -425,7 +421,7 @@ def _match_names(
         if is_inside and name in names:
             matched[name] = tensor
         elif is_inside and name in buffers:
-            # The network has this buffer, but does not save it. Another value is reported later.
+            # The network does not save this buffer. Keep it if it differs, to report the mismatch.
             if not torch.equal(tensor, buffers[name]):
                 matched[name] = tensor
         elif stored.startswith(other_prefixes):
@@ -488,7 +484,7 @@ def _is_training_state(name: str, prefix: str) -> bool:
     """Return whether a tensor stored beside the network at `prefix` is needed only in training."""
     # Only the first part of the name that differs from the prefix is judged.
     parts = zip_longest(name.split("."), prefix.split("."), fillvalue="")
-    branch = next((own for own, networks in parts if own != networks), "")
+    branch = next((part for part, prefix_part in parts if part != prefix_part), "")
     return bool(_TRAINING_STATE_NAME.search(branch.lower()))
 
 

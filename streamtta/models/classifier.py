@@ -1,7 +1,7 @@
 """This module presents any network to a learner in one way: images in, logits and features out."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -130,13 +130,7 @@ class Classifier(nn.Module):
         """
         inputs = self._prepare_inputs(images)
         self._set_mode(mode)
-        # A learner's memory is estimated on the `meta` device, which has no autocast.
-        device_type = self.device.type
-        with (
-            nullcontext()
-            if device_type == "meta"
-            else torch.autocast(device_type, torch.bfloat16, self.bf16)
-        ):
+        with self._autocast():
             output, features = self._head.run(self.network, inputs)
         form = self._form_in_training if mode == "train" else self._form
         logits = form.logits(output, images.shape[0], inputs.dtype)
@@ -199,6 +193,11 @@ class Classifier(nn.Module):
             images = images.flip(1)
         inputs = torch.addcmul(self._shift, images / 255 if is_uint8 else images, self._scale)
         return inputs.contiguous(memory_format=self._layout)
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        if self.device.type == "meta":  # Memory is estimated on this device, which has no autocast.
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, self.bf16)
 
     def _set_mode(self, mode: Mode) -> None:
         modules = list(self.network.modules())

@@ -75,14 +75,17 @@ class Model(Settings):
     image to the new size.
     """
     interpolation: Interpolation | None = None
-    """Pillow resizes images with this filter."""
+    """Images are resized with this filter. By default it is the one that came with the model, or
+    else `bilinear`.
+    """
     crop: Side | tuple[Side, Side] | None = None
     """The model is graded on a centre crop with this side, or this `[height, width]`. Learners cut
     their augmented views from the whole resized image.
     """
     normalize: Literal["imagenet", "none"] | Normalization | None = None
     """Pixels are normalised with ImageNet's constants (`imagenet`), left from 0 to 1 (`none`), or
-    normalised with your own `{mean: ..., std: ...}`.
+    normalised with your own `{mean: ..., std: ...}`. By default, the checkpoint or the
+    architecture's library decides.
     """
     bgr: bool | None = None
     """`true` gives the network the blue channel first. `mean` and `std` are then in that order too.

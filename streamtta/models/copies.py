@@ -61,7 +61,7 @@ def weights_digest(weights: Weights) -> str:
 
 
 class _Unwrapped(nn.Module):
-    """This takes the place of DataParallel or torch.compile, so the weights keep their names."""
+    """This module replaces DataParallel or torch.compile, so the weights keep their names."""
 
     def __init__(self, name: str, inner: nn.Module) -> None:
         super().__init__()

@@ -43,7 +43,7 @@ def find_working_input(network: nn.Module, size: Size) -> tuple["DryRun", torch.
 
 @dataclass(frozen=True)
 class OutputForm:
-    """This says where an output has the class scores, and whether they are probabilities."""
+    """An output's form says where its class scores are, and whether they are probabilities."""
 
     index: int
     """If the output is a tuple, the scores have this index in it."""
@@ -64,7 +64,7 @@ class OutputForm:
 
 @dataclass(frozen=True)
 class LayerCall:
-    """This records what went into one layer, and what came out."""
+    """A call records what went into one layer, and what came out."""
 
     layer: nn.Module
     input: Tensor
@@ -119,9 +119,9 @@ class DryRun:
         return found or [call for call in last if self._is_head(call, [])]
 
     def subset_head(self) -> tuple[LayerCall, list[int]] | None:
-        """Find a head of whose outputs the network returns only a subset.
+        """Find the head of a network that returns only some of its head's outputs.
 
-        Return its call and the indices of that subset, or None if there is no such layer.
+        Return the head's call and the indices of those outputs, or None if there is no such layer.
         """
         for call in reversed(self.calls.values()):
             if call.output.ndim == 2 and torch.isin(self.scores, call.output).all():
@@ -138,10 +138,10 @@ class DryRun:
         return any(torch.equal(output.sigmoid(), scores) for output in outputs)
 
     def _is_head(self, call: LayerCall, later_heads: list[LayerCall]) -> bool:
-        """Return whether this layer is a head, by raising its output for the weakest class.
+        """Return whether a layer is a head, by raising its output for the lowest-scoring class.
 
-        It is one if that class's score rises the most, and the inputs of `later_heads` do not
-        change.
+        For a head, that class's score rises the most, and the inputs of `later_heads` stay the
+        same.
         """
         weakest = self.scores.argmin(1)
 
@@ -247,10 +247,8 @@ def weight_matrices(layer: nn.Module) -> dict[str, Tensor]:
 
 def _first_that_runs(network: nn.Module, size: Size) -> tuple[DryRun, torch.memory_format]:
     """Try each number of channels and each layout, and return the first dry run that succeeds."""
-    layouts = [
-        torch.channels_last,
-        torch.contiguous_format,
-    ]  # Networks that call `view` need the second.
+    # Channels-last is faster, but a network that calls `view` may need the contiguous layout.
+    layouts = [torch.channels_last, torch.contiguous_format]
     if any(map(_crashes_with_channels_last, network.modules())):
         del layouts[0]
     failures = {}

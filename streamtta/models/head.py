@@ -16,7 +16,7 @@ _PRODUCTS = (F.linear, torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__,
 
 
 class Head:
-    """This finds the head in a dry run, and then captures the head's input in every forward pass.
+    """A `Head` finds a network's head in a dry run, and captures its input in later passes.
 
     The head is one layer, two layers whose logits are averaged, or a matrix product that is written
     out in `forward`. The last kind is called inline.
@@ -81,13 +81,12 @@ class Head:
         return output, flat[0] if flat else None
 
     def weights(self, width: int) -> Tensor | None:
-        """Return the head's matrix as (outputs, width), if it has one. Two heads are averaged."""
-        found = (
-            [getattr(*self._inline_matrix)]
-            if self._inline_matrix
-            else list(map(_weights_of, self.layers))
-        )
-        if not found:
+        """Return the head's matrix, of shape (outputs, width), or None. Two heads are averaged."""
+        if self._inline_matrix:
+            found = [getattr(*self._inline_matrix)]
+        elif self.layers:
+            found = [_weights_of(layer) for layer in self.layers]
+        else:
             return None
         found = [weights.flatten(1) for weights in found]
         if len(found) > 1:
@@ -109,7 +108,7 @@ class Head:
 
 
 class _LastProduct(TorchFunctionMode):
-    """While active, this keeps the input of the last matrix product that gives class scores."""
+    """This torch mode keeps the input of the last matrix product that gives class scores."""
 
     def __init__(self, outputs: int) -> None:
         super().__init__()

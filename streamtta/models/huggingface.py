@@ -16,7 +16,7 @@ from streamtta.models.library_preprocessing import (
 
 
 class TransformersClassifier(nn.Module):
-    """This wraps a `transformers` classifier, so that it returns a plain tensor of logits.
+    """This wrapper makes a `transformers` classifier return a plain tensor of logits.
 
     In checkpoints, the names of its weights therefore start with `model.`.
     """
@@ -26,8 +26,7 @@ class TransformersClassifier(nn.Module):
         self.model: Any = model
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.model(images, return_dict=True).logits
-        return logits
+        return self.model(images, return_dict=True).logits
 
 
 def load_classifier(
@@ -44,9 +43,9 @@ def load_classifier(
     return TransformersClassifier(model)
 
 
-def load_model(builder: str, name: str, arguments: Mapping[str, Any]) -> tuple[Any, list[str]]:
-    """Load a model with the auto class `builder`. Return it, and the names of missing weights."""
-    model, loading = getattr(import_transformers(), builder).from_pretrained(
+def load_model(auto_class: str, name: str, arguments: Mapping[str, Any]) -> tuple[Any, list[str]]:
+    """Load a model with the named auto class. Return it, and the names of missing weights."""
+    model, loading = getattr(import_transformers(), auto_class).from_pretrained(
         name,
         config=config_from_dict(load_config(name), arguments),
         trust_remote_code=False,
@@ -61,8 +60,8 @@ def build_classifier(
     """Build a classifier with random weights from its configuration."""
     settings = config_from_dict(config, arguments)
     settings.num_labels, settings.dtype = classes, None
-    builder = import_transformers().AutoModelForImageClassification
-    return TransformersClassifier(builder.from_config(settings, trust_remote_code=False))
+    auto_class = import_transformers().AutoModelForImageClassification
+    return TransformersClassifier(auto_class.from_config(settings, trust_remote_code=False))
 
 
 def upgrade_weight_names(
@@ -83,19 +82,16 @@ def upgrade_weight_names(
 
 
 def load_config(name: str) -> dict[str, Any]:
-    return config_to_dict(
-        import_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
-    )
+    config = import_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return config_to_dict(config)
 
 
 def config_of(network: nn.Module) -> dict[str, Any] | None:
     """Return the configuration that builds a `transformers` network again, or None for others."""
-    found = (
-        config_to_dict(m.model.config)
-        for m in network.modules()
-        if isinstance(m, TransformersClassifier)
-    )
-    return next(found, None)
+    for module in network.modules():
+        if isinstance(module, TransformersClassifier):
+            return config_to_dict(module.model.config)
+    return None
 
 
 def labels_of(network: nn.Module) -> tuple[str, ...] | None:
@@ -121,10 +117,8 @@ def load_preprocessing(name: str) -> LibraryPreprocessing:
         return unknown_preprocessing(
             f"{name} holds no image processor, which its `save_pretrained` writes"
         )
-    processor = import_transformers().AutoImageProcessor.from_pretrained(
-        name, trust_remote_code=False
-    )
-    return transformers_preprocessing(processor)
+    auto_class = import_transformers().AutoImageProcessor
+    return transformers_preprocessing(auto_class.from_pretrained(name, trust_remote_code=False))
 
 
 def config_from_dict(stored: Mapping[str, Any], arguments: Mapping[str, Any]) -> Any:
@@ -132,19 +126,18 @@ def config_from_dict(stored: Mapping[str, Any], arguments: Mapping[str, Any]) ->
     known = import_transformers().CONFIG_MAPPING
     if stored.get("model_type") not in known:
         raise InputError(f"transformers knows no model of type {stored.get('model_type')!r}")
-    kind = known[stored["model_type"]]
+    config_class = known[stored["model_type"]]
     # The round trip through JSON drops, at every depth, the keys that could name code to fetch.
     plain = json.loads(json.dumps(stored), object_hook=_without_code)
-    config, unused = kind.from_dict(plain, return_unused_kwargs=True, **arguments)
+    config, unused = config_class.from_dict(plain, return_unused_kwargs=True, **arguments)
     if unused:
-        raise InputError(f"{kind.__name__} takes no argument {some(list(unused))}")
+        raise InputError(f"{config_class.__name__} takes no argument {some(list(unused))}")
     return config
 
 
 def config_to_dict(config: Any) -> dict[str, Any]:
     """Turn a configuration object into a dict that is safe to store."""
-    plain: dict[str, Any] = json.loads(config.to_json_string(use_diff=False))
-    return _without_code(plain)
+    return _without_code(json.loads(config.to_json_string(use_diff=False)))
 
 
 def import_transformers() -> Any:

@@ -13,11 +13,11 @@ from streamtta.vision.preprocessing import Preprocessing, Sides, Triple, pair
 
 @dataclass(frozen=True)
 class LibraryPreprocessing:
-    """This is what a network's library says about preparing its input, and what it leaves open."""
+    """A library's preprocessing may be incomplete, and the user must then supply the rest."""
 
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     unknown: Mapping[str, str] = field(default_factory=dict)
-    """These are the model's keys that the user must set, each with the reason."""
+    """The user must set these keys of the model. Each maps to the reason."""
 
     def requiring(self, reason: str, *keys: str) -> "LibraryPreprocessing":
         """Return a copy in which the user must also set these keys, for this reason."""

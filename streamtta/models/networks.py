@@ -86,8 +86,7 @@ class BottleneckNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         backbone, norm = self.encoder
-        logits: Tensor = self.fc(norm(class_scores(backbone(images), images.shape[0])))
-        return logits
+        return self.fc(norm(class_scores(backbone(images), images.shape[0])))
 
     def bottleneck(self) -> nn.Module:
         backbone, norm = self.encoder
@@ -95,7 +94,7 @@ class BottleneckNet(nn.Module):
 
 
 class WeightNormLinear(nn.Module):
-    """This is a linear layer with weight normalisation.
+    """This linear layer has weight normalisation.
 
     Unlike torch's two versions of `weight_norm`, it can be deep-copied into an independent layer.
     """

@@ -29,13 +29,13 @@ _HOW_TO_SET = {
 
 @dataclass(eq=False)
 class SourceModel:
-    """The source model is the network that every run starts from, with all that describes it."""
+    """The source model is the network that every run starts from, together with its settings."""
 
     network: nn.Module
     preprocessing: Preprocessing
     arch: str | None = None
     class_names: tuple[str, ...] | None = None
-    """These are the names of the outputs, as `train` or the user gave them."""
+    """The outputs have these names, which `train` or the user gave them."""
     subset: tuple[int, ...] | None = None
     """The model answers only with these outputs, in this order."""
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -43,11 +43,14 @@ class SourceModel:
     features: str | None = None
     """The output of this layer is the features. If it is None, they are the head's input."""
     labels: tuple[str, ...] | None = None
-    """These are the class names from the network's library. The data may spell them differently."""
+    """The network's library gives these class names. The data may spell them differently."""
     given_settings: dict[str, Any] = field(default_factory=dict)
-    """These are the `arguments` and `prompts` that the user or the checkpoint gave."""
+    """The user or the checkpoint gave these `arguments` and `prompts`."""
     origin_digest: str | None = None
-    """This replaces the weights' digest if some were computed here, since their last bits vary."""
+    """A zero-shot model's `digest` is this one, of what it was made from.
+
+    Its head is computed on loading, so the last bits of its weights vary between machines.
+    """
 
     def classifier(self, image_size: Size) -> Classifier:
         """Return a copy of the network as a `Classifier`, which one run may change."""
@@ -109,10 +112,10 @@ class SourceModel:
 
 
 def open_model(settings: Model, network: nn.Module | None = None) -> SourceModel:
-    """Open the model of a scenario.
+    """Open the model that a scenario's `model` describes.
 
-    A live `network`, which is one that the caller built, takes the place of `checkpoint` and
-    `arch`.
+    The caller may pass a `network` that it has built, in place of `checkpoint` and `arch`. Such a
+    network is called live.
     """
     if settings.prompts:
         model = _open_zero_shot(settings, network)
@@ -221,6 +224,7 @@ def _open_checkpoint(checkpoint: Checkpoint, path: Path, settings: Model) -> Sou
     if (arch := settings.arch or checkpoint.arch) is None:
         raise InputError(f"{path} does not name its architecture; set `arch`, such as resnet50")
     saved = checkpoint.published.preprocessing if checkpoint.published else checkpoint.preprocessing
+    # The network's input has the first of these sizes that is given.
     sizes = (settings.crop, settings.resize, saved and (saved.crop or saved.resize))
     size = next((pair(sides) for sides in sizes if isinstance(sides, int | tuple)), None)
     given = checkpoint.arguments | settings.arguments

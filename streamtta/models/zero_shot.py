@@ -38,8 +38,7 @@ class ZeroShot(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         pooled = self.vision_model(images, return_dict=True).pooler_output
-        logits: Tensor = self.head(F.normalize(self.visual_projection(pooled)))
-        return logits
+        return self.head(F.normalize(self.visual_projection(pooled)))
 
 
 def build_untrained(
@@ -48,9 +47,8 @@ def build_untrained(
     """Build a network for a checkpoint to fill. `config` describes the image tower."""
     settings = huggingface.config_from_dict(config, arguments)
     settings.dtype = None
-    tower = huggingface.import_transformers().AutoModel.from_config(
-        settings, trust_remote_code=False
-    )
+    transformers = huggingface.import_transformers()
+    tower = transformers.AutoModel.from_config(settings, trust_remote_code=False)
     return ZeroShot(huggingface.config_to_dict(settings), tower, classes)
 
 
@@ -80,9 +78,8 @@ def load_published(
         each = _embed_texts(model, tokens).unflatten(0, (len(class_names), len(prompts)))
         return F.normalize(each.mean(1)).numpy()
 
-    embeddings = torch.from_numpy(
-        cached_array("prompts", (_CACHE_FORMAT, digest, arguments), encode)
-    )
+    cache_key = _CACHE_FORMAT, digest, arguments
+    embeddings = torch.from_numpy(cached_array("prompts", cache_key, encode))
     config = huggingface.config_to_dict(model.config.vision_config)
     config["projection_dim"] = embeddings.shape[1]  # The tower's value may be a stale default.
     network = ZeroShot(config, model.vision_model, len(class_names))

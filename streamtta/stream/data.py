@@ -39,7 +39,7 @@ _MAX_FINGERPRINT_BYTES = 1e9
 
 
 class StreamData:
-    """This is a stream's definition together with the samples of its domains.
+    """A stream's data are its definition together with the samples of its domains.
 
     Only the domains that the sequence uses are opened.
     """

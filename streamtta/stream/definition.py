@@ -84,19 +84,25 @@ class Domain(Settings):
     domain_column: str | None = None
     """This column of a log names each sample's domain in the results."""
     image: str | None = None
-    """The tar member with this extension, such as `input.jpg`, is the image. Set it for shards that
-    `pack` did not write, if a sample has several images.
+    """The tar member with this extension, such as `rgb.png`, is the image. By default it is the
+    member with an image's extension.
     """
     label: str | None = None
-    """The tar member with this extension, such as `cls` or `json`, holds the label."""
+    """The tar member with this extension, such as `meta.json`, holds the label. By default it is
+    the `cls` member, or else the `json` one.
+    """
     label_field: str | None = None
-    """This field holds the label, where the label's member is JSON."""
+    """This field of a JSON member holds the label. By default it is `label`, `cls`, `class` or
+    `target`.
+    """
     unlabelled: bool = False
     """`true` lets samples have no label, or the label -1. They are played but not graded. Shards
     from `pack` do not need this.
     """
     pixel_range: tuple[float, float] | None = None
-    """These two values are black and white in images of more than 8 bits, as in `[0, 4095]`."""
+    """These two values are black and white in images of more than 8 bits, as in `[0, 4095]`. By
+    default they come from `pack`, or are inferred from the images.
+    """
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -135,7 +141,7 @@ class Dirichlet(Settings):
     """This order plays the classes in runs, whose lengths come from a Dirichlet distribution."""
 
     dirichlet: PositiveFloat
-    """This is the Dirichlet parameter δ. The lower it is, the longer the runs of one class are."""
+    """The lower this Dirichlet parameter δ is, the longer the runs of one class are."""
 
     @property
     def name(self) -> str:
@@ -226,8 +232,8 @@ class Entry(Settings):
     slots: Annotated[int, Field(gt=0, le=1000)] = 3
     """`cdc` with `lengths: dirichlet` splits each domain into this many visits."""
     delta: PositiveFloat = 1
-    """This is the Dirichlet parameter δ for the lengths of the visits of `cdc`. The lower it is,
-    the less even they are.
+    """The lower this Dirichlet parameter δ is, the less even the lengths of the visits of `cdc`
+    are.
     """
     severity: Annotated[OneOrMore[Severity], Field(max_length=2)] | None = None
     """This severity replaces that of each domain's last corruption. With two values, it moves
@@ -293,7 +299,8 @@ class Stream(Settings):
     file that defines the stream.
     """
     domains: Annotated[dict[Name, Domain], Field(min_length=1)]
-    """This gives each domain a name, by which the sequence and the results refer to it."""
+    """Each domain is defined here under a name, by which the sequence and the results refer to it.
+    """
     sequence: Entries
     """These entries are played one after another. Each is a domain's name, a segment or a group."""
     order: Order | None = None

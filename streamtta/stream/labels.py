@@ -24,7 +24,7 @@ from streamtta.shards.index import NO_LABEL
 from streamtta.shards.samples import Samples
 
 UNKNOWN = -2
-"""This is the label of a sample whose class the model lacks."""
+"""A sample gets this label if the model lacks its class."""
 
 Names = tuple[str, ...]
 Domains = Sequence[tuple[str, Samples]]
@@ -35,13 +35,12 @@ _NAME_THE_OUTPUTS = "list the names of the model's outputs, in order, in its `cl
 
 @dataclass(frozen=True)
 class Outputs:
-    """This describes the model's outputs, after its `subset` has been applied."""
+    """The model's outputs are counted and named here, after its `subset` has been applied."""
 
     count: int
     names: Names | None = None
     may_be_reworded: bool = False
-    """This is true if the user listed the outputs in the data's order, so their wording may differ.
-    """
+    """Names may differ from the data's if the user has listed the outputs in the data's order."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +50,9 @@ class ClassMap:
     names: Names | None = None
     """There is one name for each output."""
     tables: dict[Names | None, dict[int, int]] = field(default_factory=dict)
-    """These map labels to outputs. Shards with the same class names share one table."""
+    """Each table maps labels to outputs. Shards with the same class names share one."""
     is_assumed: bool = False
-    """This is true if some classes were matched by their order or number, and not by name."""
+    """The map is assumed if some classes were matched by order or number, and not by name."""
 
     def outputs_for(self, samples: Samples) -> dict[int, int]:
         """Return the output, or `UNKNOWN`, for each label of these samples that must change."""
@@ -71,7 +70,7 @@ class ClassList:
 
     domains: Domains
     known: dict[int, str]
-    """This gives the name of each label, except those of the stream's `unknown`."""
+    """Each label has its name here, unless the stream lists it as `unknown`."""
 
     def __str__(self) -> str:
         return f"domain {self.domains[0][0]!r}"
@@ -263,9 +262,8 @@ def _table_for_names(
     if lacking:
         if are_numbers(names) or not (orders := _orders_by_number(data, len(names))):
             raise _no_match_error(data, lacking, names, unknown)
-        found = dict(
-            zip(data.known, _match_outputs(data.names, _agreed_order(data, orders)), strict=True)
-        )
+        numbered = _agreed_order(data, orders)
+        found = dict(zip(data.known, _match_outputs(data.names, numbered), strict=True))
     table = dict.fromkeys(range(len(data.packed or ())), UNKNOWN)
     table |= {label: output for label, output in found.items() if output is not None}
     if data.is_complete:  # A log's labels are typed by people, who may spell a class in two ways.

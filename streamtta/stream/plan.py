@@ -27,7 +27,7 @@ from streamtta.stream.definition import Dirichlet, Entry, Imbalance, Markov
 from streamtta.vision.corruptions import Corruption
 
 Parts = list[tuple["Segment", range]]
-"""These are the parts of one batch. Each is a segment and some of its rows."""
+"""A batch can span segments. Each of its parts is a segment and some of that segment's rows."""
 
 
 class Cursor(NamedTuple):
@@ -38,16 +38,16 @@ class Cursor(NamedTuple):
 
 
 class Pick(NamedTuple):
-    """A pick is one planned sample: where it stands, which image it is, and how it is corrupted."""
+    """A pick says which image stands at one position of the stream, and how it is corrupted."""
 
     position: int
     """The position counts samples from the start of the stream."""
     domain: str
     number: int
-    """This is the sample's index in its domain's stored order."""
+    """A sample's number is its index in its domain's stored order."""
     corruptions: list[Corruption]
     segment: int = 0
-    """This is the number of the segment that holds the sample."""
+    """The segment with this number holds the sample."""
     nearest: str | None = None
     """In CCC, this names the nearer of the sample's two corruptions."""
 
@@ -64,9 +64,8 @@ def segments(data: StreamData, seed: int) -> Iterator["Segment"]:
         segment = Segment(data, seed, number, start, entry, starts)
         yield segment
         start += segment.size
-        for (name, (pass_number, offset)), count in zip(
-            starts.items(), segment.counts, strict=True
-        ):
+        for name, count in zip(entry.domains, segment.counts, strict=True):
+            pass_number, offset = starts[name]
             if data.imbalance_of(entry):
                 cursors[name] = Cursor(pass_number + 1)
             elif data.is_endless(entry):
@@ -80,8 +79,8 @@ def steps(
     data: StreamData, seed: int, batch_size: int, start: int = 0
 ) -> Iterator[tuple["Segment", range]]:
     """Yield each batch from step `start` on, as a segment and a range of its rows."""
-    every = ((part, rows) for part in segments(data, seed) for rows in part.spans(batch_size))
-    return islice(every, start, None)
+    batches = ((each, rows) for each in segments(data, seed) for rows in each.spans(batch_size))
+    return islice(batches, start, None)
 
 
 def full_steps(data: StreamData, seed: int, batch_size: int, start: int = 0) -> Iterator[Parts]:
@@ -103,10 +102,10 @@ class Segment:
     seed: int
     number: int
     start: int
-    """This is the position of the segment's first sample in the stream."""
+    """The segment's first sample has this position in the stream."""
     entry: Entry
     cursors: dict[str, Cursor]
-    """These say where the segment starts in each of its domains."""
+    """The cursors say where the segment starts in each of its domains."""
 
     @cached_property
     def counts(self) -> list[int]:
@@ -199,20 +198,21 @@ class Segment:
     def _arranged(self) -> tuple[Numbers, Numbers]:
         """Return, for each row, the index of its domain and the sample's number in that domain."""
         domains, names = self._domain_indices, self.entry.domains
-        rows_of = np.split(domains.argsort(kind="stable"), np.cumsum(self.counts)[:-1])
+        rows_by_domain = np.split(domains.argsort(kind="stable"), np.cumsum(self.counts)[:-1])
         numbers, order = np.empty(len(domains), np.int64), self.data.order_of(self.entry)
         if isinstance(order, Markov):
             labels = self._markov_labels(order.markov)
-            for name, rows in zip(names, rows_of, strict=True):
+            for name, rows in zip(names, rows_by_domain, strict=True):
                 numbers[rows] = self._samples_with_labels(name, labels[rows])
             return domains, numbers
-        for name, rows in zip(names, rows_of, strict=True):
+        for name, rows in zip(names, rows_by_domain, strict=True):
             numbers[rows] = self._draw(name, len(rows))
 
         if self._ignores_classes:
             return domains, numbers
+        # Sort by class. A Dirichlet order then replaces the labels by keys that give shorter runs.
         keys: Numbers = np.empty_like(numbers)
-        for name, rows in zip(names, rows_of, strict=True):
+        for name, rows in zip(names, rows_by_domain, strict=True):
             keys[rows] = self.data.samples[name].labels[numbers[rows]]
         if isinstance(order, Dirichlet):
             rng = rng_for(self.seed, "dirichlet", self.number)
@@ -220,7 +220,7 @@ class Segment:
         if self.entry.mix:
             by_key = keys.argsort(kind="stable")
             return domains[by_key], numbers[by_key]
-        for rows in rows_of:  # In a ramp or a walk, samples are sorted within each domain.
+        for rows in rows_by_domain:  # In a ramp or a walk, samples are sorted within each domain.
             numbers[rows] = numbers[rows][keys[rows].argsort(kind="stable")]
         return domains, numbers
 
@@ -239,6 +239,7 @@ class Segment:
         labels = self.data.samples[name].labels
         deck = rng_for(self.seed, "deck", name, self.number).permutation(len(labels))
         deck = deck[labels[deck].argsort(kind="stable")]
+        # The deck is now grouped by class, and shuffled within each class.
         first, end = (np.searchsorted(labels[deck], wanted, side) for side in ("left", "right"))
         return deck[first + arrangement.rank_in_class(wanted) % (end - first)]
 
@@ -248,9 +249,7 @@ class Segment:
             return self._draw_imbalanced(name, count, imbalance)
         first, offset = self.cursors[name]
         needed = max(math.ceil((offset + count) / len(self.data.samples[name])), 1)
-        passes = [
-            self._pass_order(name, pass_number) for pass_number in range(first, first + needed)
-        ]
+        passes = [self._pass_order(name, first + index) for index in range(needed)]
         return np.concatenate(passes)[offset : offset + count]
 
     def _draw_imbalanced(self, name: str, count: int, imbalance: Imbalance) -> Numbers:
@@ -275,19 +274,16 @@ class Segment:
         first, offset = self.cursors[name]
         pass_numbers, numbers = np.divmod(rows + offset, len(self.data.samples[name]))
         for pass_number in np.unique(pass_numbers).tolist():
-            numbers[pass_numbers == pass_number] = self._pass_order(name, first + pass_number)[
-                numbers[pass_numbers == pass_number]
-            ]
+            in_pass = pass_numbers == pass_number
+            numbers[in_pass] = self._pass_order(name, first + pass_number)[numbers[in_pass]]
         return numbers
 
     def _pass_order(self, name: str, pass_number: int) -> Numbers:
         """Return the numbers of all the domain's samples, in the order of one pass."""
         size = len(self.data.samples[name])
-        return (
-            np.arange(size)
-            if self._is_stored
-            else _shuffled_pass(self.seed, name, pass_number, size)
-        )
+        if self._is_stored:
+            return np.arange(size)
+        return _shuffled_pass(self.seed, name, pass_number, size)
 
     @property
     def _ignores_classes(self) -> bool:
@@ -320,13 +316,12 @@ def _starting_cursors(
     A domain begins a new pass if too few samples are left in its current one.
     """
     imbalanced = data.imbalance_of(entry)
-    # Counting would fetch the remote shards of a segment that has yet to start.
+    # Return early where possible, since `counts` may have to download the segment's shards.
     if data.is_endless(entry) or not any(offset for _, offset in cursors.values()):
         return cursors
     starts = dict(cursors)
-    for (name, (pass_number, offset)), count in zip(
-        cursors.items(), data.counts(entry), strict=True
-    ):
+    for name, count in zip(entry.domains, data.counts(entry), strict=True):
+        pass_number, offset = cursors[name]
         if offset and (imbalanced or data.samples[name].reach(offset + count) < offset + count):
             starts[name] = Cursor(pass_number + 1)
     return starts

@@ -36,8 +36,8 @@ _SMALL_SIDE = 32
 _LARGE_SIDE = 224
 
 _ICE_COLOUR = np.array([0.85, 0.93, 1.0])
-_WATER_COLOUR = np.array([175, 238, 238]) / 255
-_MUD_COLOUR = np.array([63, 42, 20]) / 255
+_WATER_COLOUR = (175 / 255, 238 / 255, 238 / 255)
+_MUD_COLOUR = (63 / 255, 42 / 255, 20 / 255)
 _FROST_CANVAS = 192
 # A frost needle is 11 lines: its stem, and five pairs of barbs. These give each line's start and
 # extent, as complex multiples of the stem.
@@ -48,7 +48,7 @@ _NEEDLE_EXTENTS = np.append(
 
 
 class Corruption(NamedTuple):
-    """This is one kind of corruption at one severity, from 0 to 5."""
+    """A corruption is one kind at one severity, from 0 to 5."""
 
     kind: str
     severity: float
@@ -57,7 +57,7 @@ class Corruption(NamedTuple):
 
 
 def corrupt(
-    pixels: NDArray[np.uint8], corruptions: Iterable[Corruption], rng: np.random.Generator
+    pixels: NDArray[np.uint8], corruptions: Iterable[Corruption], rng: Generator
 ) -> NDArray[np.uint8]:
     """Apply corruptions, one after the other, to an image of shape (height, width, 3)."""
     image = pixels * np.float32(1 / 255)
@@ -82,7 +82,7 @@ class Kind:
     def name(self) -> str:
         return self.function.__name__
 
-    def apply(self, image: Pixels, severity: float, side: int, rng: np.random.Generator) -> Pixels:
+    def apply(self, image: Pixels, severity: float, side: int, rng: Generator) -> Pixels:
         """Corrupt the image with the strengths for this severity and this side in pixels."""
         parameters = _parameters(self, max(severity, 1), side)
         changed = self.function(image, rng, *parameters).clip(0, 1)
@@ -93,9 +93,8 @@ class Kind:
 @lru_cache(maxsize=256)
 def _parameters(kind: Kind, severity: float, side: int) -> list[float]:
     """Interpolate a kind's parameters between the two image sizes, and between severities."""
-    large_weight = min(
-        max(math.log(side / _SMALL_SIDE) / math.log(_LARGE_SIDE / _SMALL_SIDE), 0), 1
-    )
+    log_scale = math.log(side / _SMALL_SIDE) / math.log(_LARGE_SIDE / _SMALL_SIDE)
+    large_weight = min(max(log_scale, 0), 1)
     table = (1 - large_weight) * np.array(kind.small) + large_weight * np.array(kind.large)
     return [float(np.interp(severity, range(1, 6), values)) for values in table]
 
@@ -118,18 +117,12 @@ def defocus_blur(image: Pixels, rng: Generator, radius: float) -> Pixels:
     """Convolve the image with a disk."""
     from scipy import fft  # SciPy is slow to import, and many runs corrupt nothing.
 
-    reach, (height, width) = int(radius) + 1, image.shape[:2]
+    height, width = image.shape[:2]
+    reach = int(radius) + 1
     planes = np.pad(np.moveaxis(image, 2, 0), ((0, 0), (reach, reach), (reach, reach)), "symmetric")
     shape = tuple(fft.next_fast_len(side, real=True) for side in planes.shape[1:])
     blurred = fft.irfft2(fft.rfft2(planes, shape) * _disk_spectrum(radius, reach, shape), shape)
     return np.stack(blurred[:, 2 * reach :, 2 * reach :][:, :height, :width], axis=2)
-
-
-@lru_cache(maxsize=1)
-def _disk_spectrum(radius: float, reach: int, shape: tuple[int, int]) -> NDArray[np.complex64]:
-    offsets = np.arange(-reach, reach + 1)
-    disk = (radius + 0.5 - np.hypot(offsets[:, None], offsets)).clip(0, 1)
-    return np.fft.rfft2(disk / disk.sum(), shape).astype(np.complex64)
 
 
 def glass_blur(image: Pixels, rng: Generator, sigma: float, scatter: float) -> Pixels:
@@ -148,7 +141,8 @@ def motion_blur(image: Pixels, rng: Generator, length: float, sigma: float) -> P
 
 def zoom_blur(image: Pixels, rng: Generator, zoom: float) -> Pixels:
     """Average 12 copies of the image, zoomed by factors from 1 to `zoom`."""
-    (height, width), factors = image.shape[:2], np.linspace(1, zoom, 12).tolist()
+    height, width = image.shape[:2]
+    factors = np.linspace(1, zoom, 12).tolist()
     sideways, total = swap_rows_and_columns(image), image.copy()
     for factor in factors[1:]:
         wider = swap_rows_and_columns(filter_columns(zoom_matrix(width, factor), sideways))
@@ -162,15 +156,15 @@ def snow(
     """Whiten the image, and add flakes of size `flake`, smeared by their `fall`."""
     field = zoom_plane(rng.standard_normal(image.shape[:2]), flake)
     field = cover + 0.3 * field / (field.std() + 1e-6)
-    flakes = directional_blur(
-        np.where(field > 0.55, field, 0), 3 * fall, fall, rng.uniform(-135, -45)
-    )
+    flakes = np.where(field > 0.55, field, 0)
+    flakes = directional_blur(flakes, 3 * fall, fall, rng.uniform(-135, -45))
     whitened = np.maximum(image, grey_to_rgb(reduce(np.add, split_channels(image)) / 3 * 1.5 + 0.5))
     return image + whiteness * (whitened - image) + grey_to_rgb(flakes + flakes[::-1, ::-1])
 
 
 def frost(image: Pixels, rng: Generator, kept: float, ice: float) -> Pixels:
     """Overlay feathered needles of ice on a haze. The published files use photographs instead."""
+    # Each of 60 needles has a place, a direction, a length and a brightness.
     x, y, turn, size, glint = rng.random((60, 5)).T[..., None]
     needle = np.exp(2j * np.pi * turn) * (15 + 45 * size)
     roots = (x + 1j * y) * _FROST_CANVAS + _NEEDLE_STARTS * needle
@@ -178,9 +172,8 @@ def frost(image: Pixels, rng: Generator, kept: float, ice: float) -> Pixels:
     canvas = Image.fromarray(draw_lines(_FROST_CANVAS, roots.ravel(), tips.ravel(), shades.ravel()))
     needles = np.asarray(canvas.resize(image.shape[1::-1], Image.Resampling.BILINEAR)) / 255
     layer = 0.25 + 0.45 * fractal_noise(rng, image.shape, 1.2) + 0.6 * needles
-    return kept * image + np.stack(
-        [ice * layer * tint for tint in _ICE_COLOUR], axis=2, dtype=image.dtype
-    )
+    overlay = np.stack([ice * layer * tint for tint in _ICE_COLOUR], axis=2, dtype=image.dtype)
+    return kept * image + overlay
 
 
 def fog(image: Pixels, rng: Generator, thickness: float, roughness: float) -> Pixels:
@@ -192,8 +185,7 @@ def fog(image: Pixels, rng: Generator, thickness: float, roughness: float) -> Pi
 def brightness(image: Pixels, rng: Generator, gain: float) -> Pixels:
     """Raise HSV's value, keeping hue and saturation."""
     value = grey_to_rgb(reduce(np.maximum, split_channels(image)))
-    brighter: Pixels = np.minimum(value + gain, 1) * (image + 1e-6) / (value + 1e-6)
-    return brighter
+    return np.minimum(value + gain, 1) * (image + 1e-6) / (value + 1e-6)
 
 
 def contrast(image: Pixels, rng: Generator, factor: float) -> Pixels:
@@ -208,9 +200,8 @@ def elastic_transform(image: Pixels, rng: Generator, shift: float, grain: float)
     shares of the image's side.
     """
     side = min(image.shape[:2])
-    field = gaussian_filter(
-        rng.standard_normal((*image.shape[:2], 2)).astype(np.float32), grain * side
-    )
+    noise = rng.standard_normal((*image.shape[:2], 2)).astype(np.float32)
+    field = gaussian_filter(noise, grain * side)
     field *= shift * side / field.std()
     rows, columns = np.indices(image.shape[:2], np.float32)
     return sample_bilinear(image, rows + field[..., 0], columns + field[..., 1])
@@ -229,10 +220,6 @@ def jpeg_compression(image: Pixels, rng: Generator, quality: float) -> Pixels:
     return np.asarray(Image.open(buffer, formats=["JPEG"])) / 255
 
 
-def _to_pillow(image: Pixels) -> Image.Image:
-    return Image.fromarray((image * 255 + 0.5).astype(np.uint8))
-
-
 def speckle_noise(image: Pixels, rng: Generator, sigma: float) -> Pixels:
     return image * (1 + sigma * rng.standard_normal(image.shape, np.float32))
 
@@ -246,9 +233,7 @@ def spatter(image: Pixels, rng: Generator, cover: float, drop: float, mud: float
     field = gaussian_filter(rng.standard_normal((*image.shape[:2], 1)), drop)
     drops = gaussian_filter((field > np.quantile(field, 1 - cover)).astype(float), 0.3 * drop)
     alpha, planes = drops[..., 0].astype(image.dtype), []
-    for plane, water, dirt in zip(
-        split_channels(image), _WATER_COLOUR.tolist(), _MUD_COLOUR.tolist(), strict=True
-    ):
+    for plane, water, dirt in zip(split_channels(image), _WATER_COLOUR, _MUD_COLOUR, strict=True):
         wet, muddy = plane + 0.4 * water * alpha, plane + alpha * (dirt - plane)
         planes.append(wet + mud * (muddy - wet))
     return np.stack(planes, axis=2)
@@ -265,6 +250,17 @@ def saturate(image: Pixels, rng: Generator, factor: float, offset: float) -> Pix
         for channel, in_red in zip(split_channels(image), (0, 1, 1), strict=True)
     )
     return np.stack([value * (1 - saturation * each) for each in shortfalls], axis=2)
+
+
+@lru_cache(maxsize=1)
+def _disk_spectrum(radius: float, reach: int, shape: tuple[int, int]) -> NDArray[np.complex64]:
+    offsets = np.arange(-reach, reach + 1)
+    disk = (radius + 0.5 - np.hypot(offsets[:, None], offsets)).clip(0, 1)
+    return np.fft.rfft2(disk / disk.sum(), shape).astype(np.complex64)
+
+
+def _to_pillow(image: Pixels) -> Image.Image:
+    return Image.fromarray((image * 255 + 0.5).astype(np.uint8))
 
 
 _BENCHMARK_KINDS = (

@@ -28,7 +28,7 @@ RARE_SUFFIXES = frozenset(
 MAX_PIXELS = 80_000_000
 
 PixelRange = tuple[float, float]
-"""These are the values that stand for black and white in a deep image."""
+"""A pixel range gives the values that stand for black and white in a deep image."""
 
 FULL_RANGE: PixelRange = (0.0, 65535.0)
 _SENSOR_BITS = (8, 10, 12, 14, 32)
@@ -56,7 +56,7 @@ class Spread(NamedTuple):
     low: float
     high: float
     bright: float
-    """This is the 99th percentile, which a few hot pixels do not move."""
+    """The bright value is the 99th percentile, which a few hot pixels do not move."""
     is_float: bool
 
 
@@ -166,9 +166,7 @@ def _deep_values(image: ImageFile.ImageFile, data: bytes) -> NDArray[Any] | None
         return _read_in_raw_mode(image, "RGBA").view(">u2")
     # Pillow keeps only the high byte of 16-bit colour. Reading the file again with the opposite
     # byte order gives the low byte.
-    is_little_endian = raw_mode.endswith("L") or (
-        raw_mode.endswith("N") and sys.byteorder == "little"
-    )
+    is_little_endian = raw_mode.endswith(("L", "N") if sys.byteorder == "little" else "L")
     low = _read_in_raw_mode(open_image(data), raw_mode[:-1] + ("B" if is_little_endian else "L"))
     return _read_in_raw_mode(image, raw_mode).astype(np.uint16) << 8 | low
 

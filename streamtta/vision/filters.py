@@ -17,16 +17,15 @@ Pixels = NDArray[np.floating]
 """An image has the shape (height, width, 3), and values from 0 to 1. A plane is one channel."""
 
 Matrix: TypeAlias = Any
-"""This is a SciPy sparse matrix that filters along one side of an image."""
+"""A filter along one side of an image is a SciPy sparse matrix."""
 _CHUNK_VALUES = 1 << 15
 
 
 def gaussian_filter(image: Pixels, sigma: float) -> Pixels:
     """Blur the image with a Gaussian of `sigma` pixels."""
     for length in image.shape[:2]:
-        image = swap_rows_and_columns(
-            filter_columns(_gaussian_matrix(length, sigma, image.dtype), image)
-        )
+        matrix = _gaussian_matrix(length, sigma, image.dtype)
+        image = swap_rows_and_columns(filter_columns(matrix, image))
     return image
 
 
@@ -62,6 +61,7 @@ def sample_bilinear(image: Pixels, rows: Pixels, columns: Pixels) -> Pixels:
     corner = (top.astype(int) + reach) * stride + left.astype(int) + reach
 
     def interpolate(plane: Pixels) -> Pixels:
+        # These are the top left, top right, bottom left and bottom right neighbours.
         a, b, c, d = (plane.ravel()[step:].take(corner) for step in (0, 1, stride, stride + 1))
         upper, lower = a + column_share * (b - a), c + column_share * (d - c)
         return upper + row_share * (lower - upper)
@@ -80,8 +80,7 @@ def zoom_matrix(length: int, factor: float) -> Matrix:
 
 def filter_columns(matrix: Matrix, image: Pixels) -> Pixels:
     """Apply a filter's matrix to each column of the image."""
-    filtered: Pixels = matrix @ image.reshape(len(image), -1)
-    return filtered.reshape(image.shape)
+    return (matrix @ image.reshape(len(image), -1)).reshape(image.shape)
 
 
 def swap_rows_and_columns(image: Pixels) -> Pixels:
@@ -142,8 +141,7 @@ def fractal_noise(rng: Generator, shape: tuple[int, ...], roughness: float) -> P
     damping = _damping(shape[0], shape[1], roughness)
     spectrum = rng.standard_normal((*damping.shape, 2)).view(complex)[..., 0]
     field = np.fft.irfft2(spectrum / damping, shape[:2])
-    stretched: Pixels = (field - field.min()) / (np.ptp(field) + 1e-12)
-    return stretched
+    return (field - field.min()) / (np.ptp(field) + 1e-12)
 
 
 @lru_cache(maxsize=16)
