@@ -88,8 +88,7 @@ class Model(Settings):
     architecture's library decides.
     """
     bgr: bool | None = None
-    """`true` gives the network the blue channel first. `mean` and `std` are then in that order too.
-    """
+    """`true` gives the network the blue channel first. `mean` and `std` then follow that order."""
     subset: (
         Annotated[tuple[NonNegativeInt, ...], Field(min_length=2)] | Literal["data"] | Path | None
     ) = None

@@ -299,8 +299,7 @@ class Stream(Settings):
     file that defines the stream.
     """
     domains: Annotated[dict[Name, Domain], Field(min_length=1)]
-    """Each domain is defined here under a name, by which the sequence and the results refer to it.
-    """
+    """Each domain is defined here under a name, which the sequence and the results use."""
     sequence: Entries
     """These entries are played one after another. Each is a domain's name, a segment or a group."""
     order: Order | None = None
