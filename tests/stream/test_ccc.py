@@ -1,7 +1,6 @@
 """These tests cover CCC's walk through the corruptions, and its calibration."""
 
 import json
-import shutil
 from itertools import pairwise
 from pathlib import Path
 
@@ -104,8 +103,9 @@ class Brightest(nn.Module):
 
 
 @pytest.fixture
-def noisy(monkeypatch):
-    monkeypatch.setenv("STREAMTTA_CACHE", "cache")
+def noisy(monkeypatch, tmp_path_factory):
+    """Return a scenario of two kinds of noise. Its tests share a cache, and so one calibration."""
+    monkeypatch.setenv("STREAMTTA_CACHE", str(tmp_path_factory.getbasetemp() / "ccc-cache"))
     labels = np.arange(33) % 3
     Path("raw").mkdir()
     np.save(
@@ -139,14 +139,14 @@ def test_the_cache_or_else_the_results_folder_spares_a_second_calibration(
 ):
     monkeypatch.delattr(calibration, "_Grader")
     assert streamtta.run(noisy, "warm", model=Brightest()).predictions() == predictions
-    shutil.rmtree("cache")
+    monkeypatch.setenv("STREAMTTA_CACHE", "empty-cache")
     streamtta.run(noisy | {"seeds": [0, 1]}, "out", model=Brightest())
 
 
-def test_the_paths_in_a_runs_record_define_its_stream(noisy, predictions):
+def test_the_paths_in_a_runs_record_define_its_stream(noisy, predictions, monkeypatch):
     stored = json.loads(Path("out/source/seed-0/run.json").read_text())["data"]
     (image,) = Images(find_runs(Path("out"))[0]).at([0])
-    shutil.rmtree("cache")
+    monkeypatch.setenv("STREAMTTA_CACHE", "empty-cache")
     batch = next(streamtta.batches({"stream": stored}))
     assert torch.equal(batch.images[0].permute(1, 2, 0), torch.from_numpy(image))
 
