@@ -69,18 +69,18 @@ class ParsedTime(NamedTuple):
     """A parsed time is what one text says, before its date order and its time zone are settled."""
 
     dates: dict[DateOrder, date]
-    """This gives the date for each order of day, month and year in which the text is a date."""
+    """Each order of day, month and year that fits the text maps to the date that it gives."""
     time_of_day: time
     """The time has a `tzinfo` if the text gives an offset from UTC."""
     zone_name: str | None = None
-    """This is an abbreviation that came without an offset. Several zones share some, like `IST`."""
+    """The name is an abbreviation given without an offset. It may be ambiguous, as `IST` is."""
 
     def to_datetime(self, order: DateOrder) -> datetime:
         return datetime.combine(self.dates[order], self.time_of_day)
 
 
 def parse_time(text: str, unit: TimeUnit | None = None) -> ParsedTime:
-    """Parse a text in every date order that fits it. If it is a number, it counts `unit`."""
+    """Parse a text in every date order that fits it. `unit` applies if the text is a number."""
     with suppress(ValueError, OverflowError):
         is_date = _DIGITS_OF_A_DATE.fullmatch(text) and not unit
         if is_date and unix_ticks_per_second(text):

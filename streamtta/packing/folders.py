@@ -36,7 +36,7 @@ _MAX_REPORTED_SUFFIXES = 20
 _NOT_A_CLASS_NAME = re.compile(r"(jpe?g)?(images?|imgs?)|pics|pictures|frames|data|files", re.I)
 
 _Parts = tuple[str, ...]
-"""The parts of a folder's path, counted from the root of its tree."""
+"""A folder is identified by the parts of its path below the root of its tree."""
 
 
 @dataclass

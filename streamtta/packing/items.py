@@ -27,7 +27,7 @@ class Item(NamedTuple):
     path: str | None = None
     """The image's original path is kept in the shard."""
     row: int | None = None
-    """This is the number of the item's row in `Dataset.log`."""
+    """The row number ties the item to its columns in `Dataset.log`."""
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ _RESERVED_DOMAIN_NAMES = ("each", "<<")  # These keys have a meaning in a stream
 
 
 class CheckedItem(NamedTuple):
-    """This is an item whose image has been read, and is known to decode."""
+    """A checked item has an image that has been read, and is known to decode."""
 
     item: Item
     image: bytes

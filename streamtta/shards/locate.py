@@ -57,7 +57,7 @@ def locate_local_range(pattern: Location, root: Location) -> list[Location]:
     """Find the shards of an open range in a local folder, and stop if some are missing."""
     names = [path.rpartition("/")[2] for path in _expand_braces(pattern)]
     folder = resolve(pattern.with_secrets, root).folder
-    # The check drops broken symbolic links.
+    # A broken symbolic link is listed, but does not exist.
     present = {name for name in _names_in(folder) if os.path.exists((folder / name).with_secrets)}
     found = list(takewhile(present.__contains__, names))
     after_gap = next((name for name in names[len(found) :] if name in present), None)

@@ -1,4 +1,4 @@
-"""`Samples` presents a domain's shards as one numbered sequence of samples."""
+"""This module presents a domain's shards as one numbered sequence of samples."""
 
 import copy
 import hashlib
@@ -44,21 +44,21 @@ class Sample(NamedTuple):
     image: bytes
     shard: str
     pixel_range: PixelRange | None
-    """These are the values of black and white that the sample was packed with."""
+    """The pixel range gives the values of black and white that `pack` recorded."""
 
 
 class RangeEnd(NamedTuple):
-    """This records where an open range, such as `{00000..99999}.tar`, was found to end."""
+    """A range end records how many shards an open range, such as `{00000..99999}.tar`, found."""
 
     pattern: str
-    """This is the range as it was written, without secrets."""
+    """The pattern is kept as it was written, but without secrets."""
     last: str
-    """This is the file name of the last shard."""
+    """The last shard is given by its file name."""
     shards: int
 
 
 class Samples:
-    """This is the sequence of samples in some shards, or a selection from it.
+    """`Samples` is the sequence of samples in some shards, or a selection from it.
 
     Local shards are indexed at once, and remote ones when they are first needed.
 
@@ -86,13 +86,13 @@ class Samples:
             rows = logs[folder.address].get(location.name)
             return Shard(location, members or Members(), manifests[folder.address], rows)
 
-        digested: list[Shard] = []
+        in_digest: list[Shard] = []
         self._shards: list[Shard] = []
         self.range_ends: list[RangeEnd] = []
         for pattern in map(Location, patterns):
             shards, candidates = _find_shards(pattern, Location(root), shard_at)
             self._shards += shards
-            digested += candidates
+            in_digest += candidates
             if is_open_range(pattern):
                 folder, last = shards[0].location.folder, shards[-1].name
                 log.info(f"the range in {folder} ends at {last}, after {len(shards):,} shards")
@@ -100,18 +100,18 @@ class Samples:
         self.settled = _is_numbering_settled(manifests.values())
         """This is true if the class numbers are fixed, and None if the manifests do not say."""
         self.whole = self
-        """These are the samples before `only` or `listed_in` left any out."""
+        """A selection made by `only` or `listed_in` keeps all the shards' samples here."""
         self.class_names = agreed_classes(
             {public(folder): packed.classes for folder, packed in manifests.items() if packed}
         )
         self.is_remote = any(shard.is_remote for shard in self._shards)
         self._starts = [0]
-        """This holds the number of each shard's first sample, as far as `reach` has counted."""
+        """This holds the number of each shard's first sample, for the shards counted so far."""
         self._selection: NDArray[np.int64] | None = None
         self._prefetched_after: set[Shard] = set()
         self.log = _concatenate_logs(self._shards)
         """This table holds each sample's columns. It is None if no sample comes from a log."""
-        self.digest = _digest(digested, self.log)
+        self.digest = _digest(in_digest, self.log)
 
     def __len__(self) -> int:
         return self.reach(2**62)
@@ -158,7 +158,7 @@ class Samples:
         return remote_fingerprints(shards, budget) if shards else {}
 
     def find(self, number: int) -> tuple[Shard, Row]:
-        """Return a sample's shard and its row in the index. Call `reach(number + 1)` first."""
+        """Return a sample's shard and index row. Call `reach(number + 1)` first."""
         if self._selection is not None:
             number = int(self._selection[number])
         position = bisect_right(self._starts, number) - 1
@@ -182,26 +182,24 @@ class Samples:
     def listed_in(self, key_list: Path) -> "Samples":
         """Return the samples whose keys or image paths a file lists, in the file's order."""
         lines = [line for _, line in read_lines(key_list)]
-        wanted = dict.fromkeys(lines)
+        # A line is a key if a sample has that key, and otherwise the path of an image.
+        numbers: dict[str, list[int]] = {key: [] for line in lines for key in (line, key_for(line))}
         keys = (key.decode() for shard in self._shards for key in shard.index["key"].tolist())
-        numbers: dict[str, list[int]] = {
-            key: [] for name in wanted for key in (name, key_for(name))
-        }
         for number, key in zip(range(len(self)), keys, strict=True):
             if key in numbers:
                 numbers[key].append(number)
-        found = {name: numbers[name] or numbers[key_for(name)] for name in wanted}
-        if missing := [name for name, matches in found.items() if not matches]:
+        found = {line: numbers[line] or numbers[key_for(line)] for line in lines}
+        if missing := [line for line, matches in found.items() if not matches]:
             raise InputError(f"{key_list} has keys that the shards lack: {some(missing)}")
         if not found:
             raise InputError(f"{key_list} lists no key")
-        if shared := [name for name, matches in found.items() if len(matches) > 1]:
+        if shared := [line for line, matches in found.items() if len(matches) > 1]:
             raise InputError(
                 f"{key_list} has keys that several samples share: {some(shared)}; name the shards "
                 "to play, or make the keys distinct with `streamtta pack`"
             )
         uses = Counter(found[line][0] for line in lines)
-        if repeated := [name for name in found if uses[found[name][0]] > 1]:
+        if repeated := [line for line, (number,) in found.items() if uses[number] > 1]:
             raise InputError(
                 f"{key_list} names a sample more than once: {some(repeated)}; list each once, and "
                 "use `repeat` to play them again"
@@ -259,7 +257,7 @@ def _find_shards(
 
 
 def _is_numbering_settled(manifests: Iterable[Manifest | None]) -> bool | None:
-    """Return False if any folder's class numbers are open, or else None if any does not say."""
+    """Return whether all folders have fixed class numbers, or None if that is not recorded."""
     answers = {manifest.settled if manifest else None for manifest in manifests}
     if False in answers:
         return False
@@ -267,7 +265,7 @@ def _is_numbering_settled(manifests: Iterable[Manifest | None]) -> bool | None:
 
 
 def _read_log(folder: Location, manifest: Manifest | None) -> dict[str, pa.Table]:
-    """Return the rows of a folder's log for each shard. It is empty if there is no log."""
+    """Return each shard's rows of a folder's log, or an empty dict if there is no log."""
     if not (manifest and manifest.is_log):
         return {}
     where = str(folder / columns.NAME)

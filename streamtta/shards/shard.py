@@ -163,9 +163,8 @@ def existing_in_remote_range(candidates: Sequence[Shard]) -> list[Shard]:
 def remote_fingerprints(shards: Sequence[Shard], budget: float) -> dict[str, str]:
     """Return named digests that change when the content of these remote shards does.
 
-    The first shard's samples are digested, and so are those of the next shards for as long as the
-    server's word on their versions is not enough. The shards' sizes, and their ETags or dates,
-    cover the rest. At most `budget` bytes are downloaded.
+    Shards are downloaded and digested from the first one on, until `budget` bytes are spent or a
+    shard's stamp can be trusted in place of its content. The stamps then cover the rest.
     """
     versions = list(map_ahead(Shard.version, shards, _REQUESTS_AT_ONCE))
     sizes, etags, dates = zip(*versions, strict=True)
