@@ -17,6 +17,7 @@ import torch
 from click.testing import CliRunner
 from filelock import FileLock
 from helpers import REPOSITORY, read, rows, save_scenario, write, write_tar
+from matplotlib.text import Text
 from PIL import Image
 from ruamel import yaml
 
@@ -518,6 +519,20 @@ def test_seeds_of_an_older_version_are_marked_and_not_pooled(day_and_dusk, undra
     for name, remark in ("as-given-16", "1 of 2 seeds"), ("as-given-16-seed-1", "older version"):
         mark_as_older(find_runs(Path("out/runs/16-samples", name))[-1])
         assert again() == [f"the stream as given [{remark}]"]
+
+
+def test_a_version_mark_is_both_printed_and_drawn(day_and_dusk, monkeypatch, capsys):
+    def texts_in_the_figure():
+        figures = []
+        monkeypatch.setattr(stressing, "save_figure", lambda figure, _: figures.append(figure))
+        stress(day_and_dusk | {"seeds": [0, 1]}, "out", samples=16, only="as-given")
+        return [text.get_text() for text in figures[0].findobj(Text)]
+
+    assert not any("version" in text for text in texts_in_the_figure())
+    runs = find_runs(Path("out/runs/16-samples/as-given-16"))
+    mark_as_older(next(run for run in runs if run.record.learner == "planted"))
+    assert "Some runs of planted: older version." in texts_in_the_figure()
+    assert "Some runs of planted: older version." in capsys.readouterr().out
 
 
 def test_a_condition_that_would_grade_the_source_data_is_skipped(scenario, undrawn, capsys):

@@ -11,6 +11,7 @@ from streamtta.results.metrics.stress import ALPHA, Outcome, in_order
 from streamtta.results.plots.figures import (
     COLOURS,
     SCREEN_WIDTH,
+    Layout,
     apply_style,
     escape_undrawable,
     style_texts,
@@ -26,14 +27,16 @@ _BAR_INCHES = 0.19
 _MAX_HEIGHT_INCHES = 300
 
 
-def draw_stress(outcomes: list[Outcome]) -> Figure:
+def draw_stress(outcomes: list[Outcome], notes: list[str]) -> Figure:
+    """Draw the gains, with `notes` as lines of text above them."""
     learners = list(dict.fromkeys(outcome.learner for outcome in outcomes))
     y_of = _y_of_conditions(outcomes)
     rows = ceil(len(learners) / _MAX_COLUMNS)
     columns = ceil(len(learners) / rows)
     width = SCREEN_WIDTH if columns > 1 else 0.7 * SCREEN_WIDTH
+    heading = "\n".join(wrap(note, Layout(width).characters(0.7)) for note in notes)
     bars = max(y_of.values()) + 1
-    height = rows * (_BAR_INCHES * bars + 0.9) + 0.4
+    height = rows * (_BAR_INCHES * bars + 0.9) + 0.4 + _BAR_INCHES * len(heading.splitlines())
     figure = Figure((width, min(height, _MAX_HEIGHT_INCHES)), layout="constrained")
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
     for axes, learner in zip(grid.flat, learners, strict=False):
@@ -42,6 +45,8 @@ def draw_stress(outcomes: list[Outcome]) -> Figure:
         apply_style(axes, _FONT_SIZE)
     for axes in grid.flat[len(learners) :]:
         axes.remove()
+    if heading:
+        figure.suptitle(heading, fontsize=_FONT_SIZE)
     figure.legend(
         handles=[Patch(color=colour, label=name) for name, colour in _VERDICT_COLOURS.items()],
         title=f"Points of error saved over the frozen model, with {1 - ALPHA:.0%} intervals",

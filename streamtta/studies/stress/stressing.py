@@ -25,7 +25,7 @@ from streamtta.results.metrics.stress import ALPHA, Outcome, Skip
 from streamtta.results.outputs import is_figure
 from streamtta.results.plots.figures import save_figure
 from streamtta.results.plots.stress import draw_stress
-from streamtta.results.report.stress import BreakRow, print_stress, stored_stress
+from streamtta.results.report.stress import BreakRow, print_stress, stored_stress, version_notes
 from streamtta.scenario.document import ScenarioLike, files_of
 from streamtta.scenario.load import load_points
 from streamtta.store.folder import find_runs
@@ -149,7 +149,7 @@ def stress(
             table = stored_stress(outcomes, skips)
             write_table(table_path, table)
             if outcomes:
-                save_figure(draw_stress(outcomes), figure_path)
+                save_figure(draw_stress(outcomes, version_notes(folder)), figure_path)
         breaks = None
         if search:
             log.info("Searching for breaking points, in rounds that each depend on the last")
