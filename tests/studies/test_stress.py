@@ -25,6 +25,7 @@ import streamtta
 from streamtta import InputError, RunsFailedError, stress
 from streamtta.cli import main
 from streamtta.evaluate.experiment import ExperimentCache
+from streamtta.launch.preflight import plan_jobs
 from streamtta.packing.writer import DomainWriter
 from streamtta.results.metrics.intervals import Design, Samples, judge
 from streamtta.results.metrics.stress import ALPHA
@@ -35,6 +36,7 @@ from streamtta.studies.stress import stressing
 from streamtta.studies.stress.base_scenario import base_scenarios
 from streamtta.studies.stress.base_stream import BaseStream, NotApplicableError
 from streamtta.studies.stress.conditions import Condition
+from streamtta.studies.stress.duration import _time_first_steps
 from streamtta.studies.stress.stresses import STRESSES, class_run_order, long_tail_order
 
 PLUGIN = '''
@@ -374,6 +376,13 @@ def test_a_loss_that_a_fresh_seed_only_hints_at_is_named_and_not_saved(
         capsys.readouterr().out
     )
     assert not Path("out/breaks").exists()
+
+
+def test_the_estimate_of_the_duration_plays_some_steps(day_and_dusk):
+    """The estimate ignores errors, so a fault in it would show only as a duration of 0."""
+    cache = ExperimentCache()
+    (planned,) = plan_jobs(day_and_dusk, None, (), Path("out"), cache)
+    assert _time_first_steps(planned.job, cache).seconds_per_sample > 0
 
 
 def test_chance_is_seldom_called_harm_anywhere_in_twenty_conditions():

@@ -155,7 +155,7 @@ def _lines(groups: list[Group], measure: _Measure, window: int, by_time: bool) -
 
 
 class _Curve(NamedTuple):
-    """A curve is one run's measure in percent, with its share over the whole stream."""
+    """A curve is one run's measure. `y` is in percent, and `overall` is a share of the stream."""
 
     x: Array
     y: Array
@@ -189,7 +189,7 @@ def _x_values(run: Run, by_time: bool) -> Array:
 
 
 def _events(run: Run, by_time: bool) -> list[Events]:
-    if run.record.settings.score == "frozen":  # It did not learn at the time when it was graded.
+    if run.record.settings.score == "frozen":  # Its learning and its grading are separate passes.
         return []
     steps = run.table("steps", ["position", "alarm", "voting"])
     alarms = pc.filter(steps["position"], steps["alarm"]).to_numpy()

@@ -73,7 +73,7 @@ def _base_name(point: Point) -> str:
 
 
 def _add_learners(base: BaseScenario, point: Point) -> None:
-    """Add a point's learners. Each entry gets those of the point's rules that are not inherited."""
+    """Add a point's learners. A rule that derived scenarios do not inherit joins each entry."""
     settings, scenario = point.tree.plain(), point.scenario
     rules = {
         rule: settings[rule]

@@ -119,7 +119,7 @@ class _LevelSearch:
         return self._gain(self._fresh_condition(index), positions)
 
     def _fresh_condition(self, index: int) -> Condition:
-        """Return a level's condition with an unused seed, and with more samples where it can be."""
+        """Return a level's condition with an unused seed, and usually with more samples."""
         level, used = self._levels[index], self._stress.stream.base_scenario.scenario.seeds
         seed = next(seed for seed in count() if seed not in used)
         if self._stress.graded_positions(level):

@@ -354,7 +354,7 @@ class NoShift(ClassRuns):
 
 
 class BlackJunk(Stress):
-    """One burst of junk frames interrupts the short stream. The level is the number of frames."""
+    """One burst of black frames interrupts the short stream. The level is the number of frames."""
 
     name = "junk-black"
     template = "a burst of {:,} black frames"
@@ -386,6 +386,8 @@ class BlackJunk(Stress):
 
 
 class NoiseJunk(BlackJunk):
+    """The junk frames hold random pixels instead of black ones."""
+
     name = "junk-noise"
     template = "a burst of {:,} noise frames"
     kind = "noise"

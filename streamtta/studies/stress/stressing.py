@@ -178,7 +178,7 @@ def _chosen_stresses(only: str | Iterable[str]) -> list[type[Stress]]:
 
 
 def _list_tests(stresses: list[Stress]) -> tuple[list[_Test], list[Skip]]:
-    """Return the tests to run, and a skip for each stress that a learner meets at no level."""
+    """Return the tests to run, and a skip wherever no level of a stress suits a learner."""
     tests: list[_Test] = []
     skips: list[Skip] = []
     for each in stresses:
