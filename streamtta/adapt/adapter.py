@@ -42,9 +42,11 @@ from streamtta.vision.decode import PixelRange
 class Adapter:
     """An adapter is a model that adapts as it answers, for a server or a loop of your own.
 
-    Given the batches of a run, it gives that run's predictions. It gathers single images into
-    batches, and starts again from the source model if its outputs are not finite. It opens no file
-    unless asked, and may be called from several threads. docs/deploying.md is its manual.
+    It answers a batch of fewer than 8 images with the statistics of recent ones, and gathers such
+    batches into full ones to learn from, unless the learner's `batch_size` is that small. Apart
+    from that, it gives a run's predictions for that run's batches. It starts again from the source
+    model if its outputs are not finite. It opens no file unless asked, and may be called from
+    several threads. docs/deploying.md is its manual.
 
     Args:
         model: A checkpoint's path, a mapping like a scenario's `model`, or an `nn.Module`, which

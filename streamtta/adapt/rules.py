@@ -101,7 +101,6 @@ class LearnerWithRules(Stateful):
         self.samples = 0
         self.updates = 0
         """This counts the batches offered to the learner. Gathering makes them fewer than steps."""
-        self.last_size = self.largest_size = 0
         self.recent: list[Tensor] = []
         self.recent_count = 0
         self.waiting: list[list[Tensor]] = []
@@ -132,16 +131,13 @@ class LearnerWithRules(Stateful):
     def step(self, batch: Batch) -> Answer:
         """Answer the batch, and either learn from it now or gather it for later."""
         size = len(batch.ids)
-        # One short batch after a full one is how a segment or a data loader ends.
-        follows_full_batch = self.last_size == self.largest_size >= self._gathers_below
-        if self._rules.gather or (size < self._gathers_below and not follows_full_batch):
+        if self._rules.gather or size < self._gathers_below:
             answer = self._gathering_step(batch)
         else:
             answer = self._update(batch)
             self.statistics_are_stale = True
         if self._exports:
             self._remember(batch.images)
-        self.last_size, self.largest_size = size, max(size, self.largest_size)
         self.steps += 1
         self.samples += size
         return answer

@@ -48,6 +48,7 @@ def logits(adapter, steps=3):
 def test_it_gives_a_runs_predictions_bit_for_bit_across_a_restart(scenario, learner):
     plugins = [REPOSITORY / "examples/pseudo_labels.py"]
     load_plugins(plugins)
+    scenario["stream"]["sequence"] = ["a", {"domain": "b", "samples": 24}]  # No batch is short.
     scenario = scenario_for(learner, scenario) | {"seeds": 5}
     results = streamtta.run(scenario, plugins=plugins)
     source, answers, alarms = source_data_of(scenario, seed=5), [], []

@@ -66,6 +66,7 @@ def test_the_networks_that_answer_are_exported_and_the_student_keeps_its_place(w
 
 
 def test_save_model_writes_what_an_adapter_exports(scenario):
+    scenario["stream"]["sequence"] = ["a", {"domain": "b", "samples": 24}]  # No batch is short.
     streamtta.run(scenario | {"learners": ["tent"], "save_model": True}, "out")
     adapter = Adapter(scenario["model"], "tent")
     for batch in streamtta.batches(scenario):

@@ -44,10 +44,26 @@ def test_a_scenario_simulates_it_and_a_segment_reset_empties_the_batch(scenario)
         assert len(results.predictions()) == 65
 
 
+def clean_batches(batch_size, samples):
+    stream = {
+        "root": "bundled:fashion-mnist",
+        "domains": {"clean": {"shards": "shard-000000.tar"}},
+        "sequence": [{"domain": "clean", "samples": samples}],
+    }
+    return streamtta.batches({"stream": stream, "batch_size": batch_size})
+
+
+@pytest.mark.parametrize("learner", ["source", "bn", "tent"])
+def test_a_single_image_after_each_full_batch_is_answered_as_well_as_by_the_source(learner):
+    adapter, wrong = Adapter("bundled:fashion-mnist/model.pt", learner), 0
+    for batch in clean_batches(65, samples=12 * 65):
+        adapter.step(batch.images[:64])
+        wrong += adapter.step(batch.images[64:]).classes.item() != batch.labels[64].item()
+    assert wrong == 1  # With each image's own statistics, `bn` and `tent` get 7 of the 12 wrong.
+
+
 def test_tent_gathers_single_images_by_itself():
-    domains = {"clean": {"shards": "shard-000000.tar"}}
-    stream = {"root": "bundled:fashion-mnist", "domains": domains, "sequence": ["clean"]}
-    batch = next(streamtta.batches({"stream": stream, "batch_size": 256}))
+    (batch,) = clean_batches(256, samples=256)
     adapter = Adapter("bundled:fashion-mnist/model.pt", "tent")
     answers = [adapter.step(image[None]) for image in batch.images]
     assert [n for n, answer in enumerate(answers) if answer.adapted] == [63, 127, 191, 255]
@@ -57,10 +73,10 @@ def test_tent_gathers_single_images_by_itself():
 @pytest.mark.parametrize(
     ("learner", "sizes", "adapted"),
     [
-        ({"method": "bn"}, [16, 1, 16, 3], [1, 1, 1, 1]),  # These end two segments of a run.
-        ({"method": "bn"}, [16, 1, 1, 1], [1, 1, 0, 0]),
+        ({"method": "bn"}, [16, 1, 16, 3], [1, 0, 1, 0]),
+        ({"method": "bn"}, [16, 8, 7], [1, 1, 0]),
         ({"method": "bn"}, [1, 16, 12, 2], [0, 1, 1, 0]),
-        ({"method": "bn", "batch_size": 4}, [4, 4, 2, 2, 2], [1, 1, 1, 0, 1]),
+        ({"method": "bn", "batch_size": 4}, [4, 4, 2, 2, 2], [1, 1, 0, 1, 0]),
         ({"method": "bn", "batch_size": 1}, [1, 1], [1, 1]),
         ({"method": "steady"}, [1, 1], [1, 1]),
     ],
@@ -81,6 +97,14 @@ def test_in_a_run_a_batch_of_one_stays_a_batch_of_one(scenario):
     scenario["stream"]["sequence"] = [{"domain": "a", "samples": 3}]
     steps = streamtta.run(scenario | {"batch_size": 1, "learners": ["tent"]}).steps()
     assert steps["adapted"].to_pylist() == [True] * 3
+
+
+def test_with_a_batch_size_of_one_an_adapter_answers_short_batches_as_a_run_does(scenario):
+    results = streamtta.run(scenario | {"learners": ["tent"]})
+    adapter = Adapter(scenario["model"], {"method": "tent", "batch_size": 1})
+    answers = [adapter.step(batch.images).confidence for batch in streamtta.batches(scenario)]
+    assert len(answers[-1]) == 1
+    assert torch.cat(answers).tolist() == results.predictions()["confidence"].to_pylist()
 
 
 @contextmanager

@@ -22,7 +22,7 @@ def descend(optimizer, seen):
 
 @streamtta.register_learner("eager")
 class Eager(learners.Tent):
-    """It learns in `predict`, as code written for other harnesses does."""
+    """This learner learns in `predict`, as code written for other harnesses does."""
 
     def predict(self, images):
         descend(self.optimizer, seen := self.model(images, "batch"))
@@ -113,11 +113,12 @@ def test_a_run_stops_and_names_state_that_it_could_not_save(scenario, place, att
 
 
 @pytest.mark.parametrize("name", ["steady", "rotta", "cng-sfda", "sar", "foa"])
-def test_a_subclass_of_a_built_in_learner_passes_the_watch(name):
+def test_a_subclass_of_a_built_in_learner_passes_the_contract_check(name):
     method = methods()[name]
     streamtta.register_learner("heir")(type("Heir", (method,), {"__module__": __name__}))
     network, images = tiny_network(NETWORKS.get(name, "batch")), torch.zeros(8, 3, 16, 16).byte()
-    source = images if method.needs_source_data else None
-    adapter = Adapter(network, "heir", source_data=source, resize=None, normalize="none")
+    source = [images] if method.needs_source_data else None
+    learner = {"method": "heir", "batch_size": 1}
+    adapter = Adapter(network, learner, source_data=source, resize=None, normalize="none")
     assert all(adapter.step(images[:size].random_(256)).adapted for size in (8, 1, 8, 8))
     adapter.reset()
