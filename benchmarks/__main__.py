@@ -1,4 +1,7 @@
-"""`python -m benchmarks [PART]...`: speed and memory, as ratios within one sitting."""
+"""`python -m benchmarks [PART]...` measures speed and memory.
+
+Speeds are given as ratios of measurements made together, since a machine's speed drifts.
+"""
 
 import multiprocessing
 import os
@@ -15,11 +18,11 @@ from streamtta.errors import InputError
 
 PARTS = (*steps.SETUPS, "loading", "long", "late", "plot", "plan", "pack", "log", "help")
 LEARNERS = ("source", *steps.PASSES)
-"""The first of them fills the pixel cache, as in a table."""
+"""`source` runs twice, since the first learner on a stream also fills the pixel cache."""
 
 
 def isolated(measure: Callable[..., Any], *arguments: object) -> Any:
-    """In a process of its own, so that peak memory is its own."""
+    """Call `measure` in a new process, so that the peak memory is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(measure, *arguments).result()
 
@@ -28,9 +31,9 @@ def isolated(measure: Callable[..., Any], *arguments: object) -> Any:
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--device", default="cpu")
 @click.option("--learner", "learners", multiple=True, type=click.Choice(list(steps.PASSES)))
-@click.option("--compile", "compiled", is_flag=True, help="The steps, but not their floors.")
+@click.option("--compile", "compiled", is_flag=True, help="Compile the learners, not their floors.")
 def main(parts: tuple[str, ...], device: str, learners: tuple[str, ...], compiled: bool) -> None:
-    """Without PARTS, all but resnet50, which is meant for a GPU."""
+    """Measure PARTS. The default is every part but resnet50, which is meant for a GPU."""
     try:
         choose_device(device)
     except InputError as error:

@@ -1,4 +1,4 @@
-"""Made-up images, and a process's peak memory."""
+"""These helpers make synthetic images, and read the process's peak memory."""
 
 import resource
 import sys
@@ -13,7 +13,7 @@ def photo(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
 
 
 def write_photos(folder: Path, count: int) -> None:
-    """227 px JPEGs in seven class folders, about as large as photographs are."""
+    """Write 227 px JPEGs into seven class folders. The files are about as large as photographs."""
     rng = np.random.default_rng(0)
     for number in range(count):
         (folder / str(number % 7)).mkdir(parents=True, exist_ok=True)

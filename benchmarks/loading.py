@@ -1,4 +1,7 @@
-"""Loading alone, by `streamtta.batches`: corruptions, workers, a second learner, and webdataset."""
+"""This benchmark times loading alone, across corruptions, workers and the pixel cache.
+
+It also compares `streamtta.batches` with the webdataset library.
+"""
 
 import io
 import os
@@ -24,8 +27,10 @@ from streamtta.vision.workers import render_in_process
 
 
 class Files(NamedTuple):
+    """This describes a set of synthetic image files."""
+
     side: int
-    """After resizing."""
+    """This is an image's side after resizing, and `size` is that of its file."""
     size: tuple[int, int]
     suffix: str
     count: int
@@ -43,15 +48,15 @@ LARGE, SMALL = Files(224, (500, 375), "jpg", 96, 16), Files(32, (32, 32), "png",
 _PASSES = 3
 
 Work = Callable[[], float]
-"""It returns its seconds for an image."""
+"""Such a function does some work, and returns the seconds that it took per image."""
 
 
 def measure() -> Iterator[str]:
     for files in LARGE, SMALL:
         _write(files)
-        _seconds(files, "zoom_blur", 2)  # starts the workers
+        _seconds(files, "zoom_blur", 2)  # This starts the workers.
     yield _corruptions()
-    for part in _again, _beside_webdataset, _workers:
+    for part in _second_learner, _beside_webdataset, _workers:
         yield from map(part, (LARGE, SMALL))
 
 
@@ -74,8 +79,11 @@ def _workers(files: Files) -> str:
     return f"at {files.side} px, two workers against one: {_listed(gains)}"
 
 
-def _again(files: Files) -> str:
-    """Any other corruption costs the first learner more, and the second the same."""
+def _second_learner(files: Files) -> str:
+    """Compare a second learner, which reads the cache, with the first.
+
+    Any other corruption costs the first learner more, and the second the same.
+    """
     shares = {}
     for kind in None, "gaussian_noise":
         first = partial(_seconds, files, kind, 1, _PASSES)
@@ -97,7 +105,7 @@ def _beside_webdataset(files: Files) -> str:
 
 
 def _ratio(first: Work, second: Work, rounds: int) -> float:
-    """They take turns, so that the machine's drift meets both."""
+    """Return the median ratio of the two times. They alternate, so that drift affects both."""
     return statistics.median(first() / second() for _ in range(rounds))
 
 
@@ -109,7 +117,7 @@ def _listed(ratios: dict[str, float], reverse: bool = False) -> str:
 def _seconds(
     files: Files, kind: str | None, workers: int, passes: int = 1, cached: bool = False
 ) -> float:
-    """Unless `cached`, this is a first learner, which fills the cache as it goes."""
+    """Return the seconds to load an image. Unless `cached`, the cache starts empty."""
     if not cached:
         shutil.rmtree(Path(os.environ["STREAMTTA_CACHE"], "pixels"), ignore_errors=True)
     domain = {"shards": str(files.shards), **({"corrupt": kind, "severity": 5} if kind else {})}
@@ -123,7 +131,7 @@ def _seconds(
 
 
 def _webdataset_seconds(files: Files, workers: int) -> float:
-    """Its usual recipe, which ends in floats. Its processes' start and end are left out."""
+    """Time webdataset's usual pipeline, which ends in floats, without its start and shutdown."""
     shards = sorted(map(str, files.shards.glob("*.tar"))) * _PASSES
     resize = transforms.Compose([transforms.Resize((files.side,) * 2), transforms.ToTensor()])
     images = webdataset.WebDataset(shards, shardshuffle=False).decode("pil")
@@ -135,7 +143,7 @@ def _webdataset_seconds(files: Files, workers: int) -> float:
 
 
 def _pillow_seconds(files: Files) -> float:
-    """Decoding and resizing files that are in memory, which any loader of these pixels must do."""
+    """Time decoding and resizing files in memory, which any loader of these pixels must do."""
     held, size, method = files.contents(), (files.side, files.side), Image.Resampling.BILINEAR
     return _per_image(
         [np.asarray(Image.open(io.BytesIO(file)).resize(size, method))] for file in held
@@ -143,7 +151,7 @@ def _pillow_seconds(files: Files) -> float:
 
 
 def _render_seconds(corruptions: list[Corruption]) -> float:
-    """A worker's part alone, since the cost of shards and cache would flatter the ratios."""
+    """Time rendering alone, since the cost of shards and the cache would flatter the ratios."""
     sizing = Preprocessing(resize=224), (224, 224)
     rendered = render_in_process(
         [(file, None, corruptions, 0, *sizing) for file in LARGE.contents()[:8]]

@@ -1,4 +1,4 @@
-"""A long log, packed and started. Times are the processor's, since other work may share it."""
+"""This benchmark packs and starts a long log. It counts CPU time, since other work may run too."""
 
 import logging
 import time
@@ -19,7 +19,7 @@ _IMAGES = 1000
 def pack(rows: int) -> str:
     log, pack = _write_log(Path(f"log-{rows}"), rows), streamtta.pack
     logging.disable(logging.WARNING)
-    import webdataset  # noqa: F401  (its import is no part of what grows)
+    import webdataset  # noqa: F401  (This keeps the import out of the measurement.)
 
     floor, began = peak_gb(), time.process_time()
     pack(log, f"shards-{rows}")
@@ -27,7 +27,7 @@ def pack(rows: int) -> str:
 
 
 def start(rows: int) -> str:
-    """To the first batch: once while the shards are indexed, and once more."""
+    """Time the wait for the first batch twice. The first wait includes indexing the shards."""
     scenario, batches = {"stream": f"shards-{rows}/stream.yaml"}, streamtta.batches
     floor, began = peak_gb(), time.process_time()
     next(batches(scenario))
@@ -41,7 +41,7 @@ def _cost(began: float, floor: float) -> str:
 
 
 def _write_log(folder: Path, rows: int) -> Path:
-    """8 px images, out of time order, from four cameras, with a label on one in a hundred."""
+    """Write a shuffled log of 8 px images from four cameras, with a label on one in a hundred."""
     rng = np.random.default_rng(0)
     (folder / "0").mkdir(parents=True)
     for number in range(_IMAGES):

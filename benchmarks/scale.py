@@ -1,4 +1,4 @@
-"""What must stay cheap as streams and data grow."""
+"""These benchmarks measure what must stay cheap as streams and data grow."""
 
 import io
 import subprocess
@@ -72,7 +72,7 @@ def plot() -> str:
 
 
 def time_plan() -> str:
-    """10 million distinct rows: a thousand shards, all of them the same file."""
+    """Time the first batch of streams of 10 million rows, made from one shard of 10,000."""
     image = io.BytesIO()
     Image.new("RGB", (8, 8)).save(image, "PNG")
     with tarfile.open("0.tar", "w") as tar:

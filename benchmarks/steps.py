@@ -1,4 +1,4 @@
-"""A learner's step in a real run, against its floor: its bare network passes."""
+"""This benchmark compares a learner's step with its floor, the time of its network passes alone."""
 
 import shutil
 import statistics
@@ -43,12 +43,12 @@ SETUPS = {
     "resnet50": Setup(256, 224, 40),
 }
 PASSES = {"source": (0, 1), "tent": (1, 0), "cng-sfda": (3, 4), "ucon-sfda": (2, 1)}
-"""With gradients, and without."""
+"""Each learner makes this many passes in a step with gradients, and this many without."""
 _WARM_STEPS = 2
 
 
 def prepare(setup: str) -> None:
-    """Make up `model.pt` and `shards`, which the small setup has bundled."""
+    """Create `model.pt` and `shards`. The small setup links to the bundled ones."""
     if setup == "small":
         Path("shards").symlink_to(DATA / "fashion-mnist")
         Path("model.pt").symlink_to("shards/model.pt")
@@ -71,13 +71,15 @@ def measure(setup: str, learner: str, device: str, compiled: bool) -> str:
         "learners": learner,
         "compile": compiled,
     }
-    name = f"{setup} {learner}{'' if Path('out').exists() else ', first on its stream'}"
+    name = f"{setup} {learner}"
+    if not Path("out").exists():
+        name += ", first on its stream"
     spent = _instrument(torch.device(device))
     shutil.rmtree("out", ignore_errors=True)
     results = streamtta.run(scenario, "out", device=device, progress=False)
     seconds, (run,) = results.steps()["seconds"].to_pylist(), find_runs(Path("out"))
     start, times = sum(seconds[:_WARM_STEPS]), seconds[_WARM_STEPS:]
-    spent = spent.copy()  # the floor's own passes must not count
+    spent = spent.copy()  # The floor's own passes must not count.
     floor = _floor(learner, crop, torch.device(device), max(len(times) // 3, 3))
 
     shares = {
@@ -107,7 +109,8 @@ def _instrument(device: torch.device) -> Counter[str]:
         def timed(*arguments: Any, **options: Any) -> Any:
             start = time.perf_counter()
             result = original(*arguments, **options)
-            spent[part] += (time.perf_counter() - start) * (spent["steps"] > _WARM_STEPS)
+            if spent["steps"] > _WARM_STEPS:
+                spent[part] += time.perf_counter() - start
             return result
 
         setattr(owner, name, timed)
@@ -159,7 +162,7 @@ def _floor(learner: str, side: int, device: torch.device, rounds: int) -> float:
                 network(images)
         synchronize(device)
 
-    with arithmetic(device, "fp32", deterministic=False):  # or a GPU would round to TF32
+    with arithmetic(device, "fp32", deterministic=False):  # A GPU would otherwise use TF32.
         return statistics.fmean([_seconds(passes) for _ in range(rounds)][1:])
 
 

@@ -1,4 +1,4 @@
-"""A small change to a built-in learner: Tent with SHOT's diversity term."""
+"""This plugin changes a built-in learner. It adds SHOT's diversity term to Tent's loss."""
 
 from streamtta import learners, register_learner
 

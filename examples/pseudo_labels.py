@@ -1,4 +1,4 @@
-"""A learner of one's own: self-training on confident predictions."""
+"""This plugin defines a new learner, which trains itself on its confident predictions."""
 
 import torch
 from torch.nn import functional as F
@@ -8,7 +8,7 @@ import streamtta
 
 @streamtta.register_learner("pseudo-labels")
 class PseudoLabels(streamtta.Learner):
-    """Cross-entropy against the model's own confident predictions."""
+    """This learner minimises cross-entropy against the model's own confident predictions."""
 
     class Options(streamtta.LearnerOptions):
         lr: float = 1e-4

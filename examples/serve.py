@@ -32,7 +32,7 @@ for number in signal.SIGINT, signal.SIGTERM:
 with ThreadingHTTPServer(("127.0.0.1", port), Handler) as server:
     threading.Thread(target=server.serve_forever).start()
     print(f"Listening on port {server.server_port}", flush=True)
-    while not stop.wait(60):  # a crash loses at most a minute of learning
+    while not stop.wait(60):  # A crash loses at most a minute of learning.
         adapter.save(state)
     server.shutdown()
 adapter.save(state)

@@ -138,10 +138,9 @@ class Schedule:
         for task in plain_tasks(self.data, self.seed, self.rules.batch_size, full_batches=True):
             last = _last_segment(task)
             rows_played = task.position + task.size - last.start
+            ended_segment = last.number - 1 if task.later_parts else None
             if last.reach(rows_played + 1) == rows_played:  # The segment has no further row.
                 ended_segment = last.number
-            else:
-                ended_segment = last.number - 1 if task.later_parts else None
             yield [replace(task, learns=True, graded=True)], ended_segment
 
     def _segment(self, segment: Segment) -> Iterator[Task]:

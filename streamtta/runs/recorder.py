@@ -42,6 +42,7 @@ class Recorder:
     def __init__(self, job: Job, progress: RunProgress) -> None:
         self.progress, self._job = progress, job
         self._recorded, self._rules = job.recorded, job.rules
+        self._sample_outputs = job.sample_outputs
         own_outputs = set(self._recorded).difference(MODEL_OUTPUTS)
         used = {
             "probes": job.scenario.probes or self._rules.epochs,
@@ -95,8 +96,8 @@ class Recorder:
 
     def _add_steps(self, outcomes: list[Outcome]) -> None:
         # Under `gather`, a learner's outputs belong to samples that were answered earlier.
-        outputs, grade_outputs = self._job.sample_outputs, not self._rules.gather
-        rows = [outcome.step_row(outputs, grade_outputs) for outcome in outcomes]
+        grade_outputs = not self._rules.gather
+        rows = [outcome.step_row(self._sample_outputs, grade_outputs) for outcome in outcomes]
         names = dict.fromkeys(name for row in rows for name in row)
         extra = [(name, pa.float64()) for name in names if name not in STEPS.names]
         self._keep("steps", pa.Table.from_pylist(rows, pa.schema([*STEPS, *extra])))

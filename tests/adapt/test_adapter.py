@@ -1,3 +1,5 @@
+"""An `Adapter` answers as a run does, checks its inputs, and leaves its caller alone."""
+
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -65,10 +67,15 @@ def test_it_gives_a_runs_predictions_bit_for_bit_across_a_restart(scenario, lear
     assert alarms == results.steps()["alarm"].to_pylist()
 
 
-def test_predict_gives_the_answer_of_the_next_step_and_reset_starts_anew(model):
-    adapter = Adapter(model, CNG | {"guard": True, "budget": 1.5})
-    first, images = logits(adapter), random_images(8, 100)
+def test_predict_gives_the_answer_of_the_next_step(model):
+    adapter, images = Adapter(model, CNG | {"guard": True, "budget": 1.5}), random_images(8, 100)
+    logits(adapter)
     assert torch.equal(adapter.predict(images).logits, adapter.step(images).logits)
+
+
+def test_reset_starts_anew(model):
+    adapter = Adapter(model, CNG | {"guard": True, "budget": 1.5})
+    first = logits(adapter)
     assert not torch.equal(logits(adapter), first)
     adapter.reset()
     assert torch.equal(logits(adapter), first)
@@ -168,20 +175,31 @@ def test_a_live_model_is_given_again_for_its_code_alone():
     assert torch.equal(logits(Adapter.load("state.pt", blank)), logits(adapter))
 
 
-def test_other_files_are_not_taken_for_a_saved_adapter(model):
+def test_an_adapter_that_was_saved_before_its_first_step_loads(model):
     Adapter(model, "bn").save("state.pt")
-    Adapter.load("state.pt").step(random_images(2))
-    write("cut.pt", Path("state.pt").read_bytes()[:5000])
+    assert Adapter.load("state.pt").step(random_images(2)).classes.shape == (2,)
+
+
+def test_a_checkpoint_is_not_taken_for_a_saved_adapter(model):
+    with pytest.raises(InputError, match="as the model"):
+        Adapter.load(model)
+
+
+def test_a_saved_adapter_that_was_cut_short_is_called_damaged(model):
+    Adapter(model, "bn").save("state.pt")
+    with pytest.raises(InputError, match="damaged"):
+        Adapter.load(write("cut.pt", Path("state.pt").read_bytes()[:5000]))
+
+
+def test_a_saved_adapter_of_a_newer_format_is_refused():
     torch.save({"streamtta_adapter": 99}, "newer.pt")
-    problems = {
-        model: "as the model",
-        "cut.pt": "damaged",
-        "newer.pt": "version 99",
-        "x": "no file",
-    }
-    for path, message in problems.items():
-        with pytest.raises(InputError, match=message):
-            Adapter.load(path)
+    with pytest.raises(InputError, match="version 99"):
+        Adapter.load("newer.pt")
+
+
+def test_a_missing_saved_adapter_is_named():
+    with pytest.raises(InputError, match=r"no file gone\.pt"):
+        Adapter.load("gone.pt")
 
 
 class Float64:

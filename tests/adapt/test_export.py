@@ -1,3 +1,5 @@
+"""An export answers as its learner does, or it is not written."""
+
 import errno
 import shutil
 import subprocess
@@ -190,11 +192,19 @@ def test_an_export_replaces_only_an_export(world):
     for path in "model.pt", "other.pt", "state.pt", "theirs.onnx":
         with pytest.raises(InputError, match=r"is an input|not an earlier output"):
             adapter.export(path)
+
+
+def test_an_export_never_replaces_the_source_model_even_after_a_restart(world):
+    adapter = Adapter(world / "model.pt", "source")
+    adapter.step(random_images(8)), adapter.export("frozen.pt")
     Adapter("frozen.pt", "source").save("state.pt")
     with pytest.raises(InputError, match="is an input"):
         Adapter.load("state.pt").export("frozen.pt")
+
+
+def test_an_export_to_safetensors_is_refused(world):
     with pytest.raises(InputError, match=r"export to \.pt, \.pt2 or \.onnx"):
-        adapter.export("m.safetensors")
+        Adapter(world / "model.pt", "source").export("m.safetensors")
 
 
 def test_a_full_disk_is_an_os_error(world, monkeypatch):

@@ -1,3 +1,5 @@
+"""Small batches are answered at once, and gathered into full ones to learn from."""
+
 import json
 import subprocess
 import sys

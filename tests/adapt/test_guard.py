@@ -1,3 +1,5 @@
+"""A collapsed learner is recorded in a run, reset by the guard, and recovers in an adapter."""
+
 import pytest
 import torch
 from helpers import random_images, rows
@@ -8,7 +10,7 @@ import streamtta
 
 @streamtta.register_learner("rotting")
 class Rotting(streamtta.Learner):
-    """From its third step on, it adds `poison` to the first class."""
+    """From its third step on, this learner adds `poison` to the first class."""
 
     class Options(streamtta.LearnerOptions):
         poison: str

@@ -1,4 +1,4 @@
-"""What a saved state holds, where it is written, and where its tensors go when it is loaded."""
+"""A saved state holds no images, is written safely, and loads onto the right device."""
 
 import shutil
 from pathlib import Path

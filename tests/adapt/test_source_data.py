@@ -1,4 +1,4 @@
-"""How learners get source data and its labels, in a run and in an `Adapter`."""
+"""A learner gets its source data and their labels, both in a run and in an `Adapter`."""
 
 from pathlib import Path
 

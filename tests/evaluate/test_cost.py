@@ -1,6 +1,5 @@
 """A run is charged for its learner's own work."""
 
-
 import pytest
 import torch
 

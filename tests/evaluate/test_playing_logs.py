@@ -1,4 +1,4 @@
-"""Playing a log: its columns, selections, unknown classes, and batches across segments."""
+"""A run plays a log in its own order, with its columns, selections and unknown classes."""
 
 import json
 from datetime import UTC, datetime
@@ -19,7 +19,7 @@ LABELS = ("Cat", "", "owl", "bat")
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):
-    """Twelve hours. Its labels name two of the model's classes, and one that it lacks."""
+    """This log has twelve hourly rows. Its labels name two known classes and an unknown one."""
     root = tmp_path_factory.mktemp("log")
     lines = ["path,label,time,Camera,Step"]
     for n in range(12):
@@ -59,30 +59,46 @@ def test_predictions_carry_the_logs_columns_and_the_models_labels(played, world)
     assert sorted(rows(results.domains(), "domain", "samples")) == [("n", 2), ("s", 4)]
     assert set(results.probes()["domain"].to_pylist()) == {"log", "loose"}
     assert results.steps()["samples"].to_pylist() == [12]
+
+
+def test_batches_marks_unknown_classes_and_gives_them_no_label(played):
     batch = next(streamtta.batches(played))
     assert (batch.labels[:4].tolist(), batch.unknown[2:4]) == ([1, -1, 3, -1], [False, True])
 
 
-def test_a_log_plays_in_its_own_order_unless_another_is_given(played, world):
-    def opened(**changes):
-        scenario = played | {"stream": played["stream"] | changes}
-        keys = [key for batch in streamtta.batches(scenario) for key in batch.keys]
-        return keys, StreamData(load_points(scenario)[0].scenario.stream)
+IN_ORDER = [f"im/{n}" for n in range(12)]
 
-    in_order = [f"im/{n}" for n in range(12)]
-    (keys, default), (_, stored) = opened(), opened(order="stored")
-    assert keys == in_order
+
+def opened(scenario, **changes):
+    """Return the keys that the stream plays after these changes, and its data."""
+    scenario = scenario | {"stream": scenario["stream"] | changes}
+    keys = [key for batch in streamtta.batches(scenario) for key in batch.keys]
+    return keys, StreamData(load_points(scenario)[0].scenario.stream)
+
+
+def test_a_log_plays_in_its_own_order_by_default(played):
+    (keys, default), (_, stored) = opened(played), opened(played, order="stored")
+    assert keys == IN_ORDER
     assert default.digest == stored.digest
-    keys, shuffled = opened(order="shuffled")
-    assert keys != in_order
+
+
+def test_a_log_can_be_shuffled(played):
+    keys, shuffled = opened(played, order="shuffled")
+    assert keys != IN_ORDER
     assert "order" not in shuffled.stream.portable()
 
+
+def test_other_domains_are_still_shuffled_beside_a_log(played, world):
     played["stream"]["domains"]["b"] = {"shards": str(world / "b")}
-    keys, _ = opened(sequence=["b", {"sequence": "log"}])
-    assert keys[-12:] == in_order
-    assert keys[:-12] == opened(sequence="b", order="shuffled", unknown=None)[0]
+    keys, _ = opened(played, sequence=["b", {"sequence": "log"}])
+    assert keys[-12:] == IN_ORDER
+    assert keys[:-12] == opened(played, sequence="b", order="shuffled", unknown=None)[0]
+
+
+def test_mixing_a_log_with_another_domain_needs_an_order(played, world):
+    played["stream"]["domains"]["b"] = {"shards": str(world / "b")}
     with pytest.raises(InputError, match="'log' is a log, which plays in its own order"):
-        opened(sequence={"mix": ["b", "log"]})
+        opened(played, sequence={"mix": ["b", "log"]})
 
 
 def test_the_record_says_that_a_log_played_in_its_own_order(played):
@@ -207,9 +223,12 @@ def test_full_batches_run_across_segments(scenario):
     assert later == rows(table, "step", "segment", "key")[17:]
 
 
-def test_full_batches_is_null_when_off_and_needs_no_boundaries(scenario):
+def test_the_record_says_when_full_batches_is_off(scenario):
     streamtta.run(scenario, "out", overrides={"full_batches": False})
     settings = json.loads(Path("out/source/seed-0/run.json").read_text())["settings"]
     assert settings["full_batches"] is False
+
+
+def test_full_batches_refuses_rules_that_need_the_ends_of_segments(scenario):
     with pytest.raises(InputError, match="hides where segments end"):
         streamtta.run(scenario, "out", overrides={"full_batches": True, "epochs": 1})

@@ -1,4 +1,4 @@
-"""A table is complete and made by the present code, data and settings, or says that it is not."""
+"""A stored run is reused only if it is complete, and its code, data and settings are unchanged."""
 
 import json
 import shutil
@@ -149,12 +149,16 @@ def test_an_option_that_a_stored_run_lacks_counts_as_its_default(scenario):
         run(scenario, "out", overrides={"gather": 16})
 
 
-def test_a_run_records_its_cost_and_arithmetic_and_moves_no_generator(scenario):
+def test_a_run_leaves_torchs_generator_and_settings_alone(scenario):
     generator = torch.get_rng_state()
-    run(scenario | {"learners": ["source", "tent", "rmt"], "deterministic": True}, "out")
+    run(scenario | {"learners": ["cotta"], "deterministic": True}, "out")
     list(streamtta.batches(scenario))
     assert torch.equal(generator, torch.get_rng_state())
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_run_records_its_cost_and_arithmetic(scenario):
+    run(scenario | {"learners": ["source", "tent", "rmt"], "deterministic": True}, "out")
     for name, passes in {"source": (1, 0), "tent": (1, 1), "rmt": (3, 2)}.items():
         record = json.loads(Path(f"out/{name}/seed-0/run.json").read_text())
         assert (record["cost"]["forward"], record["cost"]["backward"]) == passes
@@ -202,7 +206,7 @@ def test_a_live_models_attributes_count_and_unrelated_globals_do_not(scenario):
 
     head, cell = nn.Linear(432, 4), PLUGIN.replace("from offset_helper import OFFSET", "OFFSET = 1")
     scenario["learners"] = ["offset"]
-    for logits in 1, 2:  # the learner reads an attribute of this name
+    for logits in 1, 2:  # The learner reads an attribute that is called `logits`.
         exec(cell, {"__name__": "notebook", "logits": logits})
         run(scenario, model=network(0.5))
     with pytest.raises(InputError, match=r"the model's code .* changed"):

@@ -1,3 +1,5 @@
+"""A run that is stopped in any way resumes to the same results, unless its settings changed."""
+
 import errno
 import json
 import multiprocessing
@@ -66,7 +68,7 @@ def test_a_run_killed_over_and_over_equals_an_unbroken_one(scenario, learner):
         assert process.exitcode in (0, -signal.SIGKILL)
         kills += bool(process.exitcode)
         for part in folder.glob("*/part-000000000000.parquet"):
-            read(part.parent)  # readable at every moment
+            read(part.parent)  # The tables are readable at every moment.
     assert kills >= 5
     assert everything(run(scenario, "broken")) == expected
 

@@ -1,3 +1,5 @@
+"""The pixel cache saves decoding, and never serves pixels that were made differently."""
+
 import errno
 import re
 import shutil

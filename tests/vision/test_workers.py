@@ -1,3 +1,5 @@
+"""Worker processes render the same pixels as the program itself, and do not outlive it."""
+
 import io
 import os
 import signal

@@ -1,4 +1,4 @@
-"""What a learner returns from `adapt`, and what `record` keeps of it."""
+"""A run logs and grades what a learner returns from `adapt`, and keeps what `record` names."""
 
 import numpy as np
 import pytest
@@ -67,6 +67,9 @@ def test_record_adds_columns_for_the_model_and_for_learners_that_have_them(scena
     right = sum(sum(pair) for pair in rows(steps, "clean_correct", "noisy_correct"))
     assert right == sum(label == guess for label, guess in rows(table, "label", "pseudo_labels"))
     assert results.predictions()["pseudo_labels"].null_count == 65
+
+
+def test_record_refuses_an_unknown_output(scenario):
     with pytest.raises(InputError, match="record: unknown output 'logit'"):
         run(scenario | {"record": "logit"})
 

@@ -1,3 +1,5 @@
+"""A run plays its stream to each learner under the rules, and writes what happened."""
+
 import json
 from collections import Counter
 from pathlib import Path
@@ -18,19 +20,16 @@ def outputs(scenario, out, **changes):
     return rows(run(scenario | changes, out).predictions(), *OUTPUT)
 
 
-def test_the_tables_have_their_columns_and_domains_equal_a_recount(scenario):
+def test_the_table_of_domains_has_its_columns(scenario):
+    run(scenario, "out")
+    expected = ["learner", "seed", "segment", "domain", "samples", "errors", "error_rate"]
+    assert read("out/domains.parquet").column_names == expected
+
+
+def test_the_table_of_domains_equals_a_recount_of_the_predictions(scenario):
     scenario["stream"]["sequence"] = ["a", {"mix": ["b", "noisy"]}]
-    run(scenario | {"learners": ["bn", CNG], "seeds": [0, 1]}, "out")
+    run(scenario | {"learners": ["source", "bn"], "seeds": [0, 1]}, "out")
     domains, recount = read("out/domains.parquet"), Counter()
-    assert domains.column_names == [
-        "learner",
-        "seed",
-        "segment",
-        "domain",
-        "samples",
-        "errors",
-        "error_rate",
-    ]
     for learner, seed in set(rows(domains, "learner", "seed")):
         table = read(f"out/{learner}/seed-{seed}/predictions")
         assert table["position"].to_pylist() == list(range(105))
@@ -43,7 +42,10 @@ def test_the_tables_have_their_columns_and_domains_equal_a_recount(scenario):
     for *key, samples, errors, rate in rows(domains, *domains.column_names):
         assert (samples, errors) == (recount[*key, "samples"], recount[*key, "errors"])
         assert rate == errors / samples
-    steps = read("out/cng-sfda/seed-0/steps")
+
+
+def test_the_table_of_steps_has_the_learners_diagnostics(scenario):
+    steps = run(scenario | {"learners": [CNG]}).steps()
     assert steps["voting"].to_pylist()[:4] == [0, 0, 1, 1]
     assert {"seconds", "clean_share", "loss_instance", "clean_correct"} <= set(steps.column_names)
 

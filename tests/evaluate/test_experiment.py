@@ -30,7 +30,7 @@ class Grey(torch.nn.Module):
         self.head = torch.nn.Linear(1, classes)
         levels = torch.arange(classes).float()
         self.head.weight.data, self.head.bias.data = 2 * levels[:, None], -(levels**2)
-        if names:  # as a model of `transformers` names its classes
+        if names:  # A model of `transformers` names its classes in this way.
             self.config = type("Config", (), {"id2label": dict(enumerate(names))})
 
     def forward(self, images):
@@ -59,7 +59,7 @@ def pack_numbers(*numbers, **options):
 
 
 def scenario_for(classes, stream=None, **model):
-    """`classes` is the count of a model without names, or the names that it was trained with."""
+    """Return a scenario whose model has this number of unnamed classes, or these names."""
     names = None if isinstance(classes, int) else tuple(classes)
     save_tiny_model("model.pt", len(names) if names else classes, names)
     domains = {"domains": {"data": {"shards": "data"}}, "sequence": "data", "order": "stored"}
@@ -91,30 +91,43 @@ def as_a_release_packed_it():
     )
 
 
-def test_absent_classes_are_not_masked_and_an_adapter_numbers_them_as_the_run_does():
+@pytest.fixture
+def leaves_and_sky():
+    """The data show two of the model's four classes, and it takes half of the leaves for `sun`."""
     for n in range(20):
         write_grey(f"raw/leaf/{n}.png", 3 if n < 10 else 1)
         write_grey(f"raw/sky/{n}.png", 2)
     pack("raw", "data")
-    model = Grey(4, ["apple", "leaf", "sky", "sun"])
     scenario = {"stream": "data/stream.yaml", "model": {}, "learners": "source"}
-    table = streamtta.run(scenario, "out", model=model).predictions().to_pydict()
-    answers = dict(
-        zip(table["key"], zip(table["label"], table["prediction"], strict=True), strict=True)
-    )
-    assert sum(label != answer for label, answer in answers.values()) / 40 == 0.25
-    assert answers["leaf/0"] == (1, 3)
-    assert streamtta.Adapter(model, "source").step(["raw/leaf/0.png"]).classes.tolist() == [3]
+    return scenario, Grey(4, ["apple", "leaf", "sky", "sun"])
+
+
+def test_classes_that_the_data_lack_are_not_masked(leaves_and_sky):
+    scenario, model = leaves_and_sky
+    table = streamtta.run(scenario, "out", model=model).predictions()
+    assert Counter(rows(table, "label", "prediction")) == {(1, 3): 10, (1, 1): 10, (2, 2): 20}
+    assert ("leaf/0", 1, 3) in rows(table, "key", "label", "prediction")
     record = json.loads(Path("out/source/seed-0/run.json").read_text())
     assert record["class_names"] == ["apple", "leaf", "sky", "sun"]
 
-    for out, subset, expected in [
-        ("listed", [2, 1], {(1, 1): 10, (1, 0): 10, (0, 0): 20}),
-        ("named", "data", {(0, 0): 10, (0, 1): 10, (1, 1): 20}),
-    ]:
-        results = streamtta.run(scenario | {"model": {"subset": subset}}, out, model=model)
-        # Without `sun`, those ten leaves are nearest to `sky`.
-        assert Counter(rows(results.predictions(), "label", "prediction")) == expected
+
+def test_an_adapter_numbers_the_classes_as_a_run_does(leaves_and_sky):
+    _, model = leaves_and_sky
+    assert streamtta.Adapter(model, "source").step(["raw/leaf/0.png"]).classes.tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("subset", "expected"),
+    [
+        ([2, 1], {(1, 1): 10, (1, 0): 10, (0, 0): 20}),
+        ("data", {(0, 0): 10, (0, 1): 10, (1, 1): 20}),
+    ],
+)
+def test_a_subset_masks_the_other_classes_and_renumbers_its_own(leaves_and_sky, subset, expected):
+    scenario, model = leaves_and_sky
+    results = streamtta.run(scenario | {"model": {"subset": subset}}, "out", model=model)
+    # Without `sun`, those ten leaves are nearest to `sky`.
+    assert Counter(rows(results.predictions(), "label", "prediction")) == expected
 
 
 def test_names_match_in_any_order_case_or_synonym():
@@ -123,7 +136,15 @@ def test_names_match_in_any_order_case_or_synonym():
     assert library_map(names) == (None, names, [2, 1, 0])
     assert labels(["sea lion", "cat", "owl", "dog"]) == {"cat": 1, "dog": 3, "sea_lion": 0}
     assert labels(3, class_names=["dog", "sea_lion", "cat"]) == {"cat": 2, "dog": 0, "sea_lion": 1}
+
+
+def test_the_placeholder_names_of_transformers_are_ignored():
+    pack_folders("cat", "dog", "sea_lion")
     assert library_map(["LABEL_0", "LABEL_1", "LABEL_2"])[2] == [0, 1, 2]
+
+
+def test_class_names_must_name_every_output():
+    pack_folders("cat", "dog", "sea_lion")
     with pytest.raises(InputError, match="2 classes are named, and the model has 3 outputs"):
         labels(3, class_names=["dog", "cat"])
 
