@@ -207,7 +207,7 @@ def to_content(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
-    """Return the checkpoint in a dict that `to_content` made. `path` is used only in messages."""
+    """Reverse `to_content`, upgrading older formats. `path` is only for messages."""
     try:
         content = upgrade_checkpoint(content)
         check_format(path, content["streamtta_format"], FORMAT)

@@ -135,9 +135,9 @@ def open_model(settings: Model, network: nn.Module | None = None) -> SourceModel
     return model
 
 
-def from_checkpoint(checkpoint: Checkpoint, path: Path, arch: str | None = None) -> SourceModel:
+def from_checkpoint(checkpoint: Checkpoint, path: Path) -> SourceModel:
     """Open a checkpoint that has already been read. `path` is used only in messages."""
-    return _open_checkpoint(checkpoint, path, Model(arch=arch))
+    return _open_checkpoint(checkpoint, path, Model())
 
 
 def from_live(checkpoint: Checkpoint, network: nn.Module) -> SourceModel:
@@ -150,15 +150,6 @@ def from_live(checkpoint: Checkpoint, network: nn.Module) -> SourceModel:
         features=checkpoint.features,
         labels=checkpoint.labels,
     )
-
-
-def load_source_model(arch: str | None, path: Path | None) -> SourceModel:
-    """Open the weights at `path`, or without one the published weights of `arch`."""
-    return open_model(Model(arch=arch, checkpoint=path))
-
-
-def preprocessing_for(settings: Model, declared: Preprocessing) -> Preprocessing:
-    return settings.applied_to(declared)
 
 
 def _open_live(network: nn.Module, settings: Model) -> SourceModel:
@@ -282,6 +273,6 @@ def _resolve_preprocessing(
     size, crop = preprocessing.size, pair(preprocessing.crop)
     has_margin = size and crop and size != crop and size[0] >= crop[0] and size[1] >= crop[1]
     if has_margin and not settings.is_set("resize"):
-        # The images may be cropped already. `SourceModel.for_images` decides, if it can see them.
+        # The images may be cropped already. `for_images` decides that, if it is called.
         return replace(preprocessing, if_crop_size="pad")
     return preprocessing
