@@ -1,1 +1,1 @@
-"""Measurements of speed and memory. docs/speed.md has their method and results."""
+"""These benchmarks measure speed and memory. docs/speed.md has their method and results."""
