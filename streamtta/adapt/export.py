@@ -74,7 +74,7 @@ def _checked_content(
     # Noise joins the recent images, which may all be alike, or be gone after a restart.
     noise = torch.randint(256, (4, 3, *size), dtype=torch.uint8).to(learner.model.device)
     images = torch.cat([*state.recent, noise])[-16:].contiguous()
-    trials = images, images[:1]
+    trials = images, images[:1]  # The export must suit a batch and a single image.
     state.prepare_export()
     with _in_float32(learner), fixed_statistics(learner, state.statistics):
         wanted = [learner.predict(trial).logits.cpu() for trial in trials]

@@ -43,19 +43,19 @@ class Recorder:
         self.progress, self._job = progress, job
         self._recorded, self._rules = job.recorded, job.rules
         self._sample_outputs = job.sample_outputs
-        own_outputs = set(self._recorded).difference(MODEL_OUTPUTS)
-        used = {
-            "probes": job.scenario.probes or self._rules.epochs,
-            "learned": own_outputs and self._rules.score == "frozen",
-        }
+        tables = dict(SCHEMAS)
+        if not (job.scenario.probes or self._rules.epochs):
+            del tables["probes"]
+        learner_outputs = set(self._recorded).difference(MODEL_OUTPUTS)
+        if not (learner_outputs and self._rules.score == "frozen"):
+            del tables["learned"]
         self._writers = {
             name: PartWriter(
                 job.folder / name,
                 schema if schema is STEPS else schema.append(SHARD),
                 progress.tasks,
             )
-            for name, schema in SCHEMAS.items()
-            if used.get(name, True)
+            for name, schema in tables.items()
         }
         self._first_task, self._converted_at = progress.tasks, time.monotonic()
         self._outcomes: list[Outcome] = []
