@@ -61,7 +61,7 @@ def test_compiled_learners_share_a_process_and_heed_new_hooks(monkeypatch):
     assert passes[0] is passes[2]
     assert all("conv2d" in graph.code for graph in passes)
 
-    first = next(m for m in compiled._ruled.learner.modules() if isinstance(m, nn.Conv2d))
+    first = next(m for m in compiled.learner.modules() if isinstance(m, nn.Conv2d))
     first.register_forward_hook(lambda _, __, maps: 0 * maps)
     logits = compiled.step(images).logits
     torch.testing.assert_close(logits, logits[:1].expand_as(logits))

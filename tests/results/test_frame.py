@@ -124,3 +124,8 @@ def test_pseudo_labels_are_graded_only_in_steps_that_have_labels():
     make_up("out", "mine", [1, 1], steps=steps, unlabelled=range(1000, 1200))
     assert values("clean_share") == [(None, None, 0.5)]
     assert values("clean_label_accuracy") == values("noisy_label_accuracy") == [(None, None, 1)]
+
+
+def test_two_classes_of_one_name_each_have_their_own_accuracy():
+    make_up("out", "mine", [1, 7], record={"class_names": ("crane", "crane")})
+    assert values("class_accuracy") == [(None, "crane (0)", 0.9), (None, "crane (1)", 0.3)]

@@ -81,9 +81,14 @@ def ms_per_sample(run: Run) -> float:
 
 
 def class_name(run: Run, label: int) -> str:
-    """Return the name of a class, or its number if the model does not name it."""
+    """Return a class's name, with its number where that is needed to tell it from the others.
+
+    A model may have no names, or give one name to two classes, as ImageNet does with "crane".
+    """
     names = run.record.class_names
-    return names[label] if names and label < len(names) else str(label)
+    if not names or label >= len(names):
+        return str(label)
+    return names[label] if names.count(names[label]) == 1 else f"{names[label]} ({label})"
 
 
 def _measure_graded_samples(run: Run) -> RunScores:
