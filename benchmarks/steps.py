@@ -23,7 +23,7 @@ from streamtta.models.checkpoints import Checkpoint, write_checkpoint
 from streamtta.models.classifier import BatchNorm, Classifier
 from streamtta.models.config import Model
 from streamtta.models.networks import BottleneckNet
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 from streamtta.runs.recorder import Recorder
 from streamtta.store.folder import find_runs
 from streamtta.vision.preprocessing import Preprocessing

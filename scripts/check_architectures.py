@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from streamtta.models.checkpoints import write_checkpoint
 from streamtta.models.config import Model
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 
 TOLERANCE = 1e-4
 

@@ -15,7 +15,7 @@ ROWS = (28, 1), (28, 3), (28, 5), (224, 5)
 
 def main() -> None:
     samples = Samples(["fashion-mnist"], str(DATA))
-    image = decode(samples.read(samples.reach(2) - 1).image)
+    image = decode(samples.read(samples.count_up_to(2) - 1).image)
     figure = Figure(figsize=(15, 3.8), layout="constrained")
     grid = figure.subplots(len(ROWS), len(EVERY_KIND), subplot_kw={"xticks": [], "yticks": []})
     for row, (side, severity) in zip(grid, ROWS, strict=True):

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.signal import lfilter
 
 from streamtta.results.metrics.comparison import significant_gains
-from streamtta.results.metrics.intervals import Design, Samples
+from streamtta.results.metrics.intervals import Samples, SamplingDesign
 
 CLASSES = 10
 DOMAIN_GAINS = np.array([-0.05, 0.3, 0.0, 0.2, 0.05])
@@ -98,7 +98,7 @@ def coverage(case, seeds, trials):
     rng, held, margins = np.random.default_rng(0), [], []
     for _ in range(trials):
         samples, (baseline, learner), truth = simulate(case, seeds, rng)
-        gain = Design(samples).gain(baseline.astype(np.int8) - learner)
+        gain = SamplingDesign(samples).gain(baseline.astype(np.int8) - learner)
         margins.append(gain.margin())
         held.append(abs(gain.value - truth) <= margins[-1])
     return np.mean(held), np.mean(margins)
@@ -111,7 +111,7 @@ def all_bold(learners, seeds, trials):
     for _ in range(trials):
         samples, wrong, _ = simulate(case, seeds, rng, learners)
         best, *others = sorted(wrong[1:], key=np.mean)
-        design = Design(samples)
+        design = SamplingDesign(samples)
         leads = {n: design.gain(other.astype(np.int8) - best) for n, other in enumerate(others)}
         found.append(not significant_gains(leads))
     return np.mean(found)

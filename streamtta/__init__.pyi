@@ -2,7 +2,7 @@
 
 from . import learners
 from .adapt.adapter import Adapter
-from .adapt.answer import Answer
+from .adapt.rules import Answer
 from .errors import InputError, RunsFailedError
 from .evaluate.batches import StreamBatch, batches
 from .launch.check import check

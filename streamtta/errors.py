@@ -43,7 +43,7 @@ class RunsFailedError(Exception):
 
 
 @contextmanager
-def under(*keys: str | int) -> Iterator[None]:
+def under_keys(*keys: str | int) -> Iterator[None]:
     """Prefix these scenario keys to the `at` of each `InputError` raised inside."""
     try:
         yield
@@ -52,15 +52,15 @@ def under(*keys: str | int) -> Iterator[None]:
         raise
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> str:
+def describe_unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Return a message that says that `name` does not exist, and what was probably meant."""
     names = list(known)
     if nearest := difflib.get_close_matches(name.lower(), names, n=1):
         return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
-    return f"unknown {kind} {name!r}; choose from {some(names, 20)}"
+    return f"unknown {kind} {name!r}; choose from {first_few(names, 20)}"
 
 
-def some(names: Sequence[object], limit: int = 5) -> str:
+def first_few(names: Sequence[object], limit: int = 5) -> str:
     """List the first few names. One with a newline or an escape character is quoted and escaped."""
     shown = ", ".join(
         text if text.isprintable() else repr(text) for text in map(str, names[:limit])

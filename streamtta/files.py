@@ -51,7 +51,7 @@ def check_output(
     )
 
 
-def holds(pattern: bytes) -> Callable[[Path], bool]:
+def content_matches(pattern: bytes) -> Callable[[Path], bool]:
     """Return a test for `check_output` that searches a file's bytes for a regular expression."""
     return lambda path: re.search(pattern, path.read_bytes()) is not None
 
@@ -97,7 +97,7 @@ def atomic_folder(path: Path, private: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def withdrawn(paths: Iterable[Path]) -> Iterator[None]:
+def outdated_outputs_removed(paths: Iterable[Path]) -> Iterator[None]:
     """Delete outdated outputs. Any that the block writes again keep their links and modes."""
     targets = [path.resolve() for path in paths if path.is_file()]
     modes = {target: stat.S_IMODE(target.stat().st_mode) for target in targets}
@@ -193,16 +193,6 @@ def short_folder_name(name: str) -> str:
     if len(name := folder_name(name)) <= 200:
         return name
     return f"{name[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-
-
-def system_path(text: str) -> str:
-    """A path that was read from a UTF-8 file, as `open` takes it under any locale."""
-    return os.fsdecode(text.encode(errors="surrogateescape"))
-
-
-def path_text(path: str) -> str:
-    """A file's name as UTF-8 reads it, under any locale. Other bytes stay escaped."""
-    return os.fsencode(path).decode(errors="surrogateescape")
 
 
 def is_hidden(name: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from streamtta.errors import unknown
+from streamtta.errors import describe_unknown
 
 T = TypeVar("T")
 
@@ -25,22 +25,22 @@ class Settings(BaseModel):
         if isinstance(data, dict) and cls.model_config["extra"] == "forbid":
             for key in data:
                 if key not in cls.model_fields:
-                    raise mistake(unknown("key", key, cls.model_fields), key)
+                    raise validation_error(describe_unknown("key", key, cls.model_fields), key)
         return data
 
 
-def mistake(message: str, *keys: str | int) -> PydanticCustomError:
+def validation_error(message: str, *keys: str | int) -> PydanticCustomError:
     """Return an error for a validator to raise. `keys` lead from its value to the fault."""
     return PydanticCustomError("mistake", "{message}", {"message": message, "keys": keys})
 
 
 def _printable(name: str) -> str:
     if not name.isprintable() or not 0 < len(name.strip()) <= 100:
-        raise mistake(f"{name!r} is no name: use 1 to 100 printable characters")
+        raise validation_error(f"{name!r} is no name: use 1 to 100 printable characters")
     return name
 
 
-def listed(value: object) -> object:
+def as_list(value: object) -> object:
     """Wrap a single value in a list."""
     return value if isinstance(value, list | tuple) else [value]
 
@@ -54,5 +54,5 @@ class _OrOneItem:
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, AfterValidator(_printable)]
-OneOrMore = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(listed), _OrOneItem]
+OneOrMore = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(as_list), _OrOneItem]
 """This is a list whose brackets may be left out around a single item."""

@@ -100,7 +100,7 @@ def parse_time(text: str, unit: TimeUnit | None = None) -> ParsedTime:
     raise InputError(f"{text!r} is no date and time; write it as 2024-03-01 14:30:00")
 
 
-def parse_certain_time(text: str) -> datetime:
+def parse_unambiguous_time(text: str) -> datetime:
     """Parse a setting, and stop unless it has only one possible meaning."""
     with suppress(InputError):
         parsed = parse_time(text.strip())
@@ -112,7 +112,7 @@ def parse_certain_time(text: str) -> datetime:
     )
 
 
-def in_zone(moment: datetime, zone: tzinfo, name: str | None = None) -> datetime:
+def localize_time(moment: datetime, zone: tzinfo, name: str | None = None) -> datetime:
     """Attach a zone to a local time, and stop if the zone's clocks skip or repeat that time.
 
     If a `name` such as `CEST` is given, the zone must have that abbreviation at that time.

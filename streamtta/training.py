@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from streamtta import bundled, devices
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.evaluate.loading import load_tasks
 from streamtta.evaluate.schedule import Task
 from streamtta.files import PathLike, check_output
@@ -25,12 +25,12 @@ from streamtta.models.checkpoints import is_checkpoint, write_checkpoint
 from streamtta.models.classifier import BatchNorm, Classifier
 from streamtta.models.dry_run import find_working_input, working_dtype
 from streamtta.models.networks import BOTTLENECK_WIDTH, BottleneckNet, head_names, replace_head
-from streamtta.models.source import SourceModel
+from streamtta.models.source_model import SourceModel
 from streamtta.plugins import load_plugins
 from streamtta.seeding import derive_seed, rng_for
 from streamtta.shards.urls import Location
 from streamtta.stream import plan
-from streamtta.stream.arrangement import Numbers
+from streamtta.stream.arrangement import IntArray
 from streamtta.stream.data import StreamData
 from streamtta.stream.definition import Domain, Entry, Stream
 from streamtta.stream.loader import Loader, image_size
@@ -89,7 +89,7 @@ def train(
     given = [shards] if isinstance(shards, str | os.PathLike) else shards
     check_output(out, is_checkpoint, [*given, *plugins])
     if head is not None and head not in _HEADS:
-        raise InputError(unknown("head", head, _HEADS))
+        raise InputError(describe_unknown("head", head, _HEADS))
     if min(epochs, batch_size) < 1:
         raise InputError("`epochs` and `batch_size` must be at least 1")
     seed = operator.index(seed)  # A NumPy integer would derive different seeds.
@@ -107,7 +107,7 @@ def train(
     if head is None and not pretrained:
         # The head decides the network's number of outputs, so look at a throwaway network first.
         with devices.seeded(torch.device("cpu"), 0):
-            head = _default_head(architectures.untrained(arch, classes)[0])
+            head = _default_head(architectures.build_untrained(arch, classes)[0])
     with devices.seeded(torch_device, derive_seed(seed, "weights")):
         if pretrained:
             network, published = architectures.load_published(arch, needs_head=False)
@@ -116,7 +116,7 @@ def train(
             preprocessing = published.preprocessing
         else:
             outputs = classes if head == "plain" else BOTTLENECK_WIDTH
-            network, published = architectures.untrained(arch, outputs)
+            network, published = architectures.build_untrained(arch, outputs)
             preprocessing = architectures.without_resizing(published.preprocessing)
         head = head or _default_head(network)
         preprocessing = _square_preprocessing(preprocessing, resize, crop)
@@ -202,7 +202,7 @@ class _Batches:
     def held_out(self) -> Iterator[tuple[Tensor, Tensor]]:
         return self._read(self._held_out)
 
-    def _read(self, rows: Numbers) -> Iterator[tuple[Tensor, Tensor]]:
+    def _read(self, rows: IntArray) -> Iterator[tuple[Tensor, Tensor]]:
         segment, workers = self._segment, devices.default_workers(self._device)
         # The batches are of equal size, since a tiny last one would upset BatchNorm's statistics.
         batches = np.array_split(rows, math.ceil(len(rows) / self._size))

@@ -13,7 +13,7 @@ import torch
 
 from streamtta.cache import cache_file
 from streamtta.errors import InputError
-from streamtta.files import atomic_folder, atomic_write, check_output, holds
+from streamtta.files import atomic_folder, atomic_write, check_output, content_matches
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +101,7 @@ def test_a_disk_without_room_gives_an_os_error_and_keeps_the_old_file(tmp_path):
 
 
 def test_only_an_earlier_output_of_the_same_kind_may_be_replaced(tmp_path):
-    is_report = holds(rb"\Alearner,")
+    is_report = content_matches(rb"\Alearner,")
     for name, content in {"report": b"learner,error", "empty": b"", "labels": b"id,label"}.items():
         write(tmp_path / name, content)
     for name in "new", "report", "empty":

@@ -11,7 +11,7 @@ import streamtta
 from streamtta.models.classifier import BatchNorm
 from streamtta.models.config import Model
 from streamtta.models.networks import BottleneckNet
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 
 
 def test_a_model_trained_on_pooled_domains_runs_from_its_checkpoint_alone():

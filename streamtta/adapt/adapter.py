@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from streamtta.adapt import saving
+from streamtta.adapt.config import AdapterConfig
 from streamtta.adapt.export import check_export_path, export
 from streamtta.adapt.inputs import (
     Images,
@@ -23,19 +24,18 @@ from streamtta.adapt.inputs import (
     resized_images,
     study_source_data,
 )
-from streamtta.adapt.recipe import Recipe
 from streamtta.adapt.rules import NO_ANSWER, Answer, LearnerWithRules
 from streamtta.devices import choose_device, reuse_freed_memory, seeded
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.files import PathLike
 from streamtta.learners.base import Learner, Target
-from streamtta.learners.parts.state import differing, unsaved_checksums
+from streamtta.learners.parts.state import changed_names, unsaved_checksums
 from streamtta.migrate.states import upgrade_adapter_state
 from streamtta.models.classifier import Classifier
 from streamtta.models.copies import private_copy
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 from streamtta.plugins import load_plugins
-from streamtta.stream.arrangement import Numbers
+from streamtta.stream.arrangement import IntArray
 from streamtta.vision.decode import PixelRange
 
 
@@ -131,7 +131,8 @@ class Adapter:
         if self._unsaved_attributes:
             raise InputError(
                 f"the learner keeps what it studied of the source in "
-                f"{some(self._unsaved_attributes)}, which a leading `_` leaves out of its state; "
+                f"{first_few(self._unsaved_attributes)}, "
+                "which a leading `_` leaves out of its state; "
                 "rename it"
             )
         with self._lock:
@@ -207,7 +208,7 @@ class Adapter:
     @classmethod
     def for_run(
         cls,
-        config: Recipe,
+        config: AdapterConfig,
         size: tuple[int, int],
         source_data: Iterable[SourceBatch] | None,
         *,
@@ -234,7 +235,7 @@ class Adapter:
         self,
         step: int,
         images: Tensor,
-        ids: Numbers,
+        ids: IntArray,
         *,
         learn: bool = True,
         reset: bool = False,
@@ -285,7 +286,7 @@ class Adapter:
 
     def _set_up(
         self,
-        config: Recipe,
+        config: AdapterConfig,
         *,
         live: bool = True,
         exports: bool = True,
@@ -321,7 +322,7 @@ class Adapter:
             if source_data is not None:
                 before = unsaved_checksums(learner)
                 study_source_data(learner, source_data)
-                self._unsaved_attributes = differing(before, unsaved_checksums(learner))
+                self._unsaved_attributes = changed_names(before, unsaved_checksums(learner))
             if file and config.learner.source_data:
                 self._restore(learner, file, "initial", learner)
             self._put_under_rules(learner)

@@ -25,14 +25,14 @@ from streamtta.adapt.statistics import (
 )
 from streamtta.devices import arithmetic
 from streamtta.errors import InputError
-from streamtta.files import PathLike, atomic_write, check_output, holds
+from streamtta.files import PathLike, atomic_write, check_output, content_matches
 from streamtta.learners.base import Learner
-from streamtta.learners.parts.prompts import naming_prompts
-from streamtta.models.checkpoints import to_content
+from streamtta.learners.parts.prompts import with_prompted_architecture
+from streamtta.models.checkpoints import checkpoint_to_dict
 from streamtta.models.classifier import Classifier
 from streamtta.models.config import Model
 from streamtta.models.ensemble import mean_logits
-from streamtta.models.source import SourceModel, open_model
+from streamtta.models.source_model import SourceModel, open_model
 
 _GRAPHS = (".pt2", ".onnx")
 _MARK = "streamtta_export"
@@ -50,7 +50,7 @@ def check_export_path(path: Path, inputs: Iterable[PathLike]) -> None:
             "export to .pt, .pt2 or .onnx"
         )
     if path.suffix.lower() in _GRAPHS:  # A graph names the classes that it was traced from.
-        check_output(path, holds(rb"streamtta\.adapt\.export"), inputs)
+        check_output(path, content_matches(rb"streamtta\.adapt\.export"), inputs)
     else:
         check_output(path, is_torch_file_with(_MARK), inputs)
 
@@ -174,7 +174,7 @@ def _frozen_copy(learner: Learner, name: str, measured: str, statistics: Statist
 def _as_checkpoint(source: SourceModel, student: Classifier, answering: list[Classifier]) -> bytes:
     checkpoint = source.checkpoint(student.network, [each.network for each in answering])
     buffer = io.BytesIO()
-    torch.save({_MARK: True} | to_content(naming_prompts(checkpoint)), buffer)
+    torch.save({_MARK: True} | checkpoint_to_dict(with_prompted_architecture(checkpoint)), buffer)
     return buffer.getvalue()
 
 

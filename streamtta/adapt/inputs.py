@@ -12,15 +12,15 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor, nn
 
-from streamtta.adapt.recipe import Recipe, options_of, with_needed_source_data
+from streamtta.adapt.config import AdapterConfig, checked_options, with_needed_source_data
 from streamtta.errors import InputError
 from streamtta.files import PathLike
-from streamtta.learners.base import Batch, Labelled, Learner, studies_labels
+from streamtta.learners.base import Batch, Labelled, Learner, studies_labelled_source
 from streamtta.models.config import Model
-from streamtta.models.source import SourceModel
+from streamtta.models.source_model import SourceModel
 from streamtta.scenario.document import read_arguments_tree
 from streamtta.scenario.schema import Arithmetic, LearnerEntry, Rules, Seed
-from streamtta.scenario.tree import located
+from streamtta.scenario.tree import errors_with_line_numbers
 from streamtta.shards.index import NO_LABEL
 from streamtta.stream.labels import UNKNOWN
 from streamtta.vision.decode import PixelRange, UnreadableImageError, as_rgb, decode
@@ -45,9 +45,9 @@ class Arguments(Arithmetic):
     seed: Seed
     pixel_range: tuple[float, float] | None = None
 
-    def adapter_config(self, model: SourceModel, device: torch.device) -> Recipe:
+    def adapter_config(self, model: SourceModel, device: torch.device) -> AdapterConfig:
         rules = self.learner.rules_over(Rules())
-        return Recipe(model, self.learner, rules, self.arithmetic, self.seed, device)
+        return AdapterConfig(model, self.learner, rules, self.arithmetic, self.seed, device)
 
 
 def read_arguments(
@@ -69,12 +69,12 @@ def read_arguments(
         "seed": seed,
     }
     tree = read_arguments_tree(values, "Adapter")
-    with located(tree):
+    with errors_with_line_numbers(tree):
         given = Arguments.model_validate(tree.plain())
         if given.pixel_range and given.pixel_range[0] >= given.pixel_range[1]:
             raise InputError("give black first, and then a higher white", at=("pixel_range",))
-    with located(tree, "learner"):
-        options_of(given.learner)
+    with errors_with_line_numbers(tree, "learner"):
+        checked_options(given.learner)
         _refuse_what_needs_the_simulator(given.learner.rules_over(Rules()))
         if given.learner.source_data and not has_source_data:
             raise InputError("give the images as `source_data=`", at=("source_data",))
@@ -158,7 +158,7 @@ def read_source_data(
 
 def study_source_data(learner: Learner, source_data: Iterable[SourceBatch]) -> None:
     """Show the learner the source data, with the labels only if it asks for them."""
-    if studies_labels(type(learner)):
+    if studies_labelled_source(type(learner)):
         learner.study_labelled_source(_labelled(source_data, learner.model.classes))
     else:
         learner.study_source(batch for batch, _ in source_data)

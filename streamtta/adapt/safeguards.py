@@ -9,9 +9,14 @@ import torch
 from torch import Tensor
 
 from streamtta.devices import seeded, synchronize
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.learners.base import Learner
-from streamtta.learners.parts.state import Stateful, differing, saved_checksums, unsaved_checksums
+from streamtta.learners.parts.state import (
+    Stateful,
+    changed_names,
+    saved_checksums,
+    unsaved_checksums,
+)
 from streamtta.models.classifier import Prediction
 from streamtta.scenario.schema import Guard
 
@@ -139,9 +144,10 @@ class ContractCheck:
         """Stop if something has changed that a reset or a resume would not restore."""
         if not self._is_plugin:
             return
-        if changed := differing(self._unsaved, unsaved_checksums(self._learner)):
+        if changed := changed_names(self._unsaved, unsaved_checksums(self._learner)):
             raise InputError(
-                f"{self._name} has changed {some(changed)}, which is neither saved nor reset. Keep "
+                f"{self._name} has changed {first_few(changed)}, "
+                "which is neither saved nor reset. Keep "
                 "what changes in an attribute without a leading `_`, and not in a function or an "
                 "iterator; or give its class `state_dict` and `load_state_dict`"
             )
@@ -151,9 +157,10 @@ class ContractCheck:
     ) -> Prediction:
         before = saved_checksums(self._learner)
         prediction = predict(images)
-        if changed := differing(before, saved_checksums(self._learner)):
+        if changed := changed_names(before, saved_checksums(self._learner)):
             raise InputError(
-                f"the `predict` of {self._name} changed {some(changed, 3)}, so it would learn from "
+                f"the `predict` of {self._name} changed {first_few(changed, 3)}, "
+                "so it would learn from "
                 "probes, and from batches that a budget withholds. `predict` must change nothing, "
                 'nor use the mode "train"; learn in `adapt`'
             )

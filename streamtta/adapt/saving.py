@@ -11,20 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from streamtta.adapt.recipe import Recipe
+from streamtta.adapt.config import AdapterConfig
 from streamtta.errors import InputError
 from streamtta.files import atomic_write, check_format, check_output
 from streamtta.learners.parts.state import is_out_of_memory
 from streamtta.migrate.states import upgrade_settings
-from streamtta.models.checkpoints import from_content, to_content
+from streamtta.models.checkpoints import checkpoint_from_dict, checkpoint_to_dict
 from streamtta.models.copies import private_copy
-from streamtta.models.source import SourceModel, from_checkpoint, from_live
+from streamtta.models.source_model import (
+    SourceModel,
+    model_from_checkpoint,
+    model_from_live_network,
+)
 
 _FORMAT = 2
 _FORMAT_KEY = "streamtta_adapter"
 
 
-def write_adapter(path: Path, config: Recipe, **rest: Any) -> None:
+def write_adapter(path: Path, config: AdapterConfig, **rest: Any) -> None:
     """Write an adapter together with its source model, so that a restart needs only this file."""
     check_output(path, is_torch_file_with(_FORMAT_KEY))
     model = config.model
@@ -33,7 +37,7 @@ def write_adapter(path: Path, config: Recipe, **rest: Any) -> None:
         "learner": config.learner.model_dump(mode="json", exclude_unset=True),
         "seed": config.seed,
         "arithmetic": config.arithmetic.model_dump(),
-        "model": to_content(model.checkpoint(model.network)),
+        "model": checkpoint_to_dict(model.checkpoint(model.network)),
     }
     write_tensors(path, content | rest)
 
@@ -54,12 +58,12 @@ def read_adapter(path: Path) -> "StateFile":
 
 def saved_model(content: dict[str, Any], network: nn.Module | None, path: Path) -> SourceModel:
     """Return a saved adapter's source model. A `network` supplies the code, but not the weights."""
-    checkpoint = from_content(content["model"], path)
+    checkpoint = checkpoint_from_dict(content["model"], path)
     if not content["live"]:
-        return from_checkpoint(checkpoint, path)
+        return model_from_checkpoint(checkpoint, path)
     if network is None:
         raise InputError(f"{path} was saved from a live model; give one of its kind as `model`")
-    model = from_live(checkpoint, private_copy(network))
+    model = model_from_live_network(checkpoint, private_copy(network))
     try:
         model.network.load_state_dict(checkpoint.weights)
     except RuntimeError as error:

@@ -58,18 +58,18 @@ def _stop(message: str, status: int) -> NoReturn:
 def _safe(message: str) -> str:
     """Remove the secrets of URLs, and escape the characters that would steer a terminal."""
     # These are imported here, since `--help` should import nothing heavy.
-    from streamtta.results.text import printable
+    from streamtta.results.text import escape_control_characters
     from streamtta.shards.urls import redact
 
-    return "\n".join(map(printable, redact(message).split("\n")))
+    return "\n".join(map(escape_control_characters, redact(message).split("\n")))
 
 
 def _without_secrets(message: str, arguments: list[str]) -> str:
     """Clean one of click's messages, which may quote an argument that is a malformed URL."""
-    from streamtta.shards.urls import public
+    from streamtta.shards.urls import strip_secrets
 
     for argument in arguments:
-        message = message.replace(argument, public(argument))
+        message = message.replace(argument, strip_secrets(argument))
     return _safe(message)
 
 

@@ -9,7 +9,7 @@ import click
 import streamtta
 from streamtta.cli.common import POSITIVE
 from streamtta.files import folder_name
-from streamtta.results.text import readable
+from streamtta.results.text import decode_file_name
 
 
 @click.command()
@@ -45,7 +45,7 @@ def plot(folder: str, out: str | None, **options: Any) -> None:
     by = options["by"] and f"by-{options['by']}"
     flags = (flag for flag in ("probes", "features", "gallery") if options[flag])
     name = by or options["diagnostic"] or next(flags, "error")
-    path = out or Path(folder, f"{folder_name(readable(name))}.png")
+    path = out or Path(folder, f"{folder_name(decode_file_name(name))}.png")
     streamtta.plot(folder, path, **options)
     click.echo(f"Wrote {path}")
 

@@ -128,11 +128,11 @@ def tune(scenario: str, out: str, by: str, **options: Any) -> None:
     from rich.console import Console
 
     from streamtta.results.report.formats import print_table
-    from streamtta.studies.tuning import choice_tables
+    from streamtta.studies.tuning import tuning_tables
 
     cluster = _take_slurm_options(options)
     points = streamtta.tune(scenario, out, by=by, cluster=cluster, **options)
-    for table in choice_tables(points, by):
+    for table in tuning_tables(points, by):
         print_table(Console(), table)
     click.echo(f"\nWrote {out}. Run it on the stream that you report, with --set stream=FILE.")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from streamtta.devices import seeded
-from streamtta.errors import InputError, under
+from streamtta.errors import InputError, under_keys
 from streamtta.evaluate.experiment import (
     ExperimentCache,
     first_sizes,
@@ -19,10 +19,10 @@ from streamtta.evaluate.experiment import (
 )
 from streamtta.evaluate.loading import load_tasks
 from streamtta.evaluate.schedule import plain_tasks
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 from streamtta.scenario.document import ScenarioLike
 from streamtta.scenario.load import load_points
-from streamtta.scenario.tree import located
+from streamtta.scenario.tree import errors_with_line_numbers
 from streamtta.shards.index import NO_LABEL
 from streamtta.stream.data import StreamData
 from streamtta.stream.labels import UNKNOWN
@@ -82,21 +82,21 @@ def batches(
     if others:
         raise InputError("this scenario is a sweep; choose one of its points with `overrides`")
     settings, model, cpu = point.scenario, point.scenario.model, torch.device("cpu")
-    with located(point.tree):
-        with under("stream"):
+    with errors_with_line_numbers(point.tree):
+        with under_keys("stream"):
             data = StreamData(settings.stream)
         if not all(ccc.paths for ccc in data.walks.values()):
             data = ExperimentCache().open(settings).data  # This calibrates the CCC domains.
-        with under("model"), seeded(cpu, 0):  # Building a network draws random numbers.
+        with under_keys("model"), seeded(cpu, 0):  # Building a network draws random numbers.
             model_settings = settings_to_open(model, [data])
             if model.checkpoint or model.arch:
-                source = open_model(model_settings).for_images(first_sizes(data))
+                source = open_model(model_settings).for_image_sizes(first_sizes(data))
                 preprocessing = source.preprocessing
             else:
                 source, preprocessing = None, model.applied_to(Preprocessing())
-        with under("stream"):
+        with under_keys("stream"):
             size = image_size(data, preprocessing)
-        with under("model"), seeded(cpu, 0):
+        with under_keys("model"), seeded(cpu, 0):
             if source:
                 _, class_map, _ = match_classes(source, model, size, [data])
             else:

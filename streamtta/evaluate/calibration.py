@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from streamtta import devices
 from streamtta.ahead import map_ahead
 from streamtta.cache import cached_array
-from streamtta.errors import InputError, some
-from streamtta.models.source import SourceModel
+from streamtta.errors import InputError, first_few
+from streamtta.models.source_model import SourceModel
 from streamtta.seeding import rng_for
 from streamtta.shards.index import NO_LABEL
 from streamtta.stream import plan
@@ -66,10 +66,11 @@ class Calibration:
         if weak := [kind for kind in self._kinds if kind not in on_a_path]:
             if "corruptions" in self._ccc.model_fields_set:
                 raise InputError(
-                    f"even at severity 5, {some(weak, 20)} cannot bring the model down to this "
+                    f"even at severity 5, {first_few(weak, 20)} cannot bring the model down to "
+                    "this "
                     "accuracy; choose a higher one, or take them out of `corruptions`"
                 )
-            log.info(f"CCC leaves out {some(weak, 20)}: too weak even at severity 5")
+            log.info(f"CCC leaves out {first_few(weak, 20)}: too weak even at severity 5")
         return paths
 
     def _measure(self) -> Array:

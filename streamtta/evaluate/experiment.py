@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from streamtta.devices import choose_device, seeded
-from streamtta.errors import InputError, some, under
+from streamtta.errors import InputError, first_few, under_keys
 from streamtta.evaluate.calibration import Calibration
 from streamtta.models import imagenet
 from streamtta.models.config import Model
-from streamtta.models.source import SourceModel, open_model
+from streamtta.models.source_model import SourceModel, open_model
 from streamtta.models.zero_shot import ZeroShot
 from streamtta.scenario.schema import Scenario
 from streamtta.stream.ccc import Paths
@@ -23,8 +23,8 @@ from streamtta.stream.labels import (
     UNKNOWN,
     ClassList,
     ClassMap,
+    ModelOutputs,
     Names,
-    Outputs,
     class_lists,
     map_classes,
 )
@@ -82,14 +82,14 @@ class ExperimentCache:
         if source:
             source_data = self._side_data(stream.only(source.domain, source.samples), "source_data")
         all_data = [data, *probe_data, *filter(None, [source_data])]
-        with under("model"):
+        with under_keys("model"):
             settings = settings_to_open(scenario.model, all_data)
             key = settings.model_dump_json(exclude_unset=True)
             model = self._once("model", key, lambda: open_model(settings, self.network))
-        with under("stream"):
-            model = model.for_images(first_sizes(data))  # Probes must not change the model.
+        with under_keys("stream"):
+            model = model.for_image_sizes(first_sizes(data))  # Probes must not change the model.
             size = image_size(data, model.preprocessing)
-        with under("model"):
+        with under_keys("model"):
             model, class_map, classes = match_classes(model, scenario.model, size, all_data)
         loader = Loader(model.preprocessing, size, classes, scenario.skip_unreadable, class_map)
         calibrated = self._calibrated(stream, all_data, model, loader)
@@ -108,7 +108,7 @@ class ExperimentCache:
             if name in played and ccc and domain.base and not ccc.paths:
                 base = self._data(stream.only(domain.base, None))
                 calibration = Calibration(ccc, base, model, loader, choose_device(self._device))
-                with under("stream", "domains", name, "ccc", "accuracy"):
+                with under_keys("stream", "domains", name, "ccc", "accuracy"):
                     paths = self.calibrations.get(calibration.digest) or calibration.paths()
                 self.calibrations[calibration.digest] = paths
                 ccc = ccc.model_copy(update={"paths": paths, "calibrated_for": calibration.digest})
@@ -116,7 +116,7 @@ class ExperimentCache:
         return stream.model_copy(update={"domains": domains})
 
     def _data(self, stream: Stream) -> StreamData:
-        with under("stream"):
+        with under_keys("stream"):
             key = stream.model_dump_json()
             return self._once("stream", key, lambda: StreamData(stream, self._domains))
 
@@ -138,7 +138,7 @@ class ExperimentCache:
 def first_sizes(data: StreamData) -> Iterator[set[tuple[int, int]]]:
     """Yield the sizes among each domain's first readable images."""
     for samples in data.packed.values():
-        sizes = (size_of(samples.read(number).image) for number in range(samples.reach(16)))
+        sizes = (size_of(samples.read(number).image) for number in range(samples.count_up_to(16)))
         yield set(filter(None, sizes))
 
 
@@ -154,7 +154,7 @@ def settings_to_open(settings: Model, all_data: list[StreamData]) -> Model:
     data = _first_class_list(all_data)
     if data.names and not data.is_complete:
         raise InputError(
-            f"a log may show only some of the classes ({some(data.names)}); list all that the "
+            f"a log may show only some of the classes ({first_few(data.names)}); list all that the "
             "zero-shot model is to choose among in its `class_names`, or pack with --classes",
             at=("prompts",),
         )
@@ -182,7 +182,9 @@ def match_classes(
     is_zero_shot = isinstance(model.network, ZeroShot)
     may_be_reworded = not model.class_names and (is_zero_shot or bool(model.subset))
     domains = [pair for each in all_data for pair in each.packed.items()]
-    class_map = map_classes(Outputs(count, names, may_be_reworded), domains, all_data[0].unknown)
+    class_map = map_classes(
+        ModelOutputs(count, names, may_be_reworded), domains, all_data[0].unknown
+    )
     if settings.class_names is not None and not is_zero_shot:
         class_map = replace(class_map, is_assumed=False)  # The user has stated the order.
     if settings.subset == "data":
@@ -196,7 +198,7 @@ def map_without_model(settings: Model, data: StreamData) -> ClassMap:
     count = len(names or _first_class_list([data]).names)
     if not count:
         return ClassMap(tables={None: {int(n): UNKNOWN for n in data.unknown if n.isdecimal()}})
-    return map_classes(Outputs(count, names), list(data.packed.items()), data.unknown)
+    return map_classes(ModelOutputs(count, names), list(data.packed.items()), data.unknown)
 
 
 def _first_class_list(all_data: list[StreamData]) -> ClassList:
@@ -218,7 +220,7 @@ def _names_of_outputs(model: SourceModel, count: int, data: ClassList) -> Names 
     if labels and all(re.fullmatch(r"LABEL_\d+", label) for label in labels):
         labels = None  # `transformers` makes these up for a model without names.
     if count == imagenet.CLASSES and data.names and imagenet.are_ids(data.names):
-        has_own_order = len(data.names) == count and data.is_settled
+        has_own_order = len(data.names) == count and data.has_chosen_order
         has_imagenets_order = imagenet.are_words(labels) if labels else not has_own_order
         if has_imagenets_order:
             return imagenet.ids()

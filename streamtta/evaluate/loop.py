@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from streamtta.adapt.adapter import Adapter
+from streamtta.adapt.config import AdapterConfig
 from streamtta.adapt.inputs import SourceBatch
-from streamtta.adapt.recipe import Recipe
 from streamtta.adapt.rules import Answer
 from streamtta.evaluate.cost import CostMeter
 from streamtta.evaluate.experiment import Experiment
@@ -18,7 +18,7 @@ from streamtta.evaluate.loading import LoadedTasks, load_tasks, warn_if_loading_
 from streamtta.evaluate.schedule import Survey, Task, plain_tasks
 from streamtta.learners.base import Batch, Target
 from streamtta.seeding import derive_seed
-from streamtta.stream.arrangement import Numbers
+from streamtta.stream.arrangement import IntArray
 from streamtta.stream.plan import Segment
 
 
@@ -32,7 +32,9 @@ class Simulation:
         exports: Whether the adapter will be exported at the end.
     """
 
-    def __init__(self, config: Recipe, experiment: Experiment, workers: int, exports: bool) -> None:
+    def __init__(
+        self, config: AdapterConfig, experiment: Experiment, workers: int, exports: bool
+    ) -> None:
         self._config, self._loader, self._workers = config, experiment.loader, workers
         self.meter = CostMeter()
         source_data = None
@@ -57,7 +59,7 @@ class Simulation:
                 yield Outcome(task, loaded, answer, seconds=answered_at - previous)
                 asked_at = time.perf_counter()
 
-    def _answer(self, task: Task, images: Tensor, ids: Numbers) -> Answer:
+    def _answer(self, task: Task, images: Tensor, ids: IntArray) -> Answer:
         if not task.is_step:
             return self.adapter.probe(task.step, int(task.rows[0]), images)
         survey = self._target(task.segment, task.survey) if task.survey else None

@@ -11,7 +11,7 @@ import numpy as np
 from streamtta.scenario.schema import Probes, Rules
 from streamtta.seeding import derive_seed, rng_for
 from streamtta.stream import plan
-from streamtta.stream.arrangement import Numbers
+from streamtta.stream.arrangement import IntArray
 from streamtta.stream.data import StreamData
 from streamtta.stream.plan import Pick, Segment
 
@@ -20,7 +20,7 @@ from streamtta.stream.plan import Pick, Segment
 class Survey:
     """A survey lets the learner look at a whole segment, before an offline epoch."""
 
-    rows: Numbers
+    rows: IntArray
     """The sample with the id `n` is in the segment's row `rows[n]`."""
     epoch: int
     """This is the epoch that is about to start, from 0."""
@@ -34,13 +34,13 @@ class Task:
 
     segment: Segment
     """For a probe, this is a segment of the probed domain, and not of the stream."""
-    rows: range | Numbers
+    rows: range | IntArray
     step: int = 0
     """The step number starts at 0. Probes do not advance it, and use the next step's."""
     segment_number: int = 0
     position: int = 0
     """With `segment_number`, this says how far the stream has come, even during a probe."""
-    offline_ids: Numbers | None = None
+    offline_ids: IntArray | None = None
     reset: bool = False
     """If this is true, the learner is reset before the batch."""
     survey: Survey | None = None
@@ -67,7 +67,7 @@ class Task:
         return self.learns or self.graded
 
     @property
-    def ids(self) -> Numbers:
+    def ids(self) -> IntArray:
         """Return the ids that the learner is given. Online, they are the samples' positions."""
         if self.offline_ids is None:
             return self.segment.start + self.rows[0] + np.arange(self.size)
@@ -139,7 +139,7 @@ class Schedule:
             last = _last_segment(task)
             rows_played = task.position + task.size - last.start
             ended_segment = last.number - 1 if task.later_parts else None
-            if last.reach(rows_played + 1) == rows_played:  # The segment has no further row.
+            if last.count_up_to(rows_played + 1) == rows_played:  # The segment has no further row.
                 ended_segment = last.number
             yield [replace(task, learns=True, graded=True)], ended_segment
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from streamtta.adapt.statistics import measure_statistics
 from streamtta.devices import choose_device
-from streamtta.errors import some
+from streamtta.errors import first_few
 from streamtta.evaluate.experiment import Experiment, ExperimentCache
 from streamtta.files import PathLike
 from streamtta.launch.memory import estimate_memory, machine_memory
@@ -77,8 +77,8 @@ def check(
     lines = [
         f"Stream: {f'{size:,}' if size else 'remote'} samples of {width} x {height} px",
         f"Model: {experiment.model.arch or 'live'}, {experiment.loader.classes} classes",
-        f"Source: {try_source(first.recipe(experiment, where), experiment)}",
-        f"Runs: {len(jobs)}, of {some([job.label for job in learners], 20)}",
+        f"Source: {try_source(first.adapter_config(experiment, where), experiment)}",
+        f"Runs: {len(jobs)}, of {first_few([job.label for job in learners], 20)}",
         f"Memory: {_describe_memory(learners, cache)}",
     ]
     _warn_of_batch_statistics(learners, cache)
@@ -109,9 +109,9 @@ def _describe_memory(jobs: list[Job], cache: ExperimentCache) -> str:
     for job in jobs:
         experiment, rules = cache.open(job.scenario), job.rules
         batch_size = max(min(rules.batch_size, experiment.data.size or 10**6), rules.gather or 1)
-        recipe = job.recipe(experiment, torch.device("cpu"))
-        with recipe.seeded("check"):
-            estimates[job.label] = estimate_memory(recipe, experiment.loader.size, batch_size)
+        config = job.adapter_config(experiment, torch.device("cpu"))
+        with config.seeded("check"):
+            estimates[job.label] = estimate_memory(config, experiment.loader.size, batch_size)
     most = max(estimates, key=estimates.__getitem__)
     if estimates[most] > machine_memory():
         log.warning(f"{most} needs more memory than this machine has; lower its `batch_size`")
@@ -129,12 +129,13 @@ def _warn_of_batch_statistics(jobs: list[Job], cache: ExperimentCache) -> None:
             (small if is_small else in_runs).append(job.label)
     if in_runs:
         log.warning(
-            f"classes come in runs on this stream, and {some(in_runs)} will normalise each batch "
+            "classes come in runs on this stream, "
+            f"and {first_few(in_runs)} will normalise each batch "
             "by its own statistics. Expect a high error, often far above the source's"
         )
     if small:
         log.warning(
-            f"{some(small)} will normalise batches of under {_SMALL_BATCH} by their own "
+            f"{first_few(small)} will normalise batches of under {_SMALL_BATCH} by their own "
             "statistics. Expect a high error, unless you set `gather: 64`"
         )
 
@@ -161,8 +162,8 @@ def _classes_come_in_runs(data: StreamData, seed: int, batch_size: int) -> bool:
 
 
 def _uses_batch_statistics(job: Job, experiment: Experiment) -> bool:
-    recipe, size = job.recipe(experiment, torch.device("cpu")), experiment.loader.size
-    with recipe.seeded("check"):
-        learner = recipe.build_learner(recipe.classifier(size))
+    config, size = job.adapter_config(experiment, torch.device("cpu")), experiment.loader.size
+    with config.seeded("check"):
+        learner = config.build_learner(config.classifier(size))
         images = torch.randint(256, (2, 3, *size), dtype=torch.uint8)
         return bool(measure_statistics(learner, [images]))

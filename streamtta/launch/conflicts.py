@@ -8,9 +8,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from streamtta.errors import InputError, some, unknown
+from streamtta.errors import InputError, describe_unknown, first_few
 from streamtta.launch.preflight import Planned
-from streamtta.runs.claim import REDO, locked
+from streamtta.runs.claim import REDO_REASON, locked
 from streamtta.store.folder import Run, read_run
 from streamtta.store.record import Record, differences
 
@@ -28,13 +28,13 @@ def settle_conflicts(
     for folder in sorted(path.parent for path in out.absolute().glob("*/seed-*/run.json")):
         run, plan = _read(folder, may_be_damaged=folder in redone), plans.get(folder)
         if run is None or folder in redone:
-            updates[folder] = run, {"outdated": REDO}
-        elif run.record.outdated == REDO:
+            updates[folder] = run, {"outdated": REDO_REASON}
+        elif run.record.outdated == REDO_REASON:
             continue
         elif changes := _differences_from_plan(run, planned):
             if plan or not run.record.outdated:
-                conflicts[f"\n  {run.record.learner}: {some(changes)}"] = None
-                updates[folder] = run, {"outdated": some(changes, 2)}
+                conflicts[f"\n  {run.record.learner}: {first_few(changes)}"] = None
+                updates[folder] = run, {"outdated": first_few(changes, 2)}
         elif plan:
             updates[folder] = run, _fields_to_refresh(plan.record)
     if conflicts and not overwrite:
@@ -50,7 +50,7 @@ def settle_conflicts(
 
 
 def mark_for_redoing(run: Run) -> None:
-    _update_record(run.folder, run, {"outdated": REDO})
+    _update_record(run.folder, run, {"outdated": REDO_REASON})
 
 
 def _runs_of_learners(planned: list[Planned], names: Collection[str]) -> list[Planned]:
@@ -58,7 +58,7 @@ def _runs_of_learners(planned: list[Planned], names: Collection[str]) -> list[Pl
     known = [name for plan in planned for name in (plan.job.label, plan.job.learner.label)]
     for name in names:
         if name not in known:
-            raise InputError(f"--redo: {unknown('learner', name, dict.fromkeys(known))}")
+            raise InputError(f"--redo: {describe_unknown('learner', name, dict.fromkeys(known))}")
     return [plan for plan in planned if {plan.job.label, plan.job.learner.label} & set(names)]
 
 
@@ -103,7 +103,7 @@ def _update_record(folder: Path, run: Run | None, update: dict[str, Any]) -> Non
 
 def _warn_of_other_versions(records: list[Record]) -> None:
     marked = [each.learner for each in records if each.version_mark and not each.outdated]
-    if learners := some(list(dict.fromkeys(marked))):
+    if learners := first_few(list(dict.fromkeys(marked))):
         log.warning(
             f"Another version of streamtta made the stored runs of {learners}. They are kept, "
             "marked, and never pooled with new runs; --redo LEARNER replaces them"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from streamtta.adapt.recipe import Recipe
+from streamtta.adapt.config import AdapterConfig
 from streamtta.errors import InputError
 from streamtta.learners.base import Learner
 from streamtta.models.classifier import Classifier
@@ -17,9 +17,9 @@ def machine_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def refuse_oversized_state(recipe: Recipe, size: tuple[int, int]) -> None:
+def refuse_oversized_state(config: AdapterConfig, size: tuple[int, int]) -> None:
     """Stop before a state is allocated that would not fit in this machine's memory."""
-    learner = _build_on_meta_device(recipe, size)
+    learner = _build_on_meta_device(config, size)
     if learner is not None and (needed := _state_bytes(learner)) > machine_memory():
         raise InputError(
             f"its state alone would take {needed / 1e9:,.0f} GB, and this machine has "
@@ -27,13 +27,13 @@ def refuse_oversized_state(recipe: Recipe, size: tuple[int, int]) -> None:
         )
 
 
-def estimate_memory(recipe: Recipe, size: tuple[int, int], batch_size: int) -> int:
+def estimate_memory(config: AdapterConfig, size: tuple[int, int], batch_size: int) -> int:
     """Estimate the bytes of the state, its copies, the optimiser and one pass's activations."""
-    if (learner := _build_on_meta_device(recipe, size)) is None:
-        learner = recipe.build_learner(recipe.classifier(size))
-    copies = 1 + recipe.rules.may_reset + bool(recipe.rules.guard)
+    if (learner := _build_on_meta_device(config, size)) is None:
+        learner = config.build_learner(config.classifier(size))
+    copies = 1 + config.rules.may_reset + bool(config.rules.guard)
     trained = sum(each.nbytes for each in learner.parameters() if each.requires_grad)
-    layers = _activation_bytes(recipe.classifier(size))
+    layers = _activation_bytes(config.classifier(size))
     # Without gradients, only a layer's input and output are held at once.
     activations = sum(layers) if trained else 2 * max(layers, default=0)
     return copies * _state_bytes(learner) + 2 * trained + batch_size * activations
@@ -53,15 +53,15 @@ def _activation_bytes(model: Classifier) -> list[int]:
     return [tensor.nbytes // 2 for tensor in kept.values()]
 
 
-def _build_on_meta_device(recipe: Recipe, size: tuple[int, int]) -> Learner | None:
+def _build_on_meta_device(config: AdapterConfig, size: tuple[int, int]) -> Learner | None:
     """Build the learner on torch's `meta` device, whose tensors take no memory and hold no values.
 
     A learner that needs values cannot be built there. It is then built on the CPU, which raises
     any fault that is real.
     """
-    recipe = replace(recipe, device=torch.device("meta"))
+    config = replace(config, device=torch.device("meta"))
     try:
-        return recipe.build_learner(recipe.classifier(size))
+        return config.build_learner(config.classifier(size))
     except Exception:
         return None
 

@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from streamtta.adapt.recipe import options_of, with_needed_source_data
-from streamtta.errors import InputError, unknown
+from streamtta.adapt.config import checked_options, with_needed_source_data
+from streamtta.errors import InputError, describe_unknown
 from streamtta.evaluate.experiment import Experiment, ExperimentCache
 from streamtta.evaluate.leakage import without_graded_source_images
 from streamtta.files import PathLike
 from streamtta.launch.memory import refuse_oversized_state
-from streamtta.learners.base import studies_labels
-from streamtta.learners.registry import method_named
+from streamtta.learners.base import studies_labelled_source
+from streamtta.learners.registry import learner_class
 from streamtta.plugins import load_plugins
 from streamtta.runs.identity import record_for
 from streamtta.runs.job import MODEL_OUTPUTS, Job
 from streamtta.scenario.document import ScenarioLike
 from streamtta.scenario.load import Point, load_points
 from streamtta.scenario.schema import LearnerEntry
-from streamtta.scenario.tree import located
+from streamtta.scenario.tree import errors_with_line_numbers
 from streamtta.store.folder import read_run
 from streamtta.store.record import Record
 from streamtta.store.tables import PROBES
@@ -56,7 +56,7 @@ def plan_jobs(
     planned: list[Planned] = []
     places: dict[str, int] = {}
     for point in points:
-        with located(point.tree):
+        with errors_with_line_numbers(point.tree):
             experiment = cache.open(point.scenario)
         # The jobs get the calibrated stream, so that every process and node plays the same one.
         settings = point.scenario.model_copy(update={"stream": experiment.data.stream})
@@ -67,12 +67,14 @@ def plan_jobs(
             places[label] = len(places)
             learner = _with_source_data_settled(learner, point)
             first = Job(settings, learner, 0, label, places[label], swept, out, plugins=files)
-            with located(point.tree, "learners", number):
+            with errors_with_line_numbers(point.tree, "learners", number):
                 _try_building(first, experiment)
                 _check_source_labels(learner, experiment)
             for job in (replace(first, seed=seed) for seed in point.scenario.seeds):
                 if learner.source_data:
-                    with located(point.tree, "source_data"):  # It raises if too few are left.
+                    with errors_with_line_numbers(
+                        point.tree, "source_data"
+                    ):  # It raises if too few are left.
                         without_graded_source_images(experiment, job.seed)
                 planned.append(Planned(job, record_for(job, experiment)))
     return planned
@@ -92,15 +94,15 @@ def _check_names(point: Point) -> None:
     """Check the names of methods, options and recorded outputs."""
     outputs = list(MODEL_OUTPUTS)
     for number, learner in enumerate(point.scenario.learners):
-        with located(point.tree, "learners", number):
-            options_of(_with_source_data_settled(learner, point))
-        outputs += method_named(learner.method).sample_outputs
-    with located(point.tree, "record"):
+        with errors_with_line_numbers(point.tree, "learners", number):
+            checked_options(_with_source_data_settled(learner, point))
+        outputs += learner_class(learner.method).sample_outputs
+    with errors_with_line_numbers(point.tree, "record"):
         for name in point.scenario.record:
             if name in PROBES.names:
                 raise InputError(f"the tables have a column {name!r} already")
             if name not in outputs:
-                raise InputError(unknown("output", name, dict.fromkeys(outputs)))
+                raise InputError(describe_unknown("output", name, dict.fromkeys(outputs)))
 
 
 def _with_source_data_settled(learner: LearnerEntry, point: Point) -> LearnerEntry:
@@ -110,7 +112,7 @@ def _with_source_data_settled(learner: LearnerEntry, point: Point) -> LearnerEnt
 
 def _check_source_labels(learner: LearnerEntry, experiment: Experiment) -> None:
     source = experiment.source_data
-    if source and learner.source_data and studies_labels(method_named(learner.method)):
+    if source and learner.source_data and studies_labelled_source(learner_class(learner.method)):
         for name, samples in source.samples.items():
             if not samples.is_remote and (samples.labels < 0).all():
                 raise InputError(
@@ -121,7 +123,7 @@ def _check_source_labels(learner: LearnerEntry, experiment: Experiment) -> None:
 
 def _try_building(job: Job, experiment: Experiment) -> None:
     """Build the learner once on the CPU, which fails if it does not suit the model."""
-    recipe = job.recipe(experiment, torch.device("cpu"))
-    with recipe.seeded("start"):
-        refuse_oversized_state(recipe, experiment.loader.size)
-        recipe.build_learner(recipe.classifier(experiment.loader.size))
+    config = job.adapter_config(experiment, torch.device("cpu"))
+    with config.seeded("start"):
+        refuse_oversized_state(config, experiment.loader.size)
+        config.build_learner(config.classifier(experiment.loader.size))

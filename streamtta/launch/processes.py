@@ -16,7 +16,7 @@ import torch
 from streamtta.devices import choose_device, usable_cores, usable_gpus
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.plugins import load_plugins
-from streamtta.runs.execute import Failure, Listener, Update, execute
+from streamtta.runs.execute import Failure, ProgressListener, ProgressUpdate, execute
 from streamtta.runs.job import Job
 
 
@@ -27,7 +27,7 @@ class _Running(NamedTuple):
 
 
 def run_in_processes(
-    jobs: list[Job], slots: int, listener: Listener
+    jobs: list[Job], slots: int, listener: ProgressListener
 ) -> Iterator[tuple[Job, Failure | None]]:
     """Run up to `slots` jobs at a time. Yield each when it ends, with its failure if it failed."""
     # A fork server imports torch once for all runs, and has touched no GPU.
@@ -50,7 +50,7 @@ def run_in_processes(
                 sender.close()
                 running[receiver] = _Running(job, slot, process)
             for ready in wait(list(running)):
-                if isinstance(message := _receive(ready, running[ready].process), Update):
+                if isinstance(message := _receive(ready, running[ready].process), ProgressUpdate):
                     listener(message)
                     continue
                 job, slot, process = running.pop(ready)
@@ -75,7 +75,7 @@ def _with_device_and_threads(job: Job, slot: int, slots: int) -> Job:
 
 
 def _run_in_child(pickled: bytes, plugins: tuple[Path, ...], sender: Connection) -> None:
-    def send(message: Update | Failure | None) -> None:
+    def send(message: ProgressUpdate | Failure | None) -> None:
         with suppress(BrokenPipeError):  # The run is worth saving even if nobody listens.
             sender.send(message)
 
@@ -92,10 +92,10 @@ def _run_in_child(pickled: bytes, plugins: tuple[Path, ...], sender: Connection)
         send(execute(job, send, cache))
 
 
-def _receive(receiver: Any, process: BaseProcess) -> Update | Failure | None:
+def _receive(receiver: Any, process: BaseProcess) -> ProgressUpdate | Failure | None:
     """Return a child's next message: its progress, its failure, or None once it has succeeded."""
     try:
-        message: Update | Failure | None = receiver.recv()
+        message: ProgressUpdate | Failure | None = receiver.recv()
     except EOFError:
         process.join()
         return Failure(f"its process ended early, with status {process.exitcode}")

@@ -16,15 +16,15 @@ from torch import nn
 from streamtta.devices import choose_device, current_device, device_name
 from streamtta.errors import InputError, RunsFailedError
 from streamtta.evaluate.experiment import ExperimentCache
-from streamtta.files import PathLike, check_output, withdrawn
+from streamtta.files import PathLike, check_output, outdated_outputs_removed
 from streamtta.launch.conflicts import settle_conflicts
 from streamtta.launch.preflight import Planned, plan_jobs
 from streamtta.launch.processes import run_in_processes
 from streamtta.launch.sanity import refuse_permuted_labels
 from streamtta.launch.slurm import Slurm, run_on_slurm
 from streamtta.results.outputs import is_figure, is_verdicts
-from streamtta.results.text import printable
-from streamtta.runs.execute import Failure, Update, execute
+from streamtta.results.text import escape_control_characters
+from streamtta.runs.execute import Failure, ProgressUpdate, execute
 from streamtta.runs.job import Job
 from streamtta.scenario.document import ScenarioLike
 from streamtta.store.folder import Results, read_run
@@ -89,7 +89,9 @@ def run(
     if len(todo) < len(planned):
         log.info(f"{len(planned) - len(todo)} of {len(planned)} runs have finished already")
 
-    with withdrawn(summaries if todo else []):  # New runs make the old summaries untrue.
+    with outdated_outputs_removed(
+        summaries if todo else []
+    ):  # New runs make the old summaries untrue.
         failures = run_jobs(todo, cache, jobs, cluster, progress)
         results = _write_summaries(folder)
     if failures:
@@ -204,11 +206,14 @@ class _ProgressBars:
         if not self._bars.disable:
             self._bars.stop()
 
-    def show(self, update: Update) -> None:
+    def show(self, update: ProgressUpdate) -> None:
         error = "" if update.error_rate is None else f"error {update.error_rate:.1%}"
         if update.run not in self._tasks:
             self._tasks[update.run] = self._bars.add_task(
-                printable(update.run), total=update.total, completed=update.done, error=error
+                escape_control_characters(update.run),
+                total=update.total,
+                completed=update.done,
+                error=error,
             )
         self._bars.update(self._tasks[update.run], completed=update.done, error=error)
 

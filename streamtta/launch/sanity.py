@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from streamtta.adapt.recipe import Recipe
+from streamtta.adapt.config import AdapterConfig
 from streamtta.cache import cached_array
 from streamtta.devices import choose_device
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.evaluate.experiment import Experiment, ExperimentCache
 from streamtta.results.metrics.series import Array
 from streamtta.runs.job import Job
@@ -52,25 +52,25 @@ class _Sample(NamedTuple):
     domains: list[str]
 
 
-def try_source(recipe: Recipe, experiment: Experiment) -> str:
+def try_source(config: AdapterConfig, experiment: Experiment) -> str:
     """Warn of what looks wrong, and return a line that gives the source's error."""
-    segments = list(islice(plan.segments(experiment.data, recipe.seed), 1))
-    streamed = _sample_from_stream(experiment, recipe.seed)
+    segments = list(islice(plan.segments(experiment.data, config.seed), 1))
+    streamed = _sample_from_stream(experiment, config.seed)
     stored = _sample_from_shards(experiment, segments[0]) or streamed
     if (streamed.labels < 0).any() and not any(experiment.data.corruptions.values()):
         streamed = stored  # This sample has labels, however rare they are in the stream.
     _warn_of_constant_images(stored)
     if not (streamed.labels >= 0).any():
         return f"not graded, since none of the {len(streamed.labels)} samples tried has a label"
-    predictions, graded = _classify(recipe, streamed.images), (streamed.labels >= 0).sum()
+    predictions, graded = _classify(config, streamed.images), (streamed.labels >= 0).sum()
     summary = f"{_error(streamed.labels, predictions):.1%} error on {graded} of its samples"
     if stored is not streamed:
-        predictions = _classify(recipe, stored.images)
+        predictions = _classify(config, stored.images)
         if any(experiment.data.corruptions.values()):
             summary += f", and {_error(stored.labels, predictions):.1%} without the corruptions"
     if not (
         _check_for_permuted_labels(stored.labels, predictions, experiment)
-        or _warn_of_normalization(recipe, stored, predictions)
+        or _warn_of_normalization(config, stored, predictions)
     ):
         _warn_of_chance(stored.labels, predictions)
     return summary
@@ -85,12 +85,12 @@ def refuse_permuted_labels(jobs: Iterable[Job], cache: ExperimentCache, device: 
         if experiment.class_map.is_assumed and not is_remote and id(experiment) not in tried:
             tried.add(id(experiment))
             labels, predictions = _cached_labels_and_predictions(
-                job.recipe(experiment, choose_device(device)), experiment
+                job.adapter_config(experiment, choose_device(device)), experiment
             )
             _check_for_permuted_labels(labels, predictions, experiment)
 
 
-def _cached_labels_and_predictions(recipe: Recipe, experiment: Experiment) -> Array:
+def _cached_labels_and_predictions(config: AdapterConfig, experiment: Experiment) -> Array:
     """Return two rows: a sample's labels, and the source's predictions. They are cached on disk."""
 
     def measure() -> Array:
@@ -98,7 +98,7 @@ def _cached_labels_and_predictions(recipe: Recipe, experiment: Experiment) -> Ar
         sample = _sample_from_shards(experiment, segment) or _sample_from_stream(experiment, 0)
         if not (sample.labels >= 0).any():
             return np.zeros((2, 0), int)
-        return np.stack([sample.labels, _classify(recipe, sample.images)])
+        return np.stack([sample.labels, _classify(config, sample.images)])
 
     model = experiment.model.digest, experiment.model.identity
     with suppress(InputError):  # The run reports a bad image, and says where it is.
@@ -117,7 +117,9 @@ def _check_for_permuted_labels(labels: Array, predictions: Array, experiment: Ex
     def named(output: int) -> str:
         return f"{output} ({names[output]})" if names else str(output)
 
-    pairs = some([f"class {named(label)} for {named(to)}" for label, to in mistaken_for.items()], 4)
+    pairs = first_few(
+        [f"class {named(label)} for {named(to)}" for label, to in mistaken_for.items()], 4
+    )
     if experiment.class_map.is_assumed:
         raise InputError(
             f"the labels look permuted: the source model takes {pairs}. Nothing says that the data "
@@ -228,11 +230,11 @@ def _load(experiment: Experiment, requests: list[tuple[Segment, list[Pick]]]) ->
     )
 
 
-def _classify(recipe: Recipe, images: Array) -> Array:
-    with recipe.seeded("check"), torch.no_grad():
-        model = recipe.classifier(images.shape[1:3])
+def _classify(config: AdapterConfig, images: Array) -> Array:
+    with config.seeded("check"), torch.no_grad():
+        model = config.classifier(images.shape[1:3])
         batches = torch.from_numpy(images).permute(0, 3, 1, 2).split(32)
-        predictions = [model(batch.to(recipe.device)).logits.argmax(1) for batch in batches]
+        predictions = [model(batch.to(config.device)).logits.argmax(1) for batch in batches]
     return torch.cat(predictions).cpu().numpy()
 
 
@@ -247,21 +249,21 @@ def _warn_of_constant_images(sample: _Sample) -> None:
     flat = Counter(name for name, span in zip(sample.domains, ranges, strict=True) if span < 20)
     if names := [name for name, count in flat.items() if count > sample.domains.count(name) / 2]:
         log.warning(
-            f"most images of {some(names)} are nearly constant: their pixels span under 20 of "
+            f"most images of {first_few(names)} are nearly constant: their pixels span under 20 of "
             "255 levels. Look at them with --draw, and check their range of values"
         )
 
 
-def _warn_of_normalization(recipe: Recipe, sample: _Sample, predictions: Array) -> bool:
+def _warn_of_normalization(config: AdapterConfig, sample: _Sample, predictions: Array) -> bool:
     """Warn if another usual normalisation gives a much lower error, and return whether one did."""
     chosen = (sample.labels >= 0).nonzero()[0]
     chosen = chosen[:: -(-len(chosen) // _IMAGES_PER_NORMALIZATION)]
-    usual, declared = _error(sample.labels[chosen], predictions[chosen]), recipe.model.preprocessing
+    usual, declared = _error(sample.labels[chosen], predictions[chosen]), config.model.preprocessing
     errors = {}
     for name, (mean, std) in _OTHER_NORMALIZATIONS.items() if usual > 0.15 else ():
         if not np.allclose([mean, std], [declared.mean, declared.std]):
-            model = replace(recipe.model, preprocessing=replace(declared, mean=mean, std=std))
-            retried = _classify(replace(recipe, model=model), sample.images[chosen])
+            model = replace(config.model, preprocessing=replace(declared, mean=mean, std=std))
+            retried = _classify(replace(config, model=model), sample.images[chosen])
             errors[name] = _error(sample.labels[chosen], retried)
     best = min(errors, key=errors.__getitem__, default=None)
     if best is None or len(chosen) < 20 or errors[best] > min(usual - 0.15, 0.7 * usual):

@@ -148,10 +148,10 @@ class Learner(Stateful, ABC):
 
 def studies_source(method: type[Learner]) -> bool:
     """Return whether a learner can use source data, with or without labels."""
-    return method.study_source is not Learner.study_source or studies_labels(method)
+    return method.study_source is not Learner.study_source or studies_labelled_source(method)
 
 
-def studies_labels(method: type[Learner]) -> bool:
+def studies_labelled_source(method: type[Learner]) -> bool:
     """Return whether a learner takes source labels. It does not if it defines `study_source`."""
     return (
         method.study_labelled_source is not Learner.study_labelled_source

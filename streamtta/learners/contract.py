@@ -16,20 +16,20 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from streamtta import bundled
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.files import PathLike
 from streamtta.learners.base import (
     Batch,
     Learner,
     LearnerOptions,
     Target,
-    studies_labels,
+    studies_labelled_source,
     studies_source,
 )
-from streamtta.learners.parts.state import differing, saved_checksums, unsaved_checksums
-from streamtta.learners.registry import method_named
+from streamtta.learners.parts.state import changed_names, saved_checksums, unsaved_checksums
+from streamtta.learners.registry import learner_class
 from streamtta.models.config import Model
-from streamtta.models.source import SourceModel, open_model
+from streamtta.models.source_model import SourceModel, open_model
 from streamtta.vision.preprocessing import pair
 from streamtta.vision.views import Size
 
@@ -66,7 +66,7 @@ def check_learner(
 
     >>> streamtta.check_learner("tent", norm="layer", lr=0.01)
     """
-    kind = method_named(method) if isinstance(method, str) else method
+    kind = learner_class(method) if isinstance(method, str) else method
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         source = _open_model(tiny_network(norm) if model is None else model)
@@ -100,7 +100,7 @@ def _check(trial: _Trial, steps: int, when: str) -> None:
         before = saved_checksums(learner)
         with torch.set_grad_enabled(gradients):
             learner.predict(random_batch(-1, trial.size).images)
-        changed = some(differing(before, saved_checksums(learner)), 3)
+        changed = first_few(changed_names(before, saved_checksums(learner)), 3)
         _require(not changed, f"{when}`predict` changed the learner's state: {changed}")
 
     # The state must have stopped growing.
@@ -111,7 +111,7 @@ def _check(trial: _Trial, steps: int, when: str) -> None:
     )
 
     # A resumed or reset learner must repeat its answers, so all that changes must be saved.
-    hidden = some(differing(unsaved, unsaved_checksums(learner)))
+    hidden = first_few(changed_names(unsaved, unsaved_checksums(learner)))
     cause = f"{hidden or 'some of what it learns'} is not in its state dict"
     for event, subject, state, replayed_steps, expected in (
         ("resumed", trial.new_learner(), halfway, later_steps, later_logits),
@@ -149,7 +149,7 @@ class _Trial:
         torch.default_generator.manual_seed(0)
         learner = self.method(self.source.classifier(self.size), self.options)
         source = (random_batch(step, self.size) for step in (-2, -3))
-        if self.studies_source and studies_labels(self.method):
+        if self.studies_source and studies_labelled_source(self.method):
             classes = learner.model.classes
             learner.study_labelled_source((batch.images, batch.ids % classes) for batch in source)
         elif self.studies_source:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.learners.base import Learner
 from streamtta.settings import OPTION_NAMES
 
@@ -42,10 +42,11 @@ def methods() -> Mapping[str, type[Learner]]:
     return _METHODS
 
 
-def method_named(name: str) -> type[Learner]:
+def learner_class(name: str) -> type[Learner]:
     if name not in _METHODS:
         raise InputError(
-            f"{unknown('learner', name, _METHODS)} (for a learner of your own, give its file with "
+            f"{describe_unknown('learner', name, _METHODS)} (for a learner of your own, "
+            "give its file with "
             "--plugin, or in Python as `plugins=`)"
         )
     return _METHODS[name]

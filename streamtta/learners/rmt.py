@@ -75,7 +75,7 @@ class Rmt(Learner):
     def study_labelled_source(self, batches: Iterable[Labelled]) -> None:
         rest = iter(batches)
         first = next(rest)
-        sampled = keep_sample(chain([first], rest), self.replay, self.options.replay_size)
+        sampled = fill_reservoir(chain([first], rest), self.replay, self.options.replay_size)
         self.prototypes = class_means(self.model, sampled)
         self._warm_up(batch_size=len(first[1]))
         if not self.options.replay_weight:
@@ -128,7 +128,7 @@ class Rmt(Learner):
             self._update(symmetric_cross_entropy(student.logits, teacher.logits).mean())
 
 
-def keep_sample(
+def fill_reservoir(
     batches: Iterable[Labelled], buffer: ReplayBuffer, capacity: int
 ) -> Iterator[Labelled]:
     """Yield the batches, and fill `buffer` with a uniform sample of them by reservoir sampling."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.migrate.methods import upgrade_options
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def upgrade_run_state(
         if lost:
             raise InputError(
                 f"it cannot resume, since the release that stopped it did not save the learner's "
-                f"{some([f'`{name}`' for name in lost])}; start it anew with --redo"
+                f"{first_few([f'`{name}`' for name in lost])}; start it anew with --redo"
             )
         content = content | {"format": 3, "state": state}
     return content

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from streamtta.errors import InputError, some, unknown
+from streamtta.errors import InputError, describe_unknown, first_few
 from streamtta.models import huggingface, zero_shot
 from streamtta.models.library_preprocessing import (
     LibraryPreprocessing,
@@ -88,10 +88,12 @@ def library_of(arch: str) -> str | None:
     for candidate, names in names_by_library.items():
         if library in ("", candidate) and name.partition(".")[0] in names:
             return candidate
-    raise InputError(unknown("architecture", arch, [*_BUILDERS, *names_by_library["timm"]]))
+    raise InputError(
+        describe_unknown("architecture", arch, [*_BUILDERS, *names_by_library["timm"]])
+    )
 
 
-def untrained(
+def build_untrained(
     arch: str, classes: int, arguments: Arguments | None = None, config: Arguments | None = None
 ) -> tuple[nn.Module, LibraryPreprocessing]:
     """Build a network with random weights, and return it with its library's preprocessing.
@@ -200,7 +202,9 @@ def _building(arch: str, given: Arguments | None, verb: str = "build") -> Iterat
     """Yield the checked arguments, and report a failure to build with them as an `InputError`."""
     arguments = dict(given or {})
     if arch not in _BUILDERS and (forbidden := list(filter(_FORBIDDEN_ARGUMENTS.match, arguments))):
-        raise InputError(f"`arguments` cannot hold {some(forbidden)}; `checkpoint` names weights")
+        raise InputError(
+            f"`arguments` cannot hold {first_few(forbidden)}; `checkpoint` names weights"
+        )
     if arch in _BUILDERS and not arguments:
         # Any error must be a bug in the builder, whose author needs the traceback.
         yield arguments
@@ -222,7 +226,7 @@ def _from_timm(name: str, arguments: Arguments) -> tuple[Any, LibraryPreprocessi
     import timm
 
     if "." in name and name not in (tagged := timm.list_pretrained()):
-        raise InputError(unknown("set of timm weights", name, tagged))
+        raise InputError(describe_unknown("set of timm weights", name, tagged))
     network = timm.create_model(name, **arguments)
     return network, LibraryPreprocessing(timm_preprocessing(network.pretrained_cfg))
 
@@ -235,7 +239,9 @@ def _from_torchvision(
     model, _, tag = name.partition(".")
     choices = torchvision.models.get_model_weights(model).__members__
     if trained and tag and tag.upper() not in choices:
-        raise InputError(unknown("set of torchvision weights", tag, map(str.lower, choices)))
+        raise InputError(
+            describe_unknown("set of torchvision weights", tag, map(str.lower, choices))
+        )
     weights = choices.get(tag.upper(), choices["DEFAULT"])
     if not trained and model in ("googlenet", "inception_v3"):
         # Their own initialisation is slow, and prints a warning.

@@ -24,7 +24,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from streamtta.errors import InputError, some, under
+from streamtta.errors import InputError, first_few, under_keys
 from streamtta.files import atomic_write, check_format, read_text
 from streamtta.migrate.small_formats import upgrade_checkpoint
 from streamtta.models import architectures, huggingface
@@ -116,7 +116,7 @@ def read_checkpoint(path: Path, key: str | None = None, arch: str | None = None)
         return Checkpoint(_find_weights(content, path, key))
     if key not in (None, "state_dict"):
         raise InputError(f"{path} holds one set of weights, and none under {key!r}")
-    return from_content(content, path)
+    return checkpoint_from_dict(content, path)
 
 
 def load_network(
@@ -131,11 +131,11 @@ def load_network(
     arguments = dict(checkpoint.arguments)
 
     def build(classes: int) -> tuple[nn.Module, LibraryPreprocessing]:
-        with under("arch"):
-            return architectures.untrained(arch, classes, arguments, checkpoint.config)
+        with under_keys("arch"):
+            return architectures.build_untrained(arch, classes, arguments, checkpoint.config)
 
     network, published = build(_PLACEHOLDER_CLASSES)
-    with under("checkpoint"):
+    with under_keys("checkpoint"):
         weights, constants = _match_names(network, checkpoint.weights, path, key)
     if architectures.unstored_arguments(network):  # The network is Inception or GoogLeNet.
         if "transform_input" not in arguments:
@@ -187,7 +187,7 @@ def load_network(
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     with atomic_write(path) as file:
-        torch.save(to_content(checkpoint), file)
+        torch.save(checkpoint_to_dict(checkpoint), file)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -195,7 +195,7 @@ def is_checkpoint(path: Path) -> bool:
     return "streamtta_format" in torch.load(path, "cpu", weights_only=True, mmap=True)
 
 
-def to_content(checkpoint: Checkpoint) -> dict[str, Any]:
+def checkpoint_to_dict(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the checkpoint as a dict of tensors and plain values, for `torch.save`."""
     return {
         "streamtta_format": FORMAT,
@@ -206,8 +206,8 @@ def to_content(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def from_content(content: dict[str, Any], path: Path) -> Checkpoint:
-    """Reverse `to_content`, upgrading older formats. `path` is only for messages."""
+def checkpoint_from_dict(content: dict[str, Any], path: Path) -> Checkpoint:
+    """Reverse `checkpoint_to_dict`, upgrading older formats. `path` is only for messages."""
     try:
         content = upgrade_checkpoint(content)
         check_format(path, content["streamtta_format"], FORMAT)
@@ -290,7 +290,7 @@ def _find_weights(content: dict[str, Any], path: Path, key: str | None = None) -
         return _weights_under(key, content, weights, path)
     if not weights:
         raise InputError(
-            f"{path} holds {some(list(content)) or 'nothing'}, but no state dict; "
+            f"{path} holds {first_few(list(content)) or 'nothing'}, but no state dict; "
             "save `model.state_dict()`, bare or under the key `state_dict`"
         )
     others = [name for name in sets if name != usual] if usual else []
@@ -316,7 +316,7 @@ def _weights_under(key: str, content: dict[str, Any], state_dict: Weights, path:
         if chosen:
             return constants | chosen
     known = dict.fromkeys(name.partition(".")[0] for name in [*map(str, content), *state_dict])
-    raise InputError(f"{path} has no weights under {key!r}; it holds {some(list(known), 8)}")
+    raise InputError(f"{path} has no weights under {key!r}; it holds {first_few(list(known), 8)}")
 
 
 def _named_tensors(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -353,7 +353,7 @@ def _read_shot_folder(folder: Path) -> Checkpoint:
     if missing := [name for name, part in parts if not part]:
         raise InputError(
             f"{folder} has no config.json from `save_pretrained`, and is no SHOT checkpoint: it "
-            f"lacks {some(missing)}"
+            f"lacks {first_few(missing)}"
         )
     weights = {f"encoder.0.{name}": tensor for name, tensor in backbone.items()}
     for name, tensor in neck.items():
@@ -438,7 +438,8 @@ def _match_names(
             unexplained.append(stored)
     if unexplained:
         raise InputError(
-            f"{path} also holds {some(unexplained, 3)}, which are no part of this architecture. If "
+            f"{path} also holds {first_few(unexplained, 3)}, "
+            "which are no part of this architecture. If "
             "the model needs them, register its class as an architecture. If not, leave them out "
             f"with the model's `weights: {_extended_key(key, prefix.rstrip('.'))}`"
         )
@@ -456,7 +457,7 @@ def _choose_prefix(prefixes: list[str], path: Path, key: str | None) -> str:
     choices = [prefix.rstrip(".") or _TOP_LEVEL for prefix in sorted(prefixes)]
     hint = f"; `{_TOP_LEVEL}` is the set without a prefix" if "" in prefixes else ""
     raise InputError(
-        f"{path} holds several sets of weights that fit: {some(choices)}. Choose one, as with "
+        f"{path} holds several sets of weights that fit: {first_few(choices)}. Choose one, as with "
         f"the model's `weights: {_extended_key(key, choices[-1])}`{hint}"
     )
 
@@ -565,7 +566,7 @@ def _differences(network: nn.Module, found: Weights) -> list[str]:
         if name in found and hasattr(tensor, "shape") and found[name].shape != tensor.shape
     ]
     kinds = {"it lacks": missing, "it also holds": extra, "shapes differ in": reshaped}
-    return [f"{kind} {some(names, 3)}" for kind, names in kinds.items() if names]
+    return [f"{kind} {first_few(names, 3)}" for kind, names in kinds.items() if names]
 
 
 def _with_stored_normalization(

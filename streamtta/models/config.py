@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from streamtta.errors import InputError, under
+from streamtta.errors import InputError, under_keys
 from streamtta.files import read_lines
-from streamtta.settings import OneOrMore, Settings, mistake
+from streamtta.settings import OneOrMore, Settings, validation_error
 from streamtta.vision.preprocessing import NORMALIZATIONS, Preprocessing
 
 Side = Annotated[int, Field(gt=0, le=4096)]
@@ -35,7 +35,7 @@ class Normalization(Settings):
     @classmethod
     def _expand_to_three_channels(cls, values: tuple[float, ...]) -> tuple[float, ...]:
         if len(values) not in (1, 3):
-            raise mistake(f"give one value or three, not {len(values)}")
+            raise validation_error(f"give one value or three, not {len(values)}")
         return values * 3 if len(values) == 1 else values
 
 
@@ -108,7 +108,9 @@ class Model(Settings):
     def _prompts_name_a_class(self) -> Self:
         for number, prompt in enumerate(self.prompts or ()):
             if "{}" not in prompt:
-                raise mistake("a prompt needs {} where the class's name goes", "prompts", number)
+                raise validation_error(
+                    "a prompt needs {} where the class's name goes", "prompts", number
+                )
         return self
 
     def is_set(self, key: str) -> bool:
@@ -141,7 +143,7 @@ class Model(Settings):
 
     def read_class_names(self) -> tuple[str, ...]:
         """Return `class_names` as a tuple, reading the file if it names one."""
-        with under("class_names"):
+        with under_keys("class_names"):
             names = self.class_names
             if isinstance(names, Path):
                 names = tuple(line for _, line in read_lines(names))
@@ -154,7 +156,7 @@ class Model(Settings):
 
     def read_subset(self) -> tuple[int, ...] | None:
         """Return `subset` as a tuple, reading the file if it names one."""
-        with under("subset"):
+        with under_keys("subset"):
             if self.subset == "data":
                 raise InputError("`subset: data` needs a stream; here, list the class numbers")
             numbers = (

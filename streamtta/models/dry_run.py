@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.models.position_embeddings import adapt_to_image_size
 from streamtta.vision.views import Size
 
@@ -212,7 +212,7 @@ def class_scores(output: Any, samples: int, index: int = 0) -> Tensor:
         output = output[index]
     elif isinstance(output, Mapping):
         if "logits" not in output:
-            raise InputError(f"the model returns {some(list(output))}, but no `logits`")
+            raise InputError(f"the model returns {first_few(list(output))}, but no `logits`")
         output = output["logits"]
     scores = output if isinstance(output, Tensor) else getattr(output, "logits", None)
     if not isinstance(scores, Tensor) or not scores.is_floating_point():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.models.dry_run import DryRun, weight_matrices
 from streamtta.models.ensemble import members_of
 
@@ -41,7 +41,9 @@ class Head:
         if features is not None:
             layers = dict(members_of(network)[0].named_modules())
             if features not in layers:
-                raise InputError(unknown("layer", features, filter(None, layers)), at=("features",))
+                raise InputError(
+                    describe_unknown("layer", features, filter(None, layers)), at=("features",)
+                )
             self._hooked_layers = [layers[features]]
             layers[features].register_forward_hook(_capture_output)
         else:

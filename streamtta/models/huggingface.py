@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.models.library_preprocessing import (
     LibraryPreprocessing,
     transformers_preprocessing,
@@ -35,7 +35,7 @@ def load_classifier(
     """Load a classifier from Hugging Face, or from a folder that `save_pretrained` wrote."""
     model, missing = load_model("AutoModelForImageClassification", name, arguments)
     if any(key.startswith(f"{model.base_model_prefix}.") for key in missing):
-        raise InputError(f"{name} lacks the weights {some(missing, 3)}")
+        raise InputError(f"{name} lacks the weights {first_few(missing, 3)}")
     if missing and needs_head:
         has_text_tower = hasattr(model.config, "text_config")
         advice = "; for a zero-shot one, set `prompts`" if has_text_tower else ""
@@ -131,7 +131,7 @@ def config_from_dict(stored: Mapping[str, Any], arguments: Mapping[str, Any]) ->
     plain = json.loads(json.dumps(stored), object_hook=_without_code)
     config, unused = config_class.from_dict(plain, return_unused_kwargs=True, **arguments)
     if unused:
-        raise InputError(f"{config_class.__name__} takes no argument {some(list(unused))}")
+        raise InputError(f"{config_class.__name__} takes no argument {first_few(list(unused))}")
     return config
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from streamtta.cache import cached_array
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.models import huggingface, imagenet
 from streamtta.models.copies import weights_digest
 
@@ -65,7 +65,7 @@ def load_published(
         raise InputError(f"`prompts` need a CLIP or SigLIP model, and {name} is a {family}")
     model, missing = huggingface.load_model("AutoModel", name, arguments)
     if missing:
-        raise InputError(f"{name} lacks the weights {some(missing, 3)}")
+        raise InputError(f"{name} lacks the weights {first_few(missing, 3)}")
     model = model.float()
     texts = [prompt.replace("{}", words) for words in _in_words(class_names) for prompt in prompts]
     tokens = _tokenize(name, model.config, texts)
@@ -104,7 +104,8 @@ def _require_distinct(class_names: Sequence[str], ids: Tensor) -> None:
             twins.append(f"{class_names[twin]!r} from {class_names[number]!r}")
     if twins:
         raise InputError(
-            f"the model's tokeniser cannot tell {some(twins)}; list all the classes in the model's "
+            f"the model's tokeniser cannot tell {first_few(twins)}; "
+            "list all the classes in the model's "
             "`class_names`, in the data's order and in words that differ"
         )
 

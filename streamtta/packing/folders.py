@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 from natsort import natsorted
 
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.files import is_hidden
 from streamtta.packing.items import Dataset, DomainPath, Item
 from streamtta.packing.numbering import Classes, Numbering, escape_non_utf8
@@ -112,7 +112,7 @@ def report_left_out(tree: Tree, files: Iterable[Path], reason: str) -> None:
     for file in natsorted(files):
         by_suffix[file.suffix.lower()].append(file.relative_to(tree.root))
     if by_suffix:
-        lines = [some(group) for group in sorted(by_suffix.values(), key=len, reverse=True)]
+        lines = [first_few(group) for group in sorted(by_suffix.values(), key=len, reverse=True)]
         if len(lines) > _MAX_REPORTED_SUFFIXES:
             lines[_MAX_REPORTED_SUFFIXES:] = ["and others"]
         count = sum(map(len, by_suffix.values()))
@@ -121,7 +121,7 @@ def report_left_out(tree: Tree, files: Iterable[Path], reason: str) -> None:
     if tree.skipped:
         log.info(
             f"Left out {len(tree.skipped):,} hidden names or links to a folder above them: "
-            f"{some(tree.skipped)}"
+            f"{first_few(tree.skipped)}"
         )
 
 
@@ -197,12 +197,12 @@ def _domain_levels(tree: Tree, depth: int | None, unlabelled: bool) -> int:
     """Return how many levels of folders are domains, and stop if some images lie too high."""
     if not tree.images:
         names = [file.name for file in tree.other_files]
-        others = f", only {some(names)}" if names else ""
+        others = f", only {first_few(names)}" if names else ""
         raise InputError(f"{tree.root} holds no images, arrays, Parquet files or tars{others}")
     if unlabelled:
         levels = depth or 0
         if too_high := [tree.path(*parts) for parts in tree.images if len(parts) < levels]:
-            raise InputError(f"there are images above the domain folders, in {some(too_high)}")
+            raise InputError(f"there are images above the domain folders, in {first_few(too_high)}")
         return levels
 
     images_at_level = Counter[int]()
@@ -212,7 +212,7 @@ def _domain_levels(tree: Tree, depth: int | None, unlabelled: bool) -> int:
     levels = max(class_level - 1, 0) if depth is None else depth
     if too_high := [tree.path(*parts) for parts in tree.images if len(parts) <= levels]:
         raise InputError(
-            f"there are images outside any class folder, in {some(too_high)}; move them, "
+            f"there are images outside any class folder, in {first_few(too_high)}; move them, "
             "say with --depth how many levels of folders are domains, or with --unlabelled that "
             "no folder is a class"
         )
@@ -248,4 +248,4 @@ def _report_absent_classes(
     for domain in domains:
         present = {labels[name] for name in domain.classes}
         if absent := [name for label, name in enumerate(classes) if label not in present]:
-            log.info(f"{domain.path} has no images of the classes {some(absent)}")
+            log.info(f"{domain.path} has no images of the classes {first_few(absent)}")

@@ -7,8 +7,8 @@ names, and stops if the choice is in doubt.
 import re
 from collections.abc import Collection
 
-from streamtta.errors import InputError, unknown
-from streamtta.shards.columns import column_named
+from streamtta.errors import InputError, describe_unknown
+from streamtta.shards.columns import find_column
 
 NO_COLUMN = "none"
 """A user gives this as a column's name to say that the table has no such column."""
@@ -36,7 +36,7 @@ _TIME = re.compile(
 
 def find_path_column(columns: dict[str, list[str]], given: str | None) -> str:
     """Return the column of image paths. Among several, prefer one whose cells have suffixes."""
-    if given or column_named("path", columns):
+    if given or find_column("path", columns):
         return _require_column(given or "path", columns)
     candidates = _matching(_PATH, columns)
     with_suffixes = [name for name in candidates if any("." in cell for cell in columns[name])]
@@ -49,7 +49,7 @@ def find_label_column(names: Collection[str], given: str | None) -> str | None:
     if given:
         return _given_column(given, names)
     certain = _matching(_TRUE_LABEL, names)
-    if label := column_named("label", names):
+    if label := find_column("label", names):
         certain.insert(0, label)
     if certain:
         return _at_most_one(certain, "labels", "--label-column")
@@ -73,9 +73,9 @@ def find_time_column(names: Collection[str], given: str | None) -> str | None:
     if given:
         return _given_column(given, names)
     return (
-        column_named("time", names)
+        find_column("time", names)
         or _at_most_one(_matching(_TIME, names), "times", "--time-column")
-        or column_named("date", names)
+        or find_column("date", names)
     )
 
 
@@ -104,12 +104,12 @@ def _at_most_one(candidates: list[str], content: str, flag: str) -> str | None:
 
 def _given_column(given: str, names: Collection[str]) -> str | None:
     """Return the column that the user named, or None if the user said that there is none."""
-    if given.casefold() == NO_COLUMN and not column_named(given, names):
+    if given.casefold() == NO_COLUMN and not find_column(given, names):
         return None
     return _require_column(given, names)
 
 
 def _require_column(name: str, names: Collection[str]) -> str:
-    if found := column_named(name, names):
+    if found := find_column(name, names):
         return found
-    raise InputError(unknown("column", name, names))
+    raise InputError(describe_unknown("column", name, names))

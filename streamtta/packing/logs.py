@@ -18,15 +18,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamtta.errors import InputError, some, unknown
+from streamtta.errors import InputError, describe_unknown, first_few
 from streamtta.packing import headers
 from streamtta.packing.items import Dataset, Item
 from streamtta.packing.numbering import Classes, Numbering
 from streamtta.packing.sheets import MISSING, PlaceOfRow, Sheet, parse_whole_number, read_sheet
 from streamtta.packing.time_column import TimeOptions, parse_time_column
-from streamtta.shards.columns import KEY, column_named
+from streamtta.shards.columns import KEY, find_column
 from streamtta.shards.index import NO_LABEL, key_for
-from streamtta.stream.labels import numbers_of
+from streamtta.stream.labels import match_names
 from streamtta.vision.decode import UnreadableImageError
 
 log = logging.getLogger(__name__)
@@ -90,10 +90,10 @@ def from_logs(
             key, label = key_for(unified_paths[row]), labels[label_cells[row]]
             yield Item((), key, label, read, origin, row=row)
 
-    domain_column = column_named(given.domain or "domain", table.column_names)
+    domain_column = find_column(given.domain or "domain", table.column_names)
     if given.domain and domain_column in (None, "time"):
         raise InputError(
-            unknown("column", given.domain, [name for name in columns if name != "time"])
+            describe_unknown("column", given.domain, [name for name in columns if name != "time"])
         )
     return Dataset(
         classes,
@@ -134,11 +134,11 @@ def _concatenate(sheets: Sequence[Sheet]) -> dict[str, list[str]]:
     columns: dict[str, list[str]] = {}
     for sheet in sheets:
         for name in sheet.columns:
-            if not column_named(name, columns):
+            if not find_column(name, columns):
                 columns[name] = []
     for sheet in sheets:
         for name, cells in columns.items():
-            own_name = column_named(name, sheet.columns)
+            own_name = find_column(name, sheet.columns)
             cells += sheet.columns[own_name] if own_name else [""] * len(sheet.columns["path"])
     return columns
 
@@ -179,13 +179,14 @@ def _parse_labels(
         )
     if listed:
         # Typed names are matched loosely. `label_names` reports those that match no class.
-        matches = zip(names, numbers_of(tuple(names), listed), strict=True)
+        matches = zip(names, match_names(tuple(names), listed), strict=True)
         labels |= {name: label for name, label in matches if label is not None}
         names = [name for name in names if name not in labels]
     classes, labels_of_names = numbering.label_names(names, lambda name: place(first_row[name]))
     if not listed:
         log.info(
-            f"The labels name {some(list(map(repr, classes)))}. A model that names its classes is "
+            f"The labels name {first_few(list(map(repr, classes)))}. "
+            "A model that names its classes is "
             "matched with them by name; for any other, list all its classes in order with --classes"
         )
     return listed or classes, labels | labels_of_names
@@ -238,7 +239,7 @@ def _text_array(cells: list[str]) -> pa.Array:
 def _time_cells(columns: dict[str, list[str]]) -> list[str]:
     """Return the times as text. A bare time of day gets its date from `date` or `day`."""
     cells = ["" if cell in MISSING else cell for cell in columns.get("time", [])]
-    date_column = column_named("date", columns) or column_named("day", columns)
+    date_column = find_column("date", columns) or find_column("day", columns)
     if not (cells and date_column):
         return cells
     return [

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from natsort import natsorted
 
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.shards.class_names import are_numbers
 from streamtta.shards.index import NO_LABEL
 
@@ -76,7 +76,8 @@ class Numbering:
             example = next(name for name in class_of if class_of[name] == unlisted[0])
             prefix = f"{origin_of(example)}: " if origin_of else ""
             raise InputError(
-                f"{prefix}the list given with --classes lacks {some(unlisted)}; add classes that "
+                f"{prefix}the list given with --classes lacks {first_few(unlisted)}; "
+                "add classes that "
                 "the model lacks at its end, and name them in the stream's `unknown`"
             )
         return classes, {name: labels[normalize("NFC", class_of[name])] for name in class_of}

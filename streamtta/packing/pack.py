@@ -9,7 +9,7 @@ from unicodedata import normalize
 
 from natsort import natsorted
 
-from streamtta.errors import InputError, some, unknown
+from streamtta.errors import InputError, describe_unknown, first_few
 from streamtta.files import PathLike, atomic_folder, read_lines
 from streamtta.packing import arrays, folders, lists, logs, parquet, sheets, tars
 from streamtta.packing.folders import Tree
@@ -17,7 +17,7 @@ from streamtta.packing.headers import is_path_header
 from streamtta.packing.numbering import Classes, ClassOrder, Numbering
 from streamtta.packing.time_column import TimeOptions
 from streamtta.packing.writer import write_dataset
-from streamtta.shards.columns import column_named
+from streamtta.shards.columns import find_column
 from streamtta.shards.index import Members
 from streamtta.shards.locate import COUNT_FILE, check_no_part_is_missing
 from streamtta.times import DateOrder, TimeUnit
@@ -107,7 +107,7 @@ def pack(
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} already holds something; remove it, or choose another --out")
     if class_order not in (None, *get_args(ClassOrder)):
-        raise InputError(unknown("class order", str(class_order), get_args(ClassOrder)))
+        raise InputError(describe_unknown("class order", str(class_order), get_args(ClassOrder)))
     if shard_size < 1:
         raise InputError("--shard-size must be at least 1")
     pixel_range = pixel_range and _checked_range(pixel_range)
@@ -168,7 +168,7 @@ def _read_classes(path: Path) -> Classes:
 def _recognise(paths: Sequence[Path], path_column: str | None) -> _Source:
     """Work out which layout the paths have, and which files are to be packed."""
     if missing := [path for path in paths if not path.exists()]:
-        raise InputError(f"there is nothing at {some(missing)}")
+        raise InputError(f"there is nothing at {first_few(missing)}")
     source = _Source(_common_layout(paths), paths)
     if source.layout == "folders":
         trees = [folders.scan(path) for path in paths]
@@ -187,7 +187,7 @@ def _common_layout(paths: Sequence[Path]) -> _Layout:
     layouts = set(map(_layout_by_name, paths))
     if len(layouts) != 1:
         raise InputError(
-            f"pack takes one kind of source at a time, and got {some(sorted(layouts))}"
+            f"pack takes one kind of source at a time, and got {first_few(sorted(layouts))}"
         )
     return layouts.pop()
 
@@ -207,7 +207,7 @@ def _are_log_files(files: Sequence[Path], path_column: str | None) -> bool:
         header = sheets.read_sheet(files[0], path_column or "path", is_path_header).header
     except sheets.NoHeaderError:
         return False
-    if len(files) == 1 and (path_column or column_named("path", header)):
+    if len(files) == 1 and (path_column or find_column("path", header)):
         return True
     try:
         for file in files:

@@ -12,12 +12,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamtta.errors import InputError, some, unknown
+from streamtta.errors import InputError, describe_unknown, first_few
 from streamtta.packing.headers import NO_COLUMN, find_label_column, is_label_header
 from streamtta.packing.items import Dataset, DomainPath, Item
 from streamtta.packing.numbering import Classes, Numbering
 from streamtta.shards.class_names import SPLITS, are_numbers
-from streamtta.shards.columns import column_named
+from streamtta.shards.columns import find_column
 from streamtta.shards.index import NO_LABEL
 from streamtta.vision.decode import UnreadableImageError
 
@@ -53,7 +53,7 @@ def from_parquet(
     for file in files:
         other = open_parquet(file).schema_arrow
         if lacking := needed - set(other.names):
-            raise InputError(f"{file} has no column {some(sorted(lacking))}; pack it apart")
+            raise InputError(f"{file} has no column {first_few(sorted(lacking))}; pack it apart")
         if _declared_names(other, label_column) != declared:
             raise InputError(f"{file} and {files[0]} have different class names; pack them apart")
     values = _distinct_values(files, label_column) if label_column else []
@@ -104,7 +104,7 @@ def has_images(file: Path) -> bool:
 def is_log(file: Path, path_column: str | None) -> bool:
     """Return whether the file holds the paths of images, and not their bytes."""
     schema = open_parquet(file).schema_arrow
-    name = column_named(path_column or "path", schema.names)
+    name = find_column(path_column or "path", schema.names)
     image_columns = _image_columns(schema)
     if name is None or name in image_columns:
         return False
@@ -144,11 +144,13 @@ def _choose_column(role: str, given: str | None, candidates: list[str], schema: 
     """Return the column that the user gave for a role, or else the only candidate."""
     if given:
         if given not in schema.names:
-            raise InputError(unknown("column", given, schema.names))
+            raise InputError(describe_unknown("column", given, schema.names))
         return given
     if len(candidates) != 1:
         hint = ", or with --unlabelled that none is" if role == "label" else ""
-        raise InputError(f"say with --{role}-column which of {some(schema.names, 20)} it is{hint}")
+        raise InputError(
+            f"say with --{role}-column which of {first_few(schema.names, 20)} it is{hint}"
+        )
     return candidates[0]
 
 
@@ -229,7 +231,7 @@ def _label_values(
     if declared:
         numbers = [number for number in numbers if 0 <= number < len(declared)]
     if invalid := sorted(set(values) - set(numbers), key=str):
-        raise InputError(f"{origin} holds {some(invalid)}, which is no class")
+        raise InputError(f"{origin} holds {first_few(invalid)}, which is no class")
     if not declared:
         numbering = numbering.infer_first_label(numbers)
         labels |= {number: numbering.label(number, origin) for number in numbers}

@@ -12,13 +12,13 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import pyarrow as pa
 
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.packing.sheets import PlaceOfRow
 from streamtta.times import (
     DateOrder,
     ParsedTime,
     TimeUnit,
-    in_zone,
+    localize_time,
     parse_time,
     unix_ticks_per_second,
 )
@@ -36,9 +36,11 @@ class TimeOptions:
 
     def __post_init__(self) -> None:
         if self.date_order not in (None, *get_args(DateOrder)):
-            raise InputError(unknown("date order", str(self.date_order), get_args(DateOrder)))
+            raise InputError(
+                describe_unknown("date order", str(self.date_order), get_args(DateOrder))
+            )
         if self.unit not in (None, *get_args(TimeUnit)):
-            raise InputError(unknown("time unit", str(self.unit), get_args(TimeUnit)))
+            raise InputError(describe_unknown("time unit", str(self.unit), get_args(TimeUnit)))
         try:
             if self.zone:
                 ZoneInfo(self.zone)
@@ -107,7 +109,7 @@ def _resolve(
     if moment.tzinfo:
         return moment
     if zone:
-        return in_zone(moment, ZoneInfo(zone), parsed.zone_name).astimezone(UTC)
+        return localize_time(moment, ZoneInfo(zone), parsed.zone_name).astimezone(UTC)
     if parsed.zone_name:
         raise InputError(
             f"{parsed.zone_name!r} is no certain time zone; name the zone, as with "

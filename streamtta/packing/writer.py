@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from ruamel.yaml import YAML
 
 from streamtta.ahead import map_ahead
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.files import folder_name
 from streamtta.packing.items import Dataset, DomainPath, Item
 from streamtta.packing.numbering import FIRST_LABEL_IS_UNCLEAR, Classes, Numbering
@@ -28,12 +28,12 @@ from streamtta.shards.manifest import Manifest
 from streamtta.vision.decode import (
     FULL_RANGE,
     PixelRange,
-    Spread,
     UnreadableImageError,
+    ValueSpread,
     decode,
+    infer_pixel_ranges,
     open_image,
-    settled_ranges,
-    spread_of,
+    value_spread,
 )
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class CheckedItem(NamedTuple):
     image: bytes
     extension: str
     has_more_frames: bool
-    spread: Spread | None
+    spread: ValueSpread | None
 
 
 def write_dataset(
@@ -67,7 +67,7 @@ def write_dataset(
     problems: list[str] = []
     writers: dict[str, DomainWriter] = {}
     folders: dict[str, Path] = {}
-    checked = readable(_check_labels(dataset.items, dataset.classes), problems)
+    checked = check_images(_check_labels(dataset.items, dataset.classes), problems)
     for domain, samples in groupby(checked, lambda sample: sample.item.domain):
         folder = _domain_folder(domain)
         if (out / folder / "shard-000000.tar").exists():
@@ -82,7 +82,7 @@ def write_dataset(
 
     # The pixel ranges and the numbering depend on all domains, so the manifests are written again.
     spreads = {name: writer.spreads for name, writer in writers.items() if writer.spreads}
-    ranges = dict.fromkeys(spreads, pixel_range) if pixel_range else settled_ranges(spreads)
+    ranges = dict.fromkeys(spreads, pixel_range) if pixel_range else infer_pixel_ranges(spreads)
     labels = {label for writer in writers.values() for label in writer.label_counts} - {NO_LABEL}
     settled = _is_numbering_settled(dataset, numbering, min(labels, default=0))
     for name, writer in writers.items():
@@ -97,11 +97,10 @@ class DomainWriter:
     """A domain writer writes one domain's shards, and notes what the user should be told."""
 
     classes: Classes | None = None
-    pixel_range: PixelRange | None = None
     shard_size: int = 5000
     log: pa.Table | None = None
     label_counts: Counter[int] = field(default_factory=Counter)
-    spreads: list[Spread] = field(default_factory=list)
+    spreads: list[ValueSpread] = field(default_factory=list)
     _samples_per_shard: Counter[str] = field(default_factory=Counter)
     _unlabelled_per_shard: Counter[str] = field(default_factory=Counter)
     _key_uses: dict[str, int] = field(default_factory=dict)
@@ -122,7 +121,7 @@ class DomainWriter:
             rows = self.log.take(self._log_rows).append_column(columns.KEY, keys)
             with (folder / columns.NAME).open("wb") as file:
                 pq.write_table(rows, file, compression="zstd")
-        self.write_manifest(folder, self.pixel_range, settled=True)
+        self.write_manifest(folder, pixel_range=None, settled=True)
 
     def write_manifest(self, folder: Path, pixel_range: PixelRange | None, settled: bool) -> None:
         Manifest(
@@ -139,7 +138,7 @@ class DomainWriter:
         if files := self._multi_frame_files:
             log.warning(
                 f"domain {name!r} has {len(files):,} files with several pages or frames, of which "
-                f"only the first is played: {some(files)}; to play all, save each alone"
+                f"only the first is played: {first_few(files)}; to play all, save each alone"
             )
         if self.log:  # It is normal for a log to lack labels and to repeat paths.
             return
@@ -148,7 +147,7 @@ class DomainWriter:
         if keys := self._changed_keys:
             log.info(
                 f"Domain {name!r} has {len(keys):,} samples whose keys were taken, and so got a "
-                f"number: {some(keys)}; use these in a `keys` file"
+                f"number: {first_few(keys)}; use these in a `keys` file"
             )
 
     def _write_shard(self, path: Path, samples: Iterable[CheckedItem]) -> None:
@@ -184,7 +183,7 @@ class DomainWriter:
         return key
 
 
-def readable(items: Iterable[Item], problems: list[str]) -> Iterator[CheckedItem]:
+def check_images(items: Iterable[Item], problems: list[str]) -> Iterator[CheckedItem]:
     """Yield the items whose images decode, and add a line to `problems` for each of the others."""
     remaining = iter(items)
     tasks = iter(lambda: list(islice(remaining, _IMAGES_PER_TASK)), [])
@@ -202,7 +201,7 @@ def _check_image(item: Item) -> CheckedItem | str:
     try:
         data = item.read()
         decode(data, FULL_RANGE)  # Any range will do to see whether it decodes.
-        image, spread = open_image(data), spread_of(data)
+        image, spread = open_image(data), value_spread(data)
     except OSError as error:
         return f"{item.origin}: {error.strerror}"
     except UnreadableImageError as error:

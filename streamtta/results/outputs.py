@@ -6,11 +6,11 @@ A command replaces an earlier output of its own kind, and no other file.
 from pathlib import Path
 
 from streamtta.errors import InputError
-from streamtta.files import check_output, holds
+from streamtta.files import check_output, content_matches
 from streamtta.migrate.small_formats import is_unmarked_figure
 from streamtta.store.tables import open_table
 
-FIGURE_MARKS = {
+FIGURE_METADATA = {
     ".png": {"Software": "streamtta"},
     ".pdf": {"Creator": "streamtta"},
     ".svg": {"Creator": "streamtta"},
@@ -27,14 +27,16 @@ _REPORT_PATTERNS = {
     ".html": rb"\A<!doctype html>\n(.*\n){3}<title>streamtta report</title>",
 }
 
-is_page_of_images = holds(rb"\A<!doctype html>\n(.*\n){3}<title>Images for .*\.(?i:csv)</title>")
-_is_marked_figure = holds(
+is_page_of_images = content_matches(
+    rb"\A<!doctype html>\n(.*\n){3}<title>Images for .*\.(?i:csv)</title>"
+)
+_is_marked_figure = content_matches(
     rb"tEXtSoftware\0streamtta|/Creator \(streamtta\)|<dc:title>streamtta</dc:title>"
 )
 
 
 def is_report(path: Path) -> bool:
-    return holds(_REPORT_PATTERNS[path.suffix.lower()])(path)
+    return content_matches(_REPORT_PATTERNS[path.suffix.lower()])(path)
 
 
 def is_verdicts(path: Path) -> bool:
@@ -47,6 +49,6 @@ def is_figure(path: Path) -> bool:
 
 def check_figure_path(path: Path) -> None:
     """Refuse a path that has no figure's suffix, or that holds a file of the user's."""
-    if path.suffix.lower() not in FIGURE_MARKS:
+    if path.suffix.lower() not in FIGURE_METADATA:
         raise InputError(f"the suffix of {path} must be .png, .pdf or .svg")
     check_output(path, is_figure)

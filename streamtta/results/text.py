@@ -7,19 +7,19 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069
 """These move the cursor, break the line or reverse the direction of the text after them."""
 
 
-def readable(text: str) -> str:
+def decode_file_name(text: str) -> str:
     """Return a file name as valid text. Bytes that are not UTF-8 become replacement characters."""
     return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
-def printable(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     r"""Write each control character as its backslash escape, such as `\n` or `\x1b`."""
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def csv_cell(text: str) -> str:
+def escape_csv_formula(text: str) -> str:
     """Escape control characters, and quote text that a spreadsheet would run as a formula."""
-    text = printable(text)
+    text = escape_control_characters(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
@@ -29,5 +29,5 @@ def render_page(template: Path, **values: object) -> str:
 
     page = template.read_text(encoding="utf-8")
     return jinja2.Template(
-        page, autoescape=True, finalize=lambda value: printable(str(value))
+        page, autoescape=True, finalize=lambda value: escape_control_characters(str(value))
     ).render(values)

@@ -9,7 +9,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from streamtta import devices
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.evaluate.experiment import Experiment
 from streamtta.files import remove_partial_files
 from streamtta.runs import resume
@@ -19,7 +19,7 @@ from streamtta.store.folder import read_run
 from streamtta.store.record import EarlierPart, Record, differences, same_behaviour
 from streamtta.store.tables import SCHEMAS, parts_of
 
-REDO = "it is to be redone"
+REDO_REASON = "it is to be redone"
 """`--redo` gives this reason in a record's `outdated`. The run is deleted when its turn comes."""
 MODEL_FILE = "model.pt"
 
@@ -50,7 +50,7 @@ def claim(job: Job, experiment: Experiment) -> Record | None:
         earlier = None
         _clear(job.folder)
     elif changes := differences(earlier.record, record):
-        raise InputError(f"{job.folder} holds another run: {some(changes)}")
+        raise InputError(f"{job.folder} holds another run: {first_few(changes)}")
     elif earlier.finished:
         return None
     remove_partial_files(job.folder)

@@ -51,7 +51,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
-class Update:
+class ProgressUpdate:
     """This tells a progress bar how many samples a run has played."""
 
     run: str
@@ -68,11 +68,11 @@ class Failure:
     bad_input: bool = False
 
 
-Listener = Callable[[Update], None]
+ProgressListener = Callable[[ProgressUpdate], None]
 
 
 def execute(
-    job: Job, listener: Listener | None = None, cache: ExperimentCache | None = None
+    job: Job, listener: ProgressListener | None = None, cache: ExperimentCache | None = None
 ) -> Failure | None:
     """Do a run or the rest of it, and return its failure, if any.
 
@@ -130,7 +130,11 @@ def _failure(error: Exception) -> Failure:
 
 
 def _run_and_mark(
-    job: Job, record: Record, experiment: Experiment, listener: Listener | None, stops: list[int]
+    job: Job,
+    record: Record,
+    experiment: Experiment,
+    listener: ProgressListener | None,
+    stops: list[int],
 ) -> None:
     """Do the run, and write in run.json whether it finished, stopped or failed."""
     try:
@@ -150,7 +154,11 @@ def _run_and_mark(
 
 
 def _run(
-    job: Job, record: Record, experiment: Experiment, listener: Listener | None, stops: list[int]
+    job: Job,
+    record: Record,
+    experiment: Experiment,
+    listener: ProgressListener | None,
+    stops: list[int],
 ) -> dict[str, Any]:
     """Play the stream, and return the fields to update in run.json."""
     scenario, device = job.scenario, torch.device(record.device)
@@ -159,7 +167,7 @@ def _run(
     reset_peak_memory(device)
     workers = devices.default_workers(device) if scenario.workers is None else scenario.workers
     simulation = Simulation(
-        job.recipe(experiment, device), experiment, workers, scenario.save_model
+        job.adapter_config(experiment, device), experiment, workers, scenario.save_model
     )
     schedule = Schedule(
         experiment.data, job.seed, job.rules, scenario.probes, experiment.probe_data
@@ -174,7 +182,7 @@ def _run(
     def show_progress() -> None:
         if listener:
             rate = progress.errors / progress.graded if progress.graded else None
-            listener(Update(str(job), progress.stepped, total, rate))
+            listener(ProgressUpdate(str(job), progress.stepped, total, rate))
 
     def save() -> None:
         recorder.flush()

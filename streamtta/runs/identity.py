@@ -26,9 +26,9 @@ import torch
 from pydantic_core import to_jsonable_python
 from torch import nn
 
-from streamtta.adapt.recipe import options_of
+from streamtta.adapt.config import checked_options
 from streamtta.evaluate.experiment import Experiment
-from streamtta.learners.registry import method_named, methods
+from streamtta.learners.registry import learner_class, methods
 from streamtta.migrate.records import SOURCE_DATA
 from streamtta.models.architectures import is_registered
 from streamtta.plugins import is_installed
@@ -48,11 +48,11 @@ edition, so that a user's edit is noticed and an upgrade is not taken for one.""
 
 def record_for(job: Job, experiment: Experiment) -> Record:
     """Return the record of a job that has not started, as it will be stored in run.json."""
-    scenario, method = job.scenario, method_named(job.learner.method)
+    scenario, method = job.scenario, learner_class(job.learner.method)
     source_data = experiment.source_data if job.learner.source_data else None
     settings = {
         "method": job.learner.method,
-        "options": options_of(job.learner).model_dump(mode="json"),
+        "options": checked_options(job.learner).model_dump(mode="json"),
         **job.rules.model_dump(mode="json"),
         **scenario.model_dump(
             mode="json", include={"probes", "precision", "compile", "save_model"}
@@ -60,7 +60,7 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         "source_data": scenario.source_data if source_data else None,
         "record": job.recorded,
         "model": experiment.model.identity,
-        "stream": experiment.data.stream.portable(),
+        "stream": experiment.data.stream.portable_description(),
     }
     hashes = {
         "stream": experiment.data.digest,
@@ -116,7 +116,7 @@ def _evidence(
     remote = {
         f"the {whose} remote data ({what})": mark
         for whose, data in used
-        for what, mark in data.content_marks.items()
+        for what, mark in data.content_fingerprints.items()
     }
     model, evidence = experiment.model, remote | _plugin_digests(method) | _built_in_digests(method)
     evidence["the mapping of classes"] = experiment.class_map.digest

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from streamtta.adapt.recipe import Recipe
+from streamtta.adapt.config import AdapterConfig
 from streamtta.evaluate.experiment import Experiment
 from streamtta.files import short_folder_name
-from streamtta.learners.registry import method_named
+from streamtta.learners.registry import learner_class
 from streamtta.scenario.schema import LearnerEntry, Rules, Scenario
 
 MODEL_OUTPUTS = ("logits", "features")
@@ -56,7 +56,7 @@ class Job:
 
     @property
     def sample_outputs(self) -> tuple[str, ...]:
-        return method_named(self.learner.method).sample_outputs
+        return learner_class(self.learner.method).sample_outputs
 
     @property
     def recorded(self) -> list[str]:
@@ -65,6 +65,8 @@ class Job:
         available = MODEL_OUTPUTS + (() if self.rules.gather else self.sample_outputs)
         return [name for name in dict.fromkeys(self.scenario.record) if name in available]
 
-    def recipe(self, experiment: Experiment, device: torch.device) -> Recipe:
+    def adapter_config(self, experiment: Experiment, device: torch.device) -> AdapterConfig:
         arithmetic = self.scenario.arithmetic
-        return Recipe(experiment.model, self.learner, self.rules, arithmetic, self.seed, device)
+        return AdapterConfig(
+            experiment.model, self.learner, self.rules, arithmetic, self.seed, device
+        )

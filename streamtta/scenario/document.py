@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from streamtta import bundled
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.files import PathLike, read_text
 from streamtta.migrate.small_formats import upgrade_scenario
 from streamtta.scenario.templates import expand_templates
 from streamtta.scenario.tree import Node, parse_tree, read_tree
-from streamtta.shards.urls import Location, is_url, public
+from streamtta.shards.urls import Location, is_url, strip_secrets
 
 ScenarioLike = PathLike | Mapping[str, Any]
 """A scenario is given as a path, as a bundled name, or as a mapping of what such a file holds."""
@@ -43,7 +43,7 @@ class Document:
         """Apply `--set` values. Text is read as YAML, and paths start at the current folder."""
         document = self
         for key, value in overrides.items():
-            where = f"--set {public(key)}"
+            where = f"--set {strip_secrets(key)}"
             node = (
                 parse_tree(value, where, Path.cwd())
                 if isinstance(value, str)
@@ -84,7 +84,9 @@ class Document:
 
     def _include(self, node: Node, name: str) -> Node:
         if is_url(name):
-            raise node.error(f"{public(name)} is a URL; download it, and give the file's path")
+            raise node.error(
+                f"{strip_secrets(name)} is a URL; download it, and give the file's path"
+            )
         path = Path(_absolute(name, self.bundle or node.folder))
         if not path.is_file():
             raise node.error(f"there is no file {path}")
@@ -99,9 +101,9 @@ def read_document(scenario: ScenarioLike, overrides: Mapping[str, Any]) -> Docum
     elif bundled_file := bundled.scenarios().get(os.fspath(scenario)):
         document = Document(read_tree(bundled_file, Path.cwd()), bundled_file.parent)
     elif path.suffix or len(path.parts) > 1:
-        raise InputError(f"there is no scenario file {public(os.fspath(scenario))}")
+        raise InputError(f"there is no scenario file {strip_secrets(os.fspath(scenario))}")
     else:
-        raise InputError(unknown("scenario", path.name, bundled.scenarios()))
+        raise InputError(describe_unknown("scenario", path.name, bundled.scenarios()))
     if not isinstance(document.tree.value, dict):
         raise document.tree.error("a scenario holds keys, such as `stream`, `model` and `learners`")
     return document.with_includes().with_overrides(overrides)
@@ -178,7 +180,9 @@ def override(tree: Node, key: str, new: Node) -> Node:
         head, rest = split_key(key, names)
         if head not in names and not (head.isdecimal() and int(head) < len(names)):
             raise new.error(
-                unknown("entry", head, [*filter(None, names), *map(str, range(len(names)))])
+                describe_unknown(
+                    "entry", head, [*filter(None, names), *map(str, range(len(names)))]
+                )
             )
         place = names.index(head) if head in names else int(head)
         items = list(tree.value)

@@ -5,8 +5,8 @@ import textwrap
 from pathlib import Path
 
 from streamtta import bundled
-from streamtta.errors import InputError, unknown
-from streamtta.files import PathLike, atomic_write, check_output, holds
+from streamtta.errors import InputError, describe_unknown
+from streamtta.files import PathLike, atomic_write, check_output, content_matches
 from streamtta.scenario.document import INCLUDABLE
 
 
@@ -21,7 +21,7 @@ def init(name: str = "quickstart", out: PathLike = ".") -> list[Path]:
     ['quickstart.yaml', 'quickstart-stream.yaml']
     """
     if (source := bundled.scenarios().get(name)) is None:
-        raise InputError(unknown("scenario", name, bundled.scenarios()))
+        raise InputError(describe_unknown("scenario", name, bundled.scenarios()))
     scenario, stream = Path(out, f"{name}.yaml"), Path(out, f"{name}-stream.yaml")
     texts = {scenario: ""}
 
@@ -36,7 +36,7 @@ def init(name: str = "quickstart", out: PathLike = ".") -> list[Path]:
     includes = rf"^({'|'.join(INCLUDABLE)}): (\S+\.yaml)$"
     texts[scenario] = re.sub(includes, replace_include, original, flags=re.M)
     for path, text in texts.items():
-        check_output(path, holds(rb"\A%b\Z" % re.escape(text.encode())))
+        check_output(path, content_matches(rb"\A%b\Z" % re.escape(text.encode())))
     for path, text in texts.items():
         with atomic_write(path) as file:
             file.write(text.encode())

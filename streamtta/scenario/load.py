@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from streamtta.errors import InputError, some, unknown
+from streamtta.errors import InputError, describe_unknown, first_few
 from streamtta.scenario.document import (
     Document,
     ScenarioLike,
@@ -22,9 +22,9 @@ from streamtta.scenario.document import (
 )
 from streamtta.scenario.schema import LearnerEntry, Rules, Scenario
 from streamtta.scenario.templates import expand_templates
-from streamtta.scenario.tree import Node, located
+from streamtta.scenario.tree import Node, errors_with_line_numbers
 from streamtta.settings import Name, OneOrMore
-from streamtta.shards.urls import public
+from streamtta.shards.urls import strip_secrets
 
 MAX_POINTS = 10_000
 
@@ -102,7 +102,7 @@ def _point(
     for key, value in chosen.items():
         document = document.with_value(key, value)
     resolved = document.resolved()
-    with located(resolved):
+    with errors_with_line_numbers(resolved):
         settings = Scenario.model_validate(resolved.plain())
     return Point(settings, swept, resolved, case)
 
@@ -170,7 +170,7 @@ def _as_text(node: Node) -> str:
         return " ".join(f"{key} {_as_text(child)}" for key, child in node.value.items())
     if isinstance(node.value, list):
         return " ".join(map(_as_text, node.value))
-    return "null" if node.value is None else " ".join(public(node.value).split())
+    return "null" if node.value is None else " ".join(strip_secrets(node.value).split())
 
 
 def _read_cases(scenario: ScenarioLike, overrides: Mapping[str, Any]) -> dict[str | None, Document]:
@@ -194,7 +194,7 @@ def _defined_cases(scenario: Node) -> dict[str, Case]:
     if (written := scenario.child("cases")) is None or written.value is None:
         return {}
     cases = expand_templates(written)
-    with located(scenario, "cases"):
+    with errors_with_line_numbers(scenario, "cases"):
         TypeAdapter(dict[Name, dict[str, Any]]).validate_python(cases.plain())
     assert isinstance(cases.value, dict)
     return {name: _flattened(case) for name, case in cases.value.items()}
@@ -217,11 +217,13 @@ def _flattened(case: Node) -> Case:
 def _chosen_cases(cases: dict[str, Case], scenario: Node) -> dict[str, Case]:
     if (choice := scenario.child("case")) is None or choice.value is None:
         return cases
-    with located(scenario, "case"):
+    with errors_with_line_numbers(scenario, "case"):
         names = TypeAdapter(OneOrMore[str]).validate_python(choice.plain())
         for name in names:
             if name not in cases:
-                raise InputError(unknown("case", name, cases) if cases else "there are no `cases`")
+                raise InputError(
+                    describe_unknown("case", name, cases) if cases else "there are no `cases`"
+                )
     return {name: cases[name] for name in names}
 
 
@@ -231,5 +233,5 @@ def _refuse_one_value_for_all(cases: dict[str, Case], overrides: Mapping[str, An
         if any(f"{own}.".startswith(f"{key}.") for case in cases.values() for own in case):
             raise InputError(
                 f"--set {key}: each case has its own; also give --set case=NAME, with one of "
-                f"{some(list(cases))}"
+                f"{first_few(list(cases))}"
             )

@@ -13,9 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from streamtta.errors import unknown
+from streamtta.errors import describe_unknown
 from streamtta.models.config import Model
-from streamtta.settings import OPTION_NAMES, Name, OneOrMore, Settings, listed, mistake
+from streamtta.settings import OPTION_NAMES, Name, OneOrMore, Settings, as_list, validation_error
 from streamtta.stream.definition import Stream
 
 Percent = Annotated[float, Field(ge=0, le=100)]
@@ -233,7 +233,7 @@ class Published(Settings):
         for learner, figures in self.rows.items():
             if len(figures) not in (1, len(self.columns) + 1):
                 problem = f"give {len(self.columns)} figures and their mean, or the mean alone"
-                raise mistake(problem, "rows", learner)
+                raise validation_error(problem, "rows", learner)
         return self
 
 
@@ -258,7 +258,7 @@ class Scenario(Rules, Arithmetic):
     """Probes grade the learner on other domains during the stream."""
     source_data: SourceData | None = None
     """Learners that use source images get these."""
-    record: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
+    record: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """These outputs are stored for each sample: `logits`, `features`, or one of the learner's own.
     """
     published: Published | None = None
@@ -283,20 +283,22 @@ class Scenario(Rules, Arithmetic):
         for key, names in self.side_domains.items():
             for name in names:
                 if name not in self.stream.domains:
-                    raise mistake(unknown("domain", name, self.stream.domains), key)
+                    raise validation_error(
+                        describe_unknown("domain", name, self.stream.domains), key
+                    )
         if len(set(self.seeds)) < len(self.seeds):
-            raise mistake("a seed is listed twice", "seeds")
+            raise validation_error("a seed is listed twice", "seeds")
         uses = Counter[str]()
         for number, learner in enumerate(self.learners):
             uses[learner.label.casefold()] += 1  # some file systems ignore case
             if uses[learner.label.casefold()] > 1:
                 problem = f"two learners are called {learner.label!r}; give each its own `name`"
-                raise mistake(problem, "learners", number)
+                raise validation_error(problem, "learners", number)
             if contradiction := self.rules_for(learner).contradiction:
-                raise mistake(contradiction, "learners", number)
+                raise validation_error(contradiction, "learners", number)
             if learner.source_data and not self.source_data:
                 problem = "the scenario declares none; add `source_data: {domain: NAME}` to it"
-                raise mistake(problem, "learners", number, "source_data")
+                raise validation_error(problem, "learners", number, "source_data")
         return self
 
     @property

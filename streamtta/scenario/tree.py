@@ -17,7 +17,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from streamtta.errors import InputError, KeyPath
 from streamtta.files import read_text
-from streamtta.shards.urls import public, redact
+from streamtta.shards.urls import redact, strip_secrets
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 40
@@ -82,7 +82,7 @@ class Node:
         """Remove the secrets of the tree's URLs, however malformed, and of any other URL."""
         for text in sorted(set(secrets_in(self.plain())), key=len, reverse=True):
             for spelling in text, repr(text)[1:-1], str(Path(text)):
-                message = message.replace(spelling, public(text))
+                message = message.replace(spelling, strip_secrets(text))
         return redact(message)
 
 
@@ -93,7 +93,7 @@ def secrets_in(plain: Any) -> Iterator[str]:
     if isinstance(plain, list | tuple):
         for part in plain:
             yield from secrets_in(part)
-    elif isinstance(plain, str) and public(plain) != plain:
+    elif isinstance(plain, str) and strip_secrets(plain) != plain:
         yield plain
 
 
@@ -166,7 +166,8 @@ class _Builder:
                 raise node.error("a key must be a name; put quotes around text that has braces")
             if key.value in own:
                 raise node.error(
-                    f"{public(key.value)!r} is given twice, here and at {own[key.value].where}"
+                    f"{strip_secrets(key.value)!r} is given twice, "
+                    f"here and at {own[key.value].where}"
                 )
             own[key.value] = node
         if merged := own.pop("<<", None):
@@ -178,7 +179,7 @@ class _Builder:
 
 
 @contextmanager
-def located(tree: Node, *keys: str | int) -> Iterator[None]:
+def errors_with_line_numbers(tree: Node, *keys: str | int) -> Iterator[None]:
     """Add the file, line and key to the errors raised inside. Their keys lie under `keys`."""
     try:
         yield
@@ -194,7 +195,7 @@ def located(tree: Node, *keys: str | int) -> Iterator[None]:
 
 def _with_place(tree: Node, at: KeyPath, message: str) -> str:
     node, found = tree.follow(at)
-    keys = ".".join(public(str(key)) for key in found)
+    keys = ".".join(strip_secrets(str(key)) for key in found)
     return ": ".join(filter(None, [node.where, keys, tree.without_secrets(message)]))
 
 
@@ -221,7 +222,7 @@ def _message(errors: list[ErrorDetails]) -> str:
         return f"it lacks {' and '.join(dict.fromkeys(names))}"
     found = errors[0]["input"]
     found = (
-        public(found) if isinstance(found, str) else found
+        strip_secrets(found) if isinstance(found, str) else found
     )  # A shortened URL could not be cleaned.
     shown = {list: "a list", dict: "keys and values", type(None): "nothing"}.get(type(found))
     expected = " or ".join(dict.fromkeys(map(_expected, errors)))

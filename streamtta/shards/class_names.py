@@ -21,7 +21,7 @@ def are_numbers(names: Collection[str]) -> bool:
     return bool(names) and all(re.fullmatch(r"[0-9]{1,19}", name) for name in names)
 
 
-def agreed_classes(names_by_owner: dict[str, tuple[str, ...] | None]) -> tuple[str, ...] | None:
+def common_class_names(names_by_owner: dict[str, tuple[str, ...] | None]) -> tuple[str, ...] | None:
     """Return the class names that several domains or folders share, and stop if they differ.
 
     The keys name the domains or folders in the message. Those without class names are ignored.

@@ -15,7 +15,7 @@ KEY = "__key__"
 """This column holds the key of each row's sample."""
 
 
-def column_named(name: str, columns: Iterable[str]) -> str | None:
+def find_column(name: str, columns: Iterable[str]) -> str | None:
     """Return the column that has this name in upper or lower case, if there is one."""
     return next((column for column in columns if column.casefold() == name.casefold()), None)
 
@@ -35,12 +35,12 @@ def rows_by_shard(data: bytes | None, manifest: Manifest, where: str) -> dict[st
     return rows
 
 
-def no_columns(count: int) -> pa.Table:
+def empty_rows(count: int) -> pa.Table:
     """Return empty rows for samples that do not come from a log."""
     return pa.table({KEY: pa.nulls(count, pa.string())})
 
 
-def joined(tables: Sequence[pa.Table]) -> pa.Table:
+def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
     """Concatenate tables. Missing columns become null, and times take the first table's zone."""
     time_types = [table["time"].type for table in tables if "time" in table.column_names]
     if len({each.tz is None for each in time_types}) > 1:

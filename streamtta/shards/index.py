@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.files import is_hidden
 from streamtta.vision.decode import RARE_SUFFIXES, SUFFIXES
 
@@ -32,7 +32,7 @@ _USUAL_LABEL_FIELDS = ("label", "cls", "class", "target")
 _UNLABELLED_HINT = "; if it is meant to have no label, give the domain `unlabelled: true`"
 
 Index = NDArray[np.void]
-"""An index is a structured array that has a `Row` for each sample."""
+"""An index is a structured array that has an `IndexRow` for each sample."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class Members:
             return images[0], None
         for role, found in ("image", images), ("label", labels):
             if len(found) != 1:
-                problem = f"has {len(found) or 'no'} {role} members among {some(list(extensions))}"
+                problem = (
+                    f"has {len(found) or 'no'} {role} members among {first_few(list(extensions))}"
+                )
                 advice = f"name the right one with `{role}`"
                 if len(extensions) == 1 and images:
                     advice = "if this is an archive of class folders, unpack it and pack those"
@@ -78,7 +80,7 @@ class Members:
             fields = [self.label_field] if self.label_field else _USUAL_LABEL_FIELDS
             field = next((field for field in fields if field in label), None)
             if field is None and not self.unlabelled:
-                names = some(list(label))
+                names = first_few(list(label))
                 raise InputError(
                     f"has the fields {names}; set `label_field` to one{_UNLABELLED_HINT}"
                 )
@@ -94,7 +96,7 @@ class Members:
         return label
 
 
-class Row(NamedTuple):
+class IndexRow(NamedTuple):
     """A row says where a sample's image and label lie in the tar, and holds their checksums."""
 
     key: bytes
@@ -141,11 +143,11 @@ def build_index(file: BinaryIO, members: Members, name: object) -> Index:
             if label != NO_LABEL:
                 raise InputError(
                     f"sample {key!r} of {name} has a label, but no image among "
-                    f"{some(list(sample))}; make the tar again"
+                    f"{first_few(list(sample))}; make the tar again"
                 )
     key_type = f"S{max(len(row.key) for row in rows)}"
     types = key_type, "<i4", "<i8", "<u4", "<u4", "<i8", "<u4", "<u4"
-    return np.array(rows, dtype=list(zip(Row._fields, types, strict=True)))
+    return np.array(rows, dtype=list(zip(IndexRow._fields, types, strict=True)))
 
 
 def key_for(path: str) -> str:
@@ -171,7 +173,7 @@ def _make_row(
     members: Members,
     image_extension: str,
     label_extension: str | None,
-) -> Row:
+) -> IndexRow:
     label, label_fields = NO_LABEL, (0, 0, 0)
     if label_extension:
         text = _read_member(file, sample[label_extension])
@@ -179,7 +181,7 @@ def _make_row(
         label_fields = sample[label_extension].offset_data, len(text), zlib.crc32(text)
     image, encoded_key = sample[image_extension], encode_key(key)
     image_sum = _checksum(encoded_key, _read_member(file, image))
-    return Row(encoded_key, label, image.offset_data, image.size, image_sum, *label_fields)
+    return IndexRow(encoded_key, label, image.offset_data, image.size, image_sum, *label_fields)
 
 
 def _read_member(file: BinaryIO, member: tarfile.TarInfo) -> bytes:

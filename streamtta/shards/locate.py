@@ -20,7 +20,7 @@ from urllib.parse import unquote
 from braceexpand import UnbalancedBracesError, braceexpand
 from natsort import natsorted
 
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.shards import manifest, transport
 from streamtta.shards.download import list_folder, read_if_present
 from streamtta.shards.manifest import Manifest, parse_manifest
@@ -129,12 +129,12 @@ def check_folder_is_complete(
     if declared:
         if missing := natsorted(declared - set(found)):
             raise InputError(
-                f"{folder} lacks {some(missing)}, which `pack` wrote there. Copy or pack it "
+                f"{folder} lacks {first_few(missing)}, which `pack` wrote there. Copy or pack it "
                 f"again. {_HOW_TO_PLAY_SOME}"
             )
         if added := natsorted(set(found) - declared):
             raise InputError(
-                f"{folder} holds {some(added)}, which `pack` did not write there. Move that "
+                f"{folder} holds {first_few(added)}, which `pack` did not write there. Move that "
                 f"away. {_HOW_TO_PLAY_SOME}"
             )
         return True
@@ -164,7 +164,7 @@ def check_no_part_is_missing(
                 f"were found. Copy the folder again. {advice}"
             )
     elif gaps := _describe_gaps(names):
-        raise InputError(f"{folder} lacks {some(gaps)}. Copy the folder again. {advice}")
+        raise InputError(f"{folder} lacks {first_few(gaps)}. Copy the folder again. {advice}")
 
 
 def _expand_braces(pattern: Location) -> list[str]:
@@ -268,7 +268,7 @@ def _shards_in_folder(folder: Location) -> list[Location]:
         archives = filter(None, map(_TAR_ARCHIVE.fullmatch, names))
         if compressed := natsorted(each[0] for each in archives if f"{each[1]}.tar" not in tars):
             raise InputError(
-                f"{folder} holds {some(compressed)}, but only files that end in .tar can be "
+                f"{folder} holds {first_few(compressed)}, but only files that end in .tar can be "
                 "played. Convert the folder with `streamtta pack`, or end `shards` in `/*.tar` to "
                 "leave those out"
             )

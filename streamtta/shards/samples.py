@@ -15,12 +15,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from streamtta.cache import cache_limit
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.files import read_lines
 from streamtta.shards import columns, transport
-from streamtta.shards.class_names import agreed_classes
+from streamtta.shards.class_names import common_class_names
 from streamtta.shards.download import fetch_ahead
-from streamtta.shards.index import Members, Row, key_for
+from streamtta.shards.index import IndexRow, Members, key_for
 from streamtta.shards.locate import (
     expand,
     is_open_range,
@@ -32,7 +32,7 @@ from streamtta.shards.locate import (
 )
 from streamtta.shards.manifest import Manifest
 from streamtta.shards.shard import Shard, existing_in_remote_range, remote_fingerprints
-from streamtta.shards.urls import Location, public
+from streamtta.shards.urls import Location, strip_secrets
 from streamtta.vision.decode import PixelRange
 
 log = logging.getLogger(__name__)
@@ -99,10 +99,14 @@ class Samples:
                 self.range_ends.append(RangeEnd(str(pattern), last, len(shards)))
         self.settled = _is_numbering_settled(manifests.values())
         """This is true if the class numbers are fixed, and None if the manifests do not say."""
-        self.whole = self
+        self.unfiltered = self
         """A selection made by `only` or `listed_in` keeps all the shards' samples here."""
-        self.class_names = agreed_classes(
-            {public(folder): packed.classes for folder, packed in manifests.items() if packed}
+        self.class_names = common_class_names(
+            {
+                strip_secrets(folder): packed.classes
+                for folder, packed in manifests.items()
+                if packed
+            }
         )
         self.is_remote = any(shard.is_remote for shard in self._shards)
         self._starts = [0]
@@ -114,7 +118,7 @@ class Samples:
         self.digest = _digest(in_digest, self.log)
 
     def __len__(self) -> int:
-        return self.reach(2**62)
+        return self.count_up_to(2**62)
 
     @property
     def locations(self) -> list[str]:
@@ -126,7 +130,7 @@ class Samples:
         """This is true if `len` can answer without a download."""
         return all(shard.size_is_known for shard in self._shards)
 
-    def reach(self, count: int) -> int:
+    def count_up_to(self, count: int) -> int:
         """Return the number of samples, up to `count`. Download only the shards needed for that."""
         if self._selection is not None:
             return min(count, len(self._selection))
@@ -149,7 +153,7 @@ class Samples:
         # The image's size is included, because 32-bit sums would collide between large domains.
         return self._column("size").astype(np.int64) << 32 | self._column("sum")
 
-    def content_marks(self, budget: float) -> dict[str, str]:
+    def content_fingerprints(self, budget: float) -> dict[str, str]:
         """Return digests of the remote shards' content, and download at most `budget` bytes.
 
         They complement `digest`, which knows a remote shard only by its URL.
@@ -157,15 +161,15 @@ class Samples:
         shards = [shard for shard in self._shards if shard.is_remote]
         return remote_fingerprints(shards, budget) if shards else {}
 
-    def find(self, number: int) -> tuple[Shard, Row]:
-        """Return a sample's shard and index row. Call `reach(number + 1)` first."""
+    def find(self, number: int) -> tuple[Shard, IndexRow]:
+        """Return a sample's shard and index row. Call `count_up_to(number + 1)` first."""
         if self._selection is not None:
             number = int(self._selection[number])
         position = bisect_right(self._starts, number) - 1
         shard = self._shards[position]
-        return shard, Row._make(shard.index.item(number - self._starts[position]))
+        return shard, IndexRow._make(shard.index.item(number - self._starts[position]))
 
-    def images(self, shard: Shard, rows: Iterable[Row]) -> Iterator[bytes]:
+    def images(self, shard: Shard, rows: Iterable[IndexRow]) -> Iterator[bytes]:
         """Yield the images of some rows of a shard, and then start to download the next shard."""
         yield from shard.images(rows)
         if self.is_remote and shard not in self._prefetched_after:
@@ -190,25 +194,27 @@ class Samples:
                 numbers[key].append(number)
         found = {line: numbers[line] or numbers[key_for(line)] for line in lines}
         if missing := [line for line, matches in found.items() if not matches]:
-            raise InputError(f"{key_list} has keys that the shards lack: {some(missing)}")
+            raise InputError(f"{key_list} has keys that the shards lack: {first_few(missing)}")
         if not found:
             raise InputError(f"{key_list} lists no key")
         if shared := [line for line, matches in found.items() if len(matches) > 1]:
             raise InputError(
-                f"{key_list} has keys that several samples share: {some(shared)}; name the shards "
+                f"{key_list} has keys that several samples share: {first_few(shared)}; "
+                "name the shards "
                 "to play, or make the keys distinct with `streamtta pack`"
             )
         uses = Counter(found[line][0] for line in lines)
         if repeated := [line for line, (number,) in found.items() if uses[number] > 1]:
             raise InputError(
-                f"{key_list} names a sample more than once: {some(repeated)}; list each once, and "
+                f"{key_list} names a sample more than once: {first_few(repeated)}; "
+                "list each once, and "
                 "use `repeat` to play them again"
             )
         return self.only(np.array(list(uses)))
 
     def only(self, numbers: NDArray[np.int64]) -> "Samples":
         """Return the samples with these numbers, which are read from the same shards."""
-        self.reach(int(numbers.max()) + 1)
+        self.count_up_to(int(numbers.max()) + 1)
         subset = copy.copy(self)
         for cached in "labels", "keys", "checksums":
             vars(subset).pop(cached, None)
@@ -275,7 +281,7 @@ def _read_log(folder: Location, manifest: Manifest | None) -> dict[str, pa.Table
 def _concatenate_logs(shards: list[Shard]) -> pa.Table | None:
     if all(shard.log is None for shard in shards):
         return None
-    return columns.joined([shard.log or columns.no_columns(len(shard)) for shard in shards])
+    return columns.concatenate([shard.log or columns.empty_rows(len(shard)) for shard in shards])
 
 
 def _digest(shards: Iterable[Shard], log: pa.Table | None) -> str:

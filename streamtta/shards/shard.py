@@ -15,7 +15,7 @@ from streamtta.cache import cache_file, cached_array
 from streamtta.errors import InputError
 from streamtta.shards import columns, index
 from streamtta.shards.download import UNVERSIONED, file_version, open_shard
-from streamtta.shards.index import NO_LABEL, Index, Members, Row
+from streamtta.shards.index import NO_LABEL, Index, IndexRow, Members
 from streamtta.shards.locate import check_folder_is_complete, gap_in_range
 from streamtta.shards.manifest import Manifest
 from streamtta.shards.transport import MissingError, RefusedError, Stamp
@@ -77,7 +77,7 @@ class Shard:
             self._index = rows
         return self._index
 
-    def images(self, rows: Iterable[Row]) -> Iterator[bytes]:
+    def images(self, rows: Iterable[IndexRow]) -> Iterator[bytes]:
         """Yield the encoded images of these rows, and stop if the shard has changed."""
         with self.open() as file:
             for row in rows:

@@ -35,7 +35,7 @@ class Location:
         return hash(self.with_secrets)
 
     def __str__(self) -> str:
-        return public(self.with_secrets)
+        return strip_secrets(self.with_secrets)
 
     def __repr__(self) -> str:
         return repr(str(self))
@@ -85,7 +85,7 @@ def is_url(text: str) -> bool:
     return bool(_SCHEME.match(text) or _LOGIN_WITHOUT_SCHEME.match(text))
 
 
-def public(text: str) -> str:
+def strip_secrets(text: str) -> str:
     """Remove the login and the query from a URL. Other text is returned as it is."""
     if not is_url(text):
         return _QUERY_OF_A_PATH.sub("", text)
@@ -102,4 +102,4 @@ def public(text: str) -> str:
 
 def redact(message: str) -> str:
     """Remove the secrets from each URL in a longer text, such as a library's error."""
-    return re.sub(r"""[\w+]+:/[^\s'"]+""", lambda url: public(url[0]), message)
+    return re.sub(r"""[\w+]+:/[^\s'"]+""", lambda url: strip_secrets(url[0]), message)

@@ -184,7 +184,7 @@ def load_results(folder: PathLike) -> Results:
     >>> len(streamtta.load_results("out").predictions())
     64
     """
-    for warning in left_out(require_runs(Path(folder))):
+    for warning in describe_left_out_runs(require_runs(Path(folder))):
         log.warning(warning)
     return Results(Path(folder))
 
@@ -209,7 +209,7 @@ def _names_that_keep_versions_apart(runs: list[Run]) -> list[str]:
     ]
 
 
-def left_out(runs: list[Run]) -> list[str]:
+def describe_left_out_runs(runs: list[Run]) -> list[str]:
     """Return a sentence for each run that is unfinished, outdated or damaged."""
     states = {"running": "is still running, or was killed", "stopped": "was stopped"}
     sentences = []
@@ -227,14 +227,14 @@ def left_out(runs: list[Run]) -> list[str]:
     return sentences
 
 
-def graded(run: Run, columns: list[str], table: str = "predictions") -> pa.Table:
+def graded_rows(run: Run, columns: list[str], table: str = "predictions") -> pa.Table:
     """Return some columns of the rows that have a label, with a further column `wrong`."""
     rows = run.table(table, list(dict.fromkeys([*columns, "label", "prediction"])))
     rows = rows.select(columns).append_column("wrong", is_wrong(rows))
     return rows.filter(pc.is_valid(rows["wrong"])) if rows["wrong"].null_count else rows
 
 
-def wrong_of(run: Run) -> NDArray[np.bool_]:
+def wrong_mask(run: Run) -> NDArray[np.bool_]:
     """Return whether each labelled sample was classified wrongly, in the stream's order."""
     parts = run.parts("predictions", ["label", "prediction"])
     return np.concatenate([is_wrong(part).drop_null().to_numpy() for part in parts]).astype(bool)

@@ -10,20 +10,20 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-Numbers = NDArray[np.integer]
+IntArray = NDArray[np.integer]
 
 _MAX_SLOTS = 100
 
 
-def apportion(total: int, weights: Sequence[float] | NDArray[np.floating]) -> Numbers:
+def apportion(total: int, weights: Sequence[float] | NDArray[np.floating]) -> IntArray:
     """Split `total` into whole numbers in proportion to `weights`, by largest remainder."""
     exact = total * np.divide(weights, np.sum(weights))
-    counts: Numbers = exact.astype(np.int64)
+    counts: IntArray = exact.astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
     return counts
 
 
-def ramp(samples: int) -> Numbers:
+def ramp(samples: int) -> IntArray:
     """Return the domain of each sample, 0 or 1, so that the share of 1s rises linearly.
 
     The counts are exact, and not drawn at random.
@@ -32,7 +32,7 @@ def ramp(samples: int) -> Numbers:
     return np.diff(ones_so_far)
 
 
-def markov_walk(samples: int, states: int, stay: float, dwell: int, rng: Generator) -> Numbers:
+def markov_walk(samples: int, states: int, stay: float, dwell: int, rng: Generator) -> IntArray:
     """Return the state of each sample in a Markov walk that starts in state 0.
 
     After each block of `dwell` samples, the walk stays with probability `stay`. If it moves, all
@@ -46,7 +46,7 @@ def markov_walk(samples: int, states: int, stay: float, dwell: int, rng: Generat
 
 def dirichlet_visits(
     counts: Sequence[int], dwell: int, delta: float, slots: int, rng: Generator
-) -> Numbers:
+) -> IntArray:
     """Return the domain of each sample, with each domain split into `slots` visits.
 
     Domain `d` has `counts[d]` samples, in blocks of `dwell`. Its visits get Dirichlet shares of
@@ -58,7 +58,7 @@ def dirichlet_visits(
     return np.repeat(domains[order], np.concatenate(sizes)[order])
 
 
-def uniform_visits(counts: Sequence[int], dwell: int, rng: Generator) -> Numbers:
+def uniform_visits(counts: Sequence[int], dwell: int, rng: Generator) -> IntArray:
     """Return the domain of each sample, in visits of uniformly random length.
 
     Each visit picks a domain that has blocks of `dwell` samples left, and plays a random number of
@@ -74,7 +74,7 @@ def uniform_visits(counts: Sequence[int], dwell: int, rng: Generator) -> Numbers
     return np.repeat(domains, lengths)
 
 
-def markov_classes(samples: int, leave: NDArray[np.floating], rng: Generator) -> Numbers:
+def markov_classes(samples: int, leave: NDArray[np.floating], rng: Generator) -> IntArray:
     """Return the class of each sample in a Markov chain over the classes.
 
     The chain leaves class `c` with probability `leave[c]`, and all other classes are then equally
@@ -94,7 +94,7 @@ def class_shares(classes: int, ratio: float) -> NDArray[np.floating]:
     return np.geomspace(1, 1 / ratio, classes)
 
 
-def rank_in_class(labels: Numbers) -> Numbers:
+def rank_in_class(labels: IntArray) -> IntArray:
     """Return, for each sample, the number of earlier samples that have its label."""
     order = labels.argsort(kind="stable")
     ranks = np.empty_like(order)
@@ -102,7 +102,7 @@ def rank_in_class(labels: Numbers) -> Numbers:
     return ranks
 
 
-def dirichlet_sort_keys(labels: Numbers, delta: float, rng: Generator, slots: int = 0) -> Numbers:
+def dirichlet_sort_keys(labels: IntArray, delta: float, rng: Generator, slots: int = 0) -> IntArray:
     """Return keys that sort the samples into runs of one class.
 
     Each class is split over `slots` time slots in Dirichlet shares. Within a slot, the classes come

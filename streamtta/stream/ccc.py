@@ -9,9 +9,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from streamtta.errors import unknown
+from streamtta.errors import describe_unknown
 from streamtta.seeding import rng_for
-from streamtta.settings import Settings, mistake
+from streamtta.settings import Settings, validation_error
 from streamtta.vision.corruptions import EVERY_KIND, KINDS, Corruption
 
 Severity = Annotated[float, Field(ge=0, le=5)]
@@ -54,15 +54,15 @@ class Ccc(Settings):
         for key, kinds in ("corruptions", self.corruptions), ("paths", self.walked):
             for kind in kinds:
                 if kind not in EVERY_KIND:
-                    raise mistake(unknown("corruption", kind, EVERY_KIND), key)
+                    raise validation_error(describe_unknown("corruption", kind, EVERY_KIND), key)
         if len(set(self.corruptions)) < len(self.corruptions):
-            raise mistake("a corruption is named twice", "corruptions")
+            raise validation_error("a corruption is named twice", "corruptions")
         if (paths := self.paths) is not None:
             if len(self.walked) < 2:
-                raise mistake("a walk needs two corruptions or more", "paths")
+                raise validation_error("a walk needs two corruptions or more", "paths")
             for one, other in combinations(self.walked, 2):
                 if other not in paths.get(one, ()) and one not in paths.get(other, ()):
-                    raise mistake(f"there is no path between {one} and {other}", "paths")
+                    raise validation_error(f"there is no path between {one} and {other}", "paths")
         return self
 
     @property

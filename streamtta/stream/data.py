@@ -15,27 +15,27 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from streamtta.cache import cache_limit
-from streamtta.errors import InputError, under, unknown
+from streamtta.errors import InputError, describe_unknown, under_keys
 from streamtta.shards import columns
-from streamtta.shards.columns import KEY, column_named
+from streamtta.shards.columns import KEY, find_column
 from streamtta.shards.index import NO_LABEL, Members
 from streamtta.shards.samples import Samples
 from streamtta.shards.urls import Location
 from streamtta.stream.arrangement import apportion, class_shares
 from streamtta.stream.definition import Domain, Entry, Imbalance, Markov, Order, Stream
 from streamtta.stream.labels import require_same_classes
-from streamtta.times import in_zone
+from streamtta.times import localize_time
 from streamtta.vision.decode import (
     FULL_RANGE,
     PixelRange,
-    Spread,
     UnreadableImageError,
-    settled_ranges,
-    spread_of,
+    ValueSpread,
+    infer_pixel_ranges,
+    value_spread,
 )
 
 _MAX_FINGERPRINT_BYTES = 1e9
-"""`content_marks` downloads at most about this many bytes of remote shards."""
+"""`content_fingerprints` downloads at most about this many bytes of remote shards."""
 
 
 class StreamData:
@@ -58,7 +58,7 @@ class StreamData:
         self.corruptions = {name: stream.corruptions(name) for name in owners}
         self.walks = {name: ccc for name in owners if (ccc := stream.ccc_of(name))}
         """These are the `ccc` settings of each played domain that has them."""
-        with under("domains"):
+        with under_keys("domains"):
             self._inferred_ranges = self._infer_pixel_ranges()
         self.pixel_ranges = {
             name: stream.domains[owner].pixel_range or self._inferred_ranges.get(owner)
@@ -68,12 +68,12 @@ class StreamData:
         self.class_names = next(filter(None, (s.class_names for s in self.packed.values())), None)
         """These are the names of the classes, in the order of the shards' labels."""
         self._domain_columns = {name: self._domain_column(name) for name in self.packed}
-        with under("domains"):
+        with under_keys("domains"):
             require_same_classes(list(self.packed.items()), self.unknown)
             headers = [samples.log[:0] for samples in self.packed.values() if samples.log]
-            self._empty_log = columns.joined(headers) if headers else None
+            self._empty_log = columns.concatenate(headers) if headers else None
         for at, entry, _ in stream.segments():
-            with under(*at):
+            with under_keys(*at):
                 self._check(entry)
 
     @cached_property
@@ -83,11 +83,13 @@ class StreamData:
         paths = [ccc.paths for ccc in self.walks.values()]
         # The usual range is left out, so that it gives the same digest as no range at all.
         unusual = [ends for ends in self._inferred_ranges.values() if ends != FULL_RANGE]
-        described = json.dumps([self.stream.portable(), contents, *paths, *unusual], sort_keys=True)
+        described = json.dumps(
+            [self.stream.portable_description(), contents, *paths, *unusual], sort_keys=True
+        )
         return hashlib.sha256(described.encode()).hexdigest()
 
     @cached_property
-    def content_marks(self) -> dict[str, str]:
+    def content_fingerprints(self) -> dict[str, str]:
         """Return fingerprints of the content of remote shards, of which `digest` has only URLs.
 
         The data have changed if two such dicts have different values under the same key.
@@ -96,7 +98,7 @@ class StreamData:
         return {
             f"domain {name!r}: {kind}": mark
             for name, samples in self.packed.items()
-            for kind, mark in samples.content_marks(budget).items()
+            for kind, mark in samples.content_fingerprints(budget).items()
         }
 
     def only(self, numbers: NDArray[np.int64]) -> "StreamData":
@@ -106,7 +108,7 @@ class StreamData:
         chosen.packed = {owner: samples.only(numbers)}
         chosen.samples = dict.fromkeys(self.samples, chosen.packed[owner])
         chosen._domain_columns = {owner: chosen._domain_column(owner)}
-        for cached in "digest", "content_marks":
+        for cached in "digest", "content_fingerprints":
             vars(chosen).pop(cached, None)
         return chosen
 
@@ -130,9 +132,9 @@ class StreamData:
         for name in dict.fromkeys(names):
             own = [place for place, other in enumerate(names) if other == name]
             log, rows = self.samples[name].log, [numbers[place] for place in own]
-            parts.append(log.take(rows) if log else columns.no_columns(len(rows)))
+            parts.append(log.take(rows) if log else columns.empty_rows(len(rows)))
             places += own
-        return columns.joined(parts).take(np.argsort(places)).drop_columns(columns.KEY)
+        return columns.concatenate(parts).take(np.argsort(places)).drop_columns(columns.KEY)
 
     @property
     def size(self) -> int | None:
@@ -192,7 +194,7 @@ class StreamData:
             if not (samples.is_remote or self.stream.domains[name].pixel_range):
                 # Most domains have only 8-bit images, and a look at 16 of them shows that.
                 spreads[name] = _sample_spreads(samples, 16) and _sample_spreads(samples, 256)
-        return settled_ranges(spreads)
+        return infer_pixel_ranges(spreads)
 
     def _capacity(self, entry: Entry, name: str) -> int:
         """Return the most samples that a segment can take from one pass through a domain."""
@@ -203,13 +205,13 @@ class StreamData:
         return int(sizes.min() * class_shares(len(sizes), imbalance.ratio).sum())
 
     def _open(self, name: str) -> Samples:
-        with under("domains", name):
+        with under_keys("domains", name):
             return self._cache.open(self.stream.domains[name], self.stream.root)
 
     def _domain_column(self, name: str) -> pa.ChunkedArray | None:
         if (column := self.stream.domains[name].domain_column) is None:
             return None
-        with under("domains", name, "domain_column"):
+        with under_keys("domains", name, "domain_column"):
             return text_column(self.packed[name].log, column)
 
     def _check(self, entry: Entry) -> None:
@@ -261,13 +263,13 @@ class DomainCache:
         members = Members(domain.image, domain.label, domain.label_field, domain.unlabelled)
         shards = domain.shards, root, members
         if shards not in self._whole:
-            with under("shards"):
+            with under_keys("shards"):
                 self._whole[shards] = Samples(domain.shards or (), root, members)
         selection = shards, domain.model_dump_json(include={"keys", "where", "since", "before"})
         if selection not in self._selected:
             samples = self._whole[shards]
             if domain.keys:
-                with under("keys"):
+                with under_keys("keys"):
                     samples = samples.listed_in(domain.keys)
             if domain.where or domain.since or domain.before:
                 samples = samples.only(_select_rows(samples.log, domain))
@@ -288,22 +290,22 @@ def text_column(table: pa.Table | None, name: str) -> pa.ChunkedArray:
     if table is None:
         raise InputError("these shards have no columns; pack them from a log")
     names = [column for column in table.column_names if column not in (KEY, "time")]
-    if found := column_named(name, names):
+    if found := find_column(name, names):
         return table[found]
     if name.casefold() == "time":
         raise InputError("select times with `since` and `before`")
-    raise InputError(unknown("column", name, names))
+    raise InputError(describe_unknown("column", name, names))
 
 
 def _select_rows(table: pa.Table | None, domain: Domain) -> NDArray[np.int64]:
     """Return the numbers of the log's rows that match a domain's `where`, `since` and `before`."""
     kept = []
     for name, values in (domain.where or {}).items():
-        with under("where", name):
+        with under_keys("where", name):
             kept.append(_is_one_of(text_column(table, name), name, values))
     for key, compare in ("since", pc.greater_equal), ("before", pc.less):
         if bound := getattr(domain, key):
-            with under(key):
+            with under_keys(key):
                 times = _filled_times(table)
                 kept.append(compare(times, _in_zone_of(times, bound)).fill_null(False))
     numbers = np.logical_and.reduce([mask.to_numpy() for mask in kept]).nonzero()[0]
@@ -321,7 +323,7 @@ def _is_one_of(column: pa.ChunkedArray, name: str, values: tuple[str, ...]) -> p
     cells = column.fill_null("")
     present = cells.unique().to_pylist()
     if absent := sorted(set(values) - set(present)):
-        raise InputError(unknown(name, absent[0], present))
+        raise InputError(describe_unknown(name, absent[0], present))
     # Values that differ only in case are probably one value, typed in two ways.
     wanted = {value.casefold(): value for value in values}
     if twins := [cell for cell in present if cell.casefold() in wanted and cell not in values]:
@@ -345,11 +347,11 @@ def _in_zone_of(times: pa.ChunkedArray, bound: datetime) -> pa.Scalar:
     if bound.tzinfo and not times.type.tz:
         raise InputError("the log's times have no zone; write this as 2024-03-01 14:30:00")
     if times.type.tz and not bound.tzinfo:
-        bound = in_zone(bound, pa.scalar(0, times.type).as_py().tzinfo)
+        bound = localize_time(bound, pa.scalar(0, times.type).as_py().tzinfo)
     return pa.scalar(bound, times.type)
 
 
-def _sample_spreads(samples: Samples, count: int) -> list[Spread]:
+def _sample_spreads(samples: Samples, count: int) -> list[ValueSpread]:
     """Return the value spreads of the high-bit-depth images among `count` evenly spaced ones.
 
     Images that were packed with a pixel range are skipped.
@@ -358,5 +360,5 @@ def _sample_spreads(samples: Samples, count: int) -> list[Spread]:
     for number in range(0, len(samples), math.ceil(len(samples) / count) or 1):
         sample = samples.read(number)
         with suppress(UnreadableImageError):  # The run reports or skips it.
-            found.append(None if sample.pixel_range else spread_of(sample.image))
+            found.append(None if sample.pixel_range else value_spread(sample.image))
     return list(filter(None, found))

@@ -15,11 +15,11 @@ from pydantic import (
     model_validator,
 )
 
-from streamtta.errors import InputError, KeyPath, unknown
-from streamtta.settings import Name, OneOrMore, Settings, mistake
+from streamtta.errors import InputError, KeyPath, describe_unknown
+from streamtta.settings import Name, OneOrMore, Settings, validation_error
 from streamtta.shards.urls import Location
 from streamtta.stream.ccc import CCC, Ccc, Scale, Severity
-from streamtta.times import parse_certain_time
+from streamtta.times import parse_unambiguous_time
 from streamtta.vision.corruptions import EVERY_KIND, Corruption
 
 MAX_SEGMENTS = 1_000_000
@@ -40,9 +40,9 @@ _FORMS = {
 def _parse_time(value: object) -> object:
     """Parse a time by the rules for logs. Pydantic would read 20241027 as seconds since 1970."""
     try:
-        return parse_certain_time(str(value)) if isinstance(value, str | int | float) else value
+        return parse_unambiguous_time(str(value)) if isinstance(value, str | int | float) else value
     except InputError as error:
-        raise mistake(str(error)) from None
+        raise validation_error(str(error)) from None
 
 
 Time = Annotated[datetime, BeforeValidator(_parse_time)]
@@ -108,22 +108,24 @@ class Domain(Settings):
     def _is_consistent(self) -> Self:
         given = self.model_fields_set
         if (self.shards is None) == (self.base is None):
-            raise mistake("a domain needs either `shards` or `base`")
+            raise validation_error("a domain needs either `shards` or `base`")
         for key in sorted(given - {"shards", "base", "corrupt", "severity", "scale", "ccc"}):
             if self.base is not None:
-                raise mistake(f"`{key}` belongs on the domain that has the `shards`", key)
+                raise validation_error(f"`{key}` belongs on the domain that has the `shards`", key)
         if self.ccc and (self.base is None or self.corrupt):
-            raise mistake("`ccc` needs a `base`, and does not go with `corrupt`", "ccc")
+            raise validation_error("`ccc` needs a `base`, and does not go with `corrupt`", "ccc")
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
-            raise mistake("give the value of black, and then a higher one of white", "pixel_range")
+            raise validation_error(
+                "give the value of black, and then a higher one of white", "pixel_range"
+            )
         for kind in self.corrupt or ():
             if kind not in EVERY_KIND:
-                raise mistake(unknown("corruption", kind, EVERY_KIND), "corrupt")
+                raise validation_error(describe_unknown("corruption", kind, EVERY_KIND), "corrupt")
         for key in "severity", "scale":
             if key in given and not self.corrupt:
-                raise mistake(f"`{key}` needs `corrupt`", key)
+                raise validation_error(f"`{key}` needs `corrupt`", key)
         if len(self.severity) not in (1, len(self.corrupt or ())):
-            raise mistake("give one severity, or one for each corruption", "severity")
+            raise validation_error("give one severity, or one for each corruption", "severity")
         return self
 
     @property
@@ -252,22 +254,22 @@ class Entry(Settings):
     def _has_one_form(self) -> Self:
         forms = [form for form in _FORMS if getattr(self, form) is not None]
         if len(forms) != 1:
-            raise mistake(f"an entry needs exactly one of {', '.join(_FORMS)}")
+            raise validation_error(f"an entry needs exactly one of {', '.join(_FORMS)}")
         form = forms[0]
         for key in sorted(self.model_fields_set - {form, "repeat"}):
             if key not in _FORMS[form]:
-                raise mistake(f"`{key}` does not go with `{form}`", key)
+                raise validation_error(f"`{key}` does not go with `{form}`", key)
         for key in "slots", "delta":
             if self.lengths == "uniform" and key in self.model_fields_set:
-                raise mistake(f"`{key}` does not go with `lengths: uniform`", key)
+                raise validation_error(f"`{key}` does not go with `lengths: uniform`", key)
         if (self.ramp or self.markov or self.weights) and self.samples is None:
-            raise mistake("this entry needs `samples`")
+            raise validation_error("this entry needs `samples`")
         if self.markov and self.stay is None:
-            raise mistake("a Markov walk needs `stay`")
+            raise validation_error("a Markov walk needs `stay`")
         if self.weights and len(self.weights) != len(self.domains):
-            raise mistake("give one weight for each domain of the mix", "weights")
+            raise validation_error("give one weight for each domain of the mix", "weights")
         if len(set(self.domains)) < len(self.domains):
-            raise mistake("a domain is named twice", form)
+            raise validation_error("a domain is named twice", form)
         return self
 
     @property
@@ -318,20 +320,26 @@ class Stream(Settings):
     def _names_exist(self) -> Self:
         for name, domain in self.domains.items():
             if domain.base is not None and domain.base not in self.domains:
-                raise mistake(unknown("domain", domain.base, self.domains), "domains", name, "base")
+                raise validation_error(
+                    describe_unknown("domain", domain.base, self.domains), "domains", name, "base"
+                )
         for name in self.domains:
             if self.corruptions(name).count(CCC) > 1:
-                raise mistake("this is made from two domains that have `ccc`", "domains", name)
+                raise validation_error(
+                    "this is made from two domains that have `ccc`", "domains", name
+                )
         for at, entry, _ in self.segments():
             for name in entry.domains:
                 if name not in self.domains:
-                    raise mistake(unknown("domain", name, self.domains), *at)
+                    raise validation_error(describe_unknown("domain", name, self.domains), *at)
             if entry.severity and not any(map(self.corruptions, entry.domains)):
-                raise mistake("`severity` needs a domain that has `corrupt`", *at, "severity")
+                raise validation_error(
+                    "`severity` needs a domain that has `corrupt`", *at, "severity"
+                )
             if entry.severity and any(self.corruptions(n)[-1:] == [CCC] for n in entry.domains):
-                raise mistake("`ccc` chooses its own severities", *at, "severity")
+                raise validation_error("`ccc` chooses its own severities", *at, "severity")
         if sum(times for _, _, times in self.segments()) > MAX_SEGMENTS:
-            raise mistake(f"a stream has at most {MAX_SEGMENTS:,} segments", "sequence")
+            raise validation_error(f"a stream has at most {MAX_SEGMENTS:,} segments", "sequence")
         return self
 
     def lineage(self, name: str) -> list[str]:
@@ -339,7 +347,7 @@ class Stream(Settings):
         names = [name]
         while (base := self.domains[names[0]].base) is not None:
             if base in names:
-                raise mistake(f"{base!r} is made from itself", "domains", base, "base")
+                raise validation_error(f"{base!r} is made from itself", "domains", base, "base")
             names.insert(0, base)
         return names
 
@@ -405,7 +413,7 @@ class Stream(Settings):
             dict.fromkeys(name for _, entry, _ in self.segments() for name in entry.domains)
         )
 
-    def portable(self) -> dict[str, Any]:
+    def portable_description(self) -> dict[str, Any]:
         """Return a description of the stream that is the same on every machine.
 
         It leaves out the locations of the data, CCC's calibration, unused domains and default

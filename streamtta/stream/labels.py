@@ -18,8 +18,8 @@ import numpy as np
 from natsort import natsorted
 
 from streamtta import errors
-from streamtta.errors import InputError, some
-from streamtta.shards.class_names import agreed_classes, are_numbers, is_split
+from streamtta.errors import InputError, first_few
+from streamtta.shards.class_names import are_numbers, common_class_names, is_split
 from streamtta.shards.index import NO_LABEL
 from streamtta.shards.samples import Samples
 
@@ -34,7 +34,7 @@ _NAME_THE_OUTPUTS = "list the names of the model's outputs, in order, in its `cl
 
 
 @dataclass(frozen=True)
-class Outputs:
+class ModelOutputs:
     """The model's outputs are counted and named here, after its `subset` has been applied."""
 
     count: int
@@ -85,7 +85,7 @@ class ClassList:
         return tuple(self.known.values())
 
     @property
-    def is_settled(self) -> bool:
+    def has_chosen_order(self) -> bool:
         """Return whether the order of the classes was chosen, and is not just alphabetical.
 
         The user or the original data set may have chosen it. Failing that, `pack` sorts the names.
@@ -100,10 +100,10 @@ class ClassList:
 
         A log names only the classes that occur in it, unless it was packed with a list.
         """
-        return self.is_settled or any(samples.log is None for _, samples in self.domains)
+        return self.has_chosen_order or any(samples.log is None for _, samples in self.domains)
 
 
-def map_classes(outputs: Outputs, domains: Domains, unknown: Collection[str]) -> ClassMap:
+def map_classes(outputs: ModelOutputs, domains: Domains, unknown: Collection[str]) -> ClassMap:
     """Match every label with an output. Stop if two different matchings are plausible."""
     require_same_classes(domains, unknown)
     _check_unknown([samples for _, samples in domains], unknown, outputs)
@@ -137,7 +137,7 @@ def require_same_classes(domains: Domains, unknown: Collection[str]) -> None:
 
     The plan arranges samples by the shards' own labels, before they are mapped to outputs.
     """
-    agreed_classes(
+    common_class_names(
         {
             f"domain {name!r}": tuple(_known_names(samples.class_names, unknown).values())
             for name, samples in domains
@@ -146,7 +146,7 @@ def require_same_classes(domains: Domains, unknown: Collection[str]) -> None:
     )
 
 
-def numbers_of(names: Names, labels: Names) -> list[int | None]:
+def match_names(names: Names, labels: Names) -> list[int | None]:
     """Return the index of each name in `labels`, or None if it matches none or several.
 
     An exact match is tried first, then one that ignores case and separators, and then one among
@@ -161,7 +161,7 @@ def numbers_of(names: Names, labels: Names) -> list[int | None]:
     ]
 
 
-def _output_names(outputs: Outputs, data: ClassList) -> tuple[Names | None, bool]:
+def _output_names(outputs: ModelOutputs, data: ClassList) -> tuple[Names | None, bool]:
     """Return the names of the outputs, and whether they were assigned by order alone.
 
     If the data name every output in order, the data's spelling is used.
@@ -182,21 +182,23 @@ def _output_names(outputs: Outputs, data: ClassList) -> tuple[Names | None, bool
 
 def _names_from_data(data: ClassList, count: int) -> Names:
     """Name the outputs after the data's classes, for a model whose own names are of no use."""
-    if all(map(is_split, data.names)) and not data.is_settled:
+    if all(map(is_split, data.names)) and not data.has_chosen_order:
         raise InputError(
-            f"the classes of {data} are {some(data.names)}, which look like splits; pack it with "
+            f"the classes of {data} are {first_few(data.names)}, which look like splits; "
+            "pack it with "
             f"--unlabelled --depth 1, or if they are classes, {_NAME_THE_OUTPUTS}"
         )
     spellings = Counter(map(_normalized, data.names))
     if not data.is_complete and (twins := [n for n in data.names if spellings[_normalized(n)] > 1]):
         raise InputError(
-            f"the labels {some(twins)} of {data} may or may not be one class; {_NAME_THE_OUTPUTS}"
+            f"the labels {first_few(twins)} of {data} may or may not be one class; "
+            f"{_NAME_THE_OUTPUTS}"
         )
     if not (orders := _orders_by_position(data, count) | _orders_by_number(data, count)):
         raise InputError(
             f"{data} names {len(data.names)} classes, and the model has {count} without names; "
             f"{_NAME_THE_OUTPUTS}, or pack with --classes. If the model lacks some of "
-            f"{some(data.names, 20)}, list those in the stream's `unknown`"
+            f"{first_few(data.names, 20)}, list those in the stream's `unknown`"
         )
     return _agreed_order(data, orders)
 
@@ -209,7 +211,7 @@ def _orders_by_position(data: ClassList, count: int) -> dict[str, Names]:
     if len(data.names) != count:
         return {}
     orders = {"in the order of the shards": data.names}
-    if not data.is_settled:
+    if not data.has_chosen_order:
         orders["in numeric order"] = tuple(natsorted(data.names))
     return orders
 
@@ -221,11 +223,11 @@ def _orders_by_number(data: ClassList, count: int) -> dict[str, Names]:
     """
     if not are_numbers(data.names):
         return {}
-    if data.is_settled and len(data.names) == count:
+    if data.has_chosen_order and len(data.names) == count:
         return {"in the order of the shards": data.names}
     named = {int(name): name for name in data.names}
     lowest, highest = min(named), max(named)
-    if data.is_settled and lowest < 2 and list(named) == list(range(lowest, highest + 1)):
+    if data.has_chosen_order and lowest < 2 and list(named) == list(range(lowest, highest + 1)):
         starts = [lowest]
     else:
         starts = [0, 1] if lowest == 1 or 0 < lowest <= highest == count else [0]
@@ -284,11 +286,13 @@ def _no_match_error(
     """Return the error for classes of the data that match none of the model's."""
     listed = json.dumps([*unknown, *lacking[:50]], ensure_ascii=False)
     if len(lacking) == len(data.names) > 1:
-        problem = f"no class of {data} ({some(lacking)}) matches the model's ({some(names)})"
+        problem = (
+            f"no class of {data} ({first_few(lacking)}) matches the model's ({first_few(names)})"
+        )
     else:
-        problem = f"{data} has {some(lacking)}, which is none of the model's classes"
+        problem = f"{data} has {first_few(lacking)}, which is none of the model's classes"
         nearest = difflib.get_close_matches(lacking[0], names, n=1, cutoff=0.75)
-        problem += f" (the nearest is {nearest[0]!r})" if nearest else f" ({some(names)})"
+        problem += f" (the nearest is {nearest[0]!r})" if nearest else f" ({first_few(names)})"
     return InputError(
         f"{problem}. Correct the data, or {_NAME_THE_OUTPUTS} as the data spell them. If the model "
         f"lacks these classes, give the stream `unknown: {listed}`"
@@ -303,7 +307,7 @@ def _table_for_numbers(
     The decision rests on all the samples in the shards, and not only on those that are played.
     """
     table = {int(name): UNKNOWN for name in unknown if name.isdecimal()}
-    labels = (_labels_in(samples.whole for _, samples in data.domains) or set()) - set(table)
+    labels = (_labels_in(samples.unfiltered for _, samples in data.domains) or set()) - set(table)
     lowest, highest = min(labels, default=0), max(labels, default=0)
     # `settled` is True if the labels' numbering was chosen, False if not, and None if unrecorded.
     settled = {samples.settled for _, samples in data.domains}
@@ -347,7 +351,9 @@ def _labels_in(domains: Iterable[Samples]) -> set[int] | None:
     return labels - {NO_LABEL}
 
 
-def _check_unknown(domains: Sequence[Samples], unknown: Collection[str], outputs: Outputs) -> None:
+def _check_unknown(
+    domains: Sequence[Samples], unknown: Collection[str], outputs: ModelOutputs
+) -> None:
     """Stop if the stream's `unknown` lists a class that the model has, or that the data lack."""
     names = [name for samples in domains for name in samples.class_names or ()]
     numbered = any(samples.class_names is None for samples in domains)
@@ -359,7 +365,9 @@ def _check_unknown(domains: Sequence[Samples], unknown: Collection[str], outputs
                 "`unknown`, or out of the model with `subset` and named classes"
             )
         if not (is_number or _is_among(name, names)):
-            problem = errors.unknown("class", name, names) if names else "the labels are numbers"
+            problem = (
+                errors.describe_unknown("class", name, names) if names else "the labels are numbers"
+            )
             raise InputError(f"`unknown` lists {name!r}, which the data lack: {problem}")
 
 
@@ -374,10 +382,10 @@ def _is_among(name: str, names: Collection[str]) -> bool:
 
 def _match_outputs(names: Names, outputs: Names) -> list[int | None]:
     """Return the output for each name. If outputs share a name, take the one at the same index."""
-    found = numbers_of(names, outputs)
+    found = match_names(names, outputs)
     if len(names) == len(outputs):
         for place, pair in enumerate(zip(names, outputs, strict=True)):
-            if found[place] is None and numbers_of(pair[:1], pair[1:]) == [0]:
+            if found[place] is None and match_names(pair[:1], pair[1:]) == [0]:
                 found[place] = place
     return found
 

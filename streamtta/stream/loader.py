@@ -12,9 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import ImageFile
 
-from streamtta.errors import InputError, under
+from streamtta.errors import InputError, under_keys
 from streamtta.seeding import derive_seed
-from streamtta.shards.index import Row
+from streamtta.shards.index import IndexRow
 from streamtta.shards.shard import Shard
 from streamtta.stream.data import StreamData
 from streamtta.stream.labels import ClassMap
@@ -142,7 +142,7 @@ class Loader:
         )
 
     def _read(
-        self, segment: Segment, shard: Shard, wanted: list[tuple[Pick, Row]], stats: LoadStats
+        self, segment: Segment, shard: Shard, wanted: list[tuple[Pick, IndexRow]], stats: LoadStats
     ) -> Iterator[RenderArguments]:
         """Read some files of one shard, and yield the arguments of `render` for each."""
         data, began = segment.data, time.perf_counter()
@@ -156,7 +156,7 @@ class Loader:
             began = time.perf_counter()
 
     def _labels(
-        self, data: StreamData, picks: list[Pick], found: list[tuple[Shard, Row]]
+        self, data: StreamData, picks: list[Pick], found: list[tuple[Shard, IndexRow]]
     ) -> list[int]:
         domains = {pick.domain for pick in picks}
         outputs = {name: self.class_map.outputs_for(data.samples[name]) for name in domains}
@@ -176,8 +176,8 @@ def image_size(data: StreamData, preprocessing: Preprocessing) -> tuple[int, int
         return preprocessing.size
     size = None
     for name, samples in data.packed.items():
-        with under("domains", name):
-            for number in range(samples.reach(16)):
+        with under_keys("domains", name):
+            for number in range(samples.count_up_to(16)):
                 found = size_of(samples.read(number).image)
                 if found is None:
                     continue  # The run reports or skips an unreadable image.
@@ -193,7 +193,7 @@ def _pixel_range(data: StreamData, pick: Pick, shard: Shard) -> PixelRange | Non
     return data.pixel_ranges[pick.domain] or shard.pixel_range
 
 
-def _input_checksum(data: StreamData, pick: Pick, shard: Shard, row: Row) -> int:
+def _input_checksum(data: StreamData, pick: Pick, shard: Shard, row: IndexRow) -> int:
     """Return a checksum of what a pick's pixels are made from: file, range and corruptions."""
     return zlib.crc32(_repr_bytes(_pixel_range(data, pick, shard), *pick.corruptions), row.sum)
 
@@ -203,7 +203,7 @@ def _repr_bytes(pixel_range: PixelRange | None, *corruptions: Corruption) -> byt
     return repr((pixel_range, corruptions)).encode()
 
 
-def _sample_error(shard: Shard, row: Row, problem: str) -> InputError:
+def _sample_error(shard: Shard, row: IndexRow, problem: str) -> InputError:
     return InputError(f"sample {row.key.decode()!r} of {shard} {problem}")
 
 

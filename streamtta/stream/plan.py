@@ -20,7 +20,7 @@ from numpy.random import Generator
 
 from streamtta.seeding import rng_for
 from streamtta.stream import arrangement
-from streamtta.stream.arrangement import Numbers
+from streamtta.stream.arrangement import IntArray
 from streamtta.stream.ccc import CCC, Walk
 from streamtta.stream.data import StreamData, too_few
 from streamtta.stream.definition import Dirichlet, Entry, Imbalance, Markov
@@ -124,11 +124,11 @@ class Segment:
         The first batch already holds `taken` samples from earlier segments, and so gets fewer rows.
         """
         start = 0
-        while (stop := self.reach(start + batch_size - taken)) > start:
+        while (stop := self.count_up_to(start + batch_size - taken)) > start:
             yield range(start, stop)
             start, taken = stop, 0
 
-    def picks(self, rows: range | Numbers) -> list[Pick]:
+    def picks(self, rows: range | IntArray) -> list[Pick]:
         """Return the planned sample for each of these rows."""
         names, rows = self.entry.domains, np.asarray(rows)
         # The first two cases are shortcuts, which need not arrange the whole segment.
@@ -143,13 +143,13 @@ class Segment:
             for row, domain, number in np.stack([rows, domains, numbers], axis=1).tolist()
         ]
 
-    def reach(self, rows: int) -> int:
+    def count_up_to(self, rows: int) -> int:
         """Return `min(rows, self.size)`, without fetching more remote shards than that needs."""
         if not self.data.is_sequential(self.entry):
             return min(rows, self.size)
         name, limit = self.entry.domains[0], self.entry.samples
         offset, wanted = self.cursors[name].offset, min(rows, limit or rows)
-        reached = self.data.samples[name].reach(offset + wanted) - offset
+        reached = self.data.samples[name].count_up_to(offset + wanted) - offset
         if limit and reached < wanted:
             raise too_few(name, limit, f"{offset + reached:,}")
         return reached
@@ -177,7 +177,7 @@ class Segment:
         return [*corruptions[:-1], corruptions[-1]._replace(severity=severity)]
 
     @cached_property
-    def _domain_indices(self) -> Numbers:
+    def _domain_indices(self) -> IntArray:
         """Return, for each row, the index of its domain in `entry.domains`."""
         entry, rng = self.entry, rng_for(self.seed, "turns", self.number)
         if entry.markov:
@@ -195,7 +195,7 @@ class Segment:
         return rng.permutation(domains) if entry.mix else domains
 
     @cached_property
-    def _arranged(self) -> tuple[Numbers, Numbers]:
+    def _arranged(self) -> tuple[IntArray, IntArray]:
         """Return, for each row, the index of its domain and the sample's number in that domain."""
         domains, names = self._domain_indices, self.entry.domains
         rows_by_domain = np.split(domains.argsort(kind="stable"), np.cumsum(self.counts)[:-1])
@@ -211,7 +211,7 @@ class Segment:
         if self._ignores_classes:
             return domains, numbers
         # Sort by class. A Dirichlet order then replaces the labels by keys that give shorter runs.
-        keys: Numbers = np.empty_like(numbers)
+        keys: IntArray = np.empty_like(numbers)
         for name, rows in zip(names, rows_by_domain, strict=True):
             keys[rows] = self.data.samples[name].labels[numbers[rows]]
         if isinstance(order, Dirichlet):
@@ -224,7 +224,7 @@ class Segment:
             numbers[rows] = numbers[rows][keys[rows].argsort(kind="stable")]
         return domains, numbers
 
-    def _markov_labels(self, stay: float) -> Numbers:
+    def _markov_labels(self, stay: float) -> IntArray:
         """Draw each row's label from a Markov chain. An imbalance shortens rare classes' runs."""
         classes = np.unique(self.data.samples[self.entry.domains[0]].labels)
         leave = np.full(len(classes), 1 - stay)
@@ -234,7 +234,7 @@ class Segment:
         rng = rng_for(self.seed, "classes", self.number)
         return classes[arrangement.markov_classes(self.size, leave.clip(max=1), rng)]
 
-    def _samples_with_labels(self, name: str, wanted: Numbers) -> Numbers:
+    def _samples_with_labels(self, name: str, wanted: IntArray) -> IntArray:
         """Return a sample for each wanted label. A class that runs out reuses its samples."""
         labels = self.data.samples[name].labels
         deck = rng_for(self.seed, "deck", name, self.number).permutation(len(labels))
@@ -243,7 +243,7 @@ class Segment:
         first, end = (np.searchsorted(labels[deck], wanted, side) for side in ("left", "right"))
         return deck[first + arrangement.rank_in_class(wanted) % (end - first)]
 
-    def _draw(self, name: str, count: int) -> Numbers:
+    def _draw(self, name: str, count: int) -> IntArray:
         """Return the numbers of the domain's next `count` samples, before any sorting by class."""
         if imbalance := self.data.imbalance_of(self.entry):
             return self._draw_imbalanced(name, count, imbalance)
@@ -252,7 +252,7 @@ class Segment:
         passes = [self._pass_order(name, first + index) for index in range(needed)]
         return np.concatenate(passes)[offset : offset + count]
 
-    def _draw_imbalanced(self, name: str, count: int, imbalance: Imbalance) -> Numbers:
+    def _draw_imbalanced(self, name: str, count: int, imbalance: Imbalance) -> IntArray:
         """Take each class's quota of samples from the start of a new pass."""
         pass_number = self.cursors[name].pass_number
         numbers = self._pass_order(name, pass_number)
@@ -269,7 +269,7 @@ class Segment:
         """Return the generator that decides which classes are frequent in this segment."""
         return rng_for(self.seed, "imbalance", self.number if imbalance.shift else 0)
 
-    def _draw_rows(self, name: str, rows: Numbers) -> Numbers:
+    def _draw_rows(self, name: str, rows: IntArray) -> IntArray:
         """Return what `_draw` would put in these rows, without arranging the whole segment."""
         first, offset = self.cursors[name]
         pass_numbers, numbers = np.divmod(rows + offset, len(self.data.samples[name]))
@@ -278,7 +278,7 @@ class Segment:
             numbers[in_pass] = self._pass_order(name, first + pass_number)[numbers[in_pass]]
         return numbers
 
-    def _pass_order(self, name: str, pass_number: int) -> Numbers:
+    def _pass_order(self, name: str, pass_number: int) -> IntArray:
         """Return the numbers of all the domain's samples, in the order of one pass."""
         size = len(self.data.samples[name])
         if self._is_stored:
@@ -322,7 +322,9 @@ def _starting_cursors(
     starts = dict(cursors)
     for name, count in zip(entry.domains, data.counts(entry), strict=True):
         pass_number, offset = cursors[name]
-        if offset and (imbalanced or data.samples[name].reach(offset + count) < offset + count):
+        if offset and (
+            imbalanced or data.samples[name].count_up_to(offset + count) < offset + count
+        ):
             starts[name] = Cursor(pass_number + 1)
     return starts
 
@@ -340,5 +342,5 @@ def _unrolled(entries: tuple[Entry, ...], rng: Generator) -> Iterator[Entry]:
 
 
 @lru_cache(maxsize=2)  # A long walk asks for the same pass in batch after batch.
-def _shuffled_pass(seed: int, name: str, pass_number: int, size: int) -> Numbers:
+def _shuffled_pass(seed: int, name: str, pass_number: int, size: int) -> IntArray:
     return rng_for(seed, "pass", name, pass_number).permutation(size)

@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import entr, softmax
 
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.files import PathLike
 from streamtta.launch.run import default_out, run
 from streamtta.launch.slurm import Slurm
-from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.marks import describe_samples, hardly_learnt
+from streamtta.results.metrics.groups import SeedGroup
+from streamtta.results.metrics.marks import describe_tuning_samples, hardly_learnt
 from streamtta.results.metrics.scores import mean_error
 from streamtta.results.metrics.series import Array
 from streamtta.results.report.tables import Cell, Table
@@ -94,7 +94,7 @@ def tune(
     ['batch_size 64']
     """
     if by not in CRITERIA:
-        raise InputError(f"--by: {unknown('criterion', by, CRITERIA)}")
+        raise InputError(f"--by: {describe_unknown('criterion', by, CRITERIA)}")
     out = Path(out)
     if out.suffix.lower() not in (".yaml", ".yml") or out.is_dir():
         raise InputError(f"--out is the tuned scenario, so {out} must be a .yaml file")
@@ -159,7 +159,7 @@ def _tune_learner(
     tried: dict[str, Point] = {}
     for point in points:
         tried.setdefault(point.label_for(point.scenario.learners[index]), point)
-    groups = [Group(name, [r for r in runs if r.record.learner == name]) for name in tried]
+    groups = [SeedGroup(name, [r for r in runs if r.record.learner == name]) for name in tried]
     is_swept = bool(_swept_settings(points[0], index))
     if is_swept and any(each.record.version_mark for group in groups for each in group.runs):
         raise InputError(
@@ -192,7 +192,7 @@ def _tune_learner(
 
     entry = _entry_with_swept_rules(best_point, index)
     if chosen := _swept_settings(best_point, index):
-        samples = describe_samples(best_group.runs[0], best_point.scenario.stream)
+        samples = describe_tuning_samples(best_group.runs[0], best_point.scenario.stream)
         entry["tuned"] = {"by": by, "chose": chosen, "points": len(tried), **samples}
     return entry, rows
 
@@ -265,7 +265,7 @@ class _ProbabilitySums:
         }
 
 
-def choice_tables(points: pa.Table, by: str) -> list[Table]:
+def tuning_tables(points: pa.Table, by: str) -> list[Table]:
     """Tabulate what `tune` returned: every point, and what each criterion would have chosen."""
     rows = points.to_pylist()
     tables = [_points_table(rows, by)]

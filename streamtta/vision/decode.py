@@ -50,7 +50,7 @@ class UnreadableImageError(Exception):
     """The bytes are damaged, too large, or in a format that is not supported."""
 
 
-class Spread(NamedTuple):
+class ValueSpread(NamedTuple):
     """A spread summarises the values of one or more deep images."""
 
     low: float
@@ -88,14 +88,14 @@ def size_of(data: bytes) -> tuple[int, int] | None:
         return None
 
 
-def spread_of(data: bytes) -> Spread | None:
+def value_spread(data: bytes) -> ValueSpread | None:
     """Return the spread of a deep image's values, or None for an 8-bit image."""
     with _as_unreadable():
         values = _deep_values(open_image(data), data)
     return None if values is None else _spread(values)
 
 
-def settled_ranges(domains: Mapping[str, Sequence[Spread]]) -> dict[str, PixelRange]:
+def infer_pixel_ranges(domains: Mapping[str, Sequence[ValueSpread]]) -> dict[str, PixelRange]:
     """Infer the pixel range of each domain that has deep images, or stop if it is unclear.
 
     All domains share one range for integers and one for floats. A dark domain therefore stays dark,
@@ -230,27 +230,27 @@ def _has_alpha(values: NDArray[Any]) -> bool:
     return values.shape[2:] in ((2,), (4,))
 
 
-def _spread(values: NDArray[Any]) -> Spread:
+def _spread(values: NDArray[Any]) -> ValueSpread:
     values = values[..., :-1] if _has_alpha(values) else values
     finite = values[np.isfinite(values)]
     ends = np.percentile(finite, [0, 100, 99], method="higher") if finite.size else np.zeros(3)
     low, high, bright = ends.tolist()
-    return Spread(low, high, bright, values.dtype.kind == "f")
+    return ValueSpread(low, high, bright, values.dtype.kind == "f")
 
 
-def _pooled(spreads: Iterable[Spread]) -> Spread:
+def _pooled(spreads: Iterable[ValueSpread]) -> ValueSpread:
     lows, highs, brights, kinds = zip(*spreads, strict=True)
-    return Spread(min(lows), max(highs), max(brights), kinds[0])
+    return ValueSpread(min(lows), max(highs), max(brights), kinds[0])
 
 
-def _fits(spread: Spread, pixel_range: PixelRange) -> bool:
+def _fits(spread: ValueSpread, pixel_range: PixelRange) -> bool:
     white = pixel_range[1]
     if spread.is_float:
         return spread.low >= -_OVERSHOOT * white and spread.bright <= (1 + _OVERSHOOT) * white
     return spread.low >= 0 and spread.high <= white
 
 
-def _only_possible_range(spread: Spread) -> PixelRange | None:
+def _only_possible_range(spread: ValueSpread) -> PixelRange | None:
     """Return the only usual range that these values allow, however dark the image is, or None."""
     if spread.is_float:
         pixel_range = (0.0, 255.0 if spread.bright > 64 else 1.0)
@@ -259,7 +259,7 @@ def _only_possible_range(spread: Spread) -> PixelRange | None:
     return FULL_RANGE if needs_16_bits and _fits(spread, FULL_RANGE) else None
 
 
-def _filled_range(spread: Spread) -> PixelRange | None:
+def _filled_range(spread: ValueSpread) -> PixelRange | None:
     """Return the usual range that a whole domain's values fill, or None."""
     if spread.is_float:
         return _only_possible_range(spread) if spread.high > 0 else None
@@ -270,7 +270,7 @@ def _filled_range(spread: Spread) -> PixelRange | None:
     return (0.0, white) if is_filled else None
 
 
-def _describe_unclear_range(spread: Spread) -> str:
+def _describe_unclear_range(spread: ValueSpread) -> str:
     """Describe values whose range is unclear, and suggest a `pixel_range` for them."""
     top = spread.bright if 0 < 4 * spread.bright < spread.high else spread.high
     if spread.low < 0 or top / 2 < spread.low < top:

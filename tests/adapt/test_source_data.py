@@ -8,7 +8,7 @@ from helpers import encoded, random_images, write_domain, write_tar
 
 import streamtta
 from streamtta import Adapter, InputError
-from streamtta.learners.rmt import keep_sample
+from streamtta.learners.rmt import fill_reservoir
 
 IMAGES, LABELS = random_images(6), [0, 1, 2, 3, 2, 1]
 
@@ -111,7 +111,7 @@ def test_a_learner_may_take_declared_source_data_by_default(scenario, entry, dec
 
 def test_the_replay_keeps_early_and_late_images_alike():
     kept, numbers = [], torch.arange(1000)
-    assert len(list(keep_sample(((part, part) for part in numbers.split(64)), kept, 200))) == 16
+    assert len(list(fill_reservoir(((part, part) for part in numbers.split(64)), kept, 200))) == 16
     assert all(image == label for image, label in kept)
     assert len({label for _, label in kept}) == 200
     assert 80 < sum(label < 500 for _, label in kept) < 120

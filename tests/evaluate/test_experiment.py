@@ -15,7 +15,7 @@ import streamtta
 from streamtta import InputError, pack
 from streamtta.evaluate.experiment import ExperimentCache, match_classes
 from streamtta.models import imagenet
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 from streamtta.scenario.load import load_points
 from streamtta.stream.data import StreamData
 

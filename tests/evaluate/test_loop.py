@@ -10,7 +10,7 @@ from helpers import CNG, SIDE, read, rows, save_tiny_model, tiny_network, write,
 
 import streamtta
 from streamtta import InputError, RunsFailedError, run
-from streamtta.results.plots.bands import bands_of
+from streamtta.results.plots.bands import segment_bands
 from streamtta.store.folder import find_runs
 
 OUTPUT = ("key", "prediction", "confidence")
@@ -234,4 +234,4 @@ def test_each_point_of_a_sweep_is_its_own_row(scenario):
 def test_the_plot_shows_the_true_ends_of_segments_that_batches_cross(scenario):
     scenario["stream"]["sequence"] = ["b", {"domain": "c", "samples": 3}, "a"]
     run(scenario | {"full_batches": True}, "out")
-    assert bands_of(find_runs(Path("out"))) == [(0, 25, "b"), (25, 28, "c"), (28, 68, "a")]
+    assert segment_bands(find_runs(Path("out"))) == [(0, 25, "b"), (25, 28, "c"), (28, 68, "a")]

@@ -85,7 +85,7 @@ def test_a_log_plays_in_its_own_order_by_default(played):
 def test_a_log_can_be_shuffled(played):
     keys, shuffled = opened(played, order="shuffled")
     assert keys != IN_ORDER
-    assert "order" not in shuffled.stream.portable()
+    assert "order" not in shuffled.stream.portable_description()
 
 
 def test_other_domains_are_still_shuffled_beside_a_log(played, world):

@@ -30,7 +30,7 @@ FASHION = {
 def repacked(label=lambda number: number, image=lambda data: data):
     samples = Samples(["shard-000000.tar"], str(DATA / "fashion-mnist"))
     members = {}
-    for number in range(samples.reach(320)):
+    for number in range(samples.count_up_to(320)):
         sample = samples.read(number)
         members[f"{number}.png"] = image(sample.image)
         members[f"{number}.cls"] = str(label(sample.label)).encode()

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 import streamtta
-from streamtta.learners.registry import method_named
+from streamtta.learners.registry import learner_class
 from streamtta.models import architectures
 from streamtta.models.checkpoints import Checkpoint, write_checkpoint
 from streamtta.seeding import derive_seed
@@ -19,7 +19,7 @@ NETWORKS = dict.fromkeys(VIT, "vit") | {"tda": "zero-shot"}
 def save_tiny_vit(path="vit.pt"):
     arch = "timm/vit_tiny_patch16_224"
     arguments = {"img_size": 12, "patch_size": 6, "embed_dim": 8, "depth": 2, "num_heads": 2}
-    network, _ = architectures.untrained(arch, 4, arguments)
+    network, _ = architectures.build_untrained(arch, 4, arguments)
     torch.nn.init.normal_(network.head.weight)
     checkpoint = Checkpoint(network.state_dict(), arch, Preprocessing(resize=12), None, arguments)
     write_checkpoint(Path(path), checkpoint)
@@ -30,7 +30,7 @@ def save_tiny_zero_shot(path="zero-shot.pt"):
     config = {"model_type": "clip_vision_model", "image_size": 12, "patch_size": 6}
     config |= dict.fromkeys(("hidden_size", "intermediate_size", "projection_dim"), 8)
     config |= {"num_hidden_layers": 1, "num_attention_heads": 2}
-    network, _ = architectures.untrained("transformers/zero-shot", 4, None, config)
+    network, _ = architectures.build_untrained("transformers/zero-shot", 4, None, config)
     torch.nn.init.normal_(network.head.weight, std=3)
     weights, sizing = network.state_dict(), Preprocessing(resize=12)
     write_checkpoint(
@@ -45,7 +45,7 @@ def scenario_for(learner, scenario):
         scenario["model"] = {"checkpoint": save_tiny_vit()}
     if learner["method"] == "tda":
         scenario["model"] = {"checkpoint": save_tiny_zero_shot()}
-    if learner.get("source_data") or method_named(learner["method"]).needs_source_data:
+    if learner.get("source_data") or learner_class(learner["method"]).needs_source_data:
         scenario["source_data"] = {"domain": "c", "samples": 16}
     return scenario
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from streamtta import Batch, InputError, Target
 from streamtta.learners import Sar, norm_parameters
-from streamtta.learners.base import studies_labels
+from streamtta.learners.base import studies_labelled_source
 from streamtta.learners.contract import random_batch, tiny_network
 from streamtta.learners.registry import methods
 from streamtta.models.classifier import Classifier
@@ -46,7 +46,7 @@ def build(name, device="cpu", **options):
 def two_steps_online_and_one_offline(learner):
     device = learner.model.device
     batch = Batch(random_batch(0, (18, 18)).images.to(device), torch.arange(8, device=device))
-    if learner.needs_source_data and studies_labels(type(learner)):
+    if learner.needs_source_data and studies_labelled_source(type(learner)):
         learner.study_labelled_source([(batch.images, batch.ids % 4)])
     elif learner.needs_source_data:
         learner.study_source([Batch(255 - batch.images, batch.ids)])

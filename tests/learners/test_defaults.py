@@ -13,7 +13,7 @@ import streamtta
 from streamtta import Batch, InputError
 from streamtta.learners import Deyo, Sar, norm_parameters
 from streamtta.learners.eata import published_fisher_weight, published_similarity_margin
-from streamtta.learners.registry import method_named
+from streamtta.learners.registry import learner_class
 from streamtta.models.classifier import Classifier
 from streamtta.scenario.load import load_points
 from streamtta.vision.preprocessing import Preprocessing
@@ -35,7 +35,7 @@ def classifier(classes=4):
     ],
 )
 def test_stating_the_authors_values_changes_nothing(method, stated, scenario):
-    options = method_named(method).Options
+    options = learner_class(method).Options
     assert options(**stated) == options()
     streamtta.check(scenario | {"learners": [{"method": method, **stated}]})
 

@@ -10,7 +10,7 @@ from learners.plain import FixedViews
 from torch import nn
 
 from streamtta import Batch, Target
-from streamtta.learners.registry import method_named, methods
+from streamtta.learners.registry import learner_class, methods
 from streamtta.models.classifier import Classifier
 from streamtta.models.networks import BottleneckNet
 from streamtta.vision.preprocessing import Preprocessing
@@ -85,7 +85,7 @@ def learner_and_reference(name, options):
     network.fc.weight_g.data *= 4  # so that some samples are certain, and others are not
     for seed in range(30):
         network(images(32, seed) / 255)  # so that the running statistics nearly fit
-    method = method_named(name)
+    method = learner_class(name)
     model = Classifier(network, Preprocessing(), (SIDE, SIDE))
     known = vars(references_steady) | vars(references_source_free) | vars(references)
     reference = known.get(name.title()) or known[method.__name__]

@@ -9,7 +9,7 @@ import torch
 import torchvision
 
 from streamtta.learners import Sar, norm_parameters
-from streamtta.learners.registry import method_named, methods
+from streamtta.learners.registry import learner_class, methods
 from streamtta.migrate.methods import (
     METHOD_VERSIONS,
     built_in_method,
@@ -84,7 +84,7 @@ def test_every_released_runs_options_are_complete_and_valid_today():
     for record in built_in:
         options = released_options(record)
         assert (
-            method_named(record["settings"]["method"]).Options(**options).model_dump(mode="json")
+            learner_class(record["settings"]["method"]).Options(**options).model_dump(mode="json")
             == options
         )
 

@@ -24,7 +24,7 @@ from streamtta import InputError
 from streamtta.models import architectures
 from streamtta.models.checkpoints import write_checkpoint
 from streamtta.models.config import Model
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 from streamtta.vision.preprocessing import Preprocessing
 
 SCRIPT = runpy.run_path(REPOSITORY / "scripts" / "check_architectures.py")
@@ -124,7 +124,7 @@ def test_a_timm_model_gets_the_published_preprocessing_unless_its_size_is_stated
 
     def preprocessing(**settings):
         settings |= {} if live else {"checkpoint": "m.pt", "arch": "timm/test_resnet"}
-        return open_model(Model(**settings), live).for_images([{(99, 99)}]).preprocessing
+        return open_model(Model(**settings), live).for_image_sizes([{(99, 99)}]).preprocessing
 
     assert preprocessing() == preprocessing(resize="published") == TIMM_RESNET
     assert preprocessing(resize=40, crop=32) == Preprocessing(
@@ -176,7 +176,7 @@ def test_an_adapter_answers_on_an_image_of_the_crops_size_as_it_is():
 def test_a_domain_of_the_crops_size_is_left_alone_and_others_are_cropped_to_match():
     network = timm.create_model("test_resnet", num_classes=3)
     cropped, other = Image.fromarray(pixels(0, 160)), SCRIPT["photos"]()[0]
-    source = open_model(Model(), network).for_images([{(99, 99)}, {(160, 160)}])
+    source = open_model(Model(), network).for_image_sizes([{(99, 99)}, {(160, 160)}])
     assert source.identity["if_crop_size"] == "keep"
     assert source.preprocessing.resized(cropped).tobytes() == cropped.tobytes()
     by_timm = transforms.CenterCrop(160)(TIMM_RESNET.resized(other))
@@ -185,12 +185,12 @@ def test_a_domain_of_the_crops_size_is_left_alone_and_others_are_cropped_to_matc
 
 def test_an_image_that_has_the_crops_size_by_chance_is_resized():
     source = open_model(Model(), timm.create_model("test_resnet", num_classes=3))
-    assert source.for_images([{(99, 99), (160, 160)}]).preprocessing == TIMM_RESNET
+    assert source.for_image_sizes([{(99, 99), (160, 160)}]).preprocessing == TIMM_RESNET
 
 
 def test_resize_published_resizes_even_a_domain_of_the_crops_size():
     source = open_model(Model(resize="published"), timm.create_model("test_resnet", num_classes=3))
-    assert source.for_images([{(160, 160)}]).preprocessing == TIMM_RESNET
+    assert source.for_image_sizes([{(160, 160)}]).preprocessing == TIMM_RESNET
 
 
 def test_a_run_plays_images_of_the_crops_size_as_they_are_and_records_it():
@@ -280,9 +280,11 @@ def test_a_folder_that_timm_saved_needs_no_other_key():
 
 def test_a_checkpoint_cannot_make_a_library_fetch_or_open_anything():
     with pytest.raises(InputError, match="cannot hold pretrained, checkpoint_path"):
-        architectures.untrained("test_vit", 2, {"pretrained": True, "checkpoint_path": "m.pt"})
+        architectures.build_untrained(
+            "test_vit", 2, {"pretrained": True, "checkpoint_path": "m.pt"}
+        )
     config = {"model_type": "resnet", "depths": [1], "hidden_sizes": [8]}
-    network, _ = architectures.untrained(
+    network, _ = architectures.build_untrained(
         "transformers/resnet", 2, config=config | {"attn_implementation": "unknown"}
     )
     assert network.model.config._attn_implementation == "eager"

@@ -18,7 +18,7 @@ from streamtta.migrate.small_formats import upgrade_checkpoint
 from streamtta.models.checkpoints import write_checkpoint
 from streamtta.models.config import Model
 from streamtta.models.networks import BottleneckNet, small_cnn
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))

@@ -12,7 +12,7 @@ from torchvision.transforms.functional import to_tensor
 
 from streamtta import InputError
 from streamtta.models.config import Model
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 
 IMAGES = random_images(5)
 VIEWS = IMAGES / 255

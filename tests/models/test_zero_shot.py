@@ -16,11 +16,11 @@ from torch.nn import functional as F
 
 import streamtta
 from streamtta import InputError
-from streamtta.learners.base import studies_labels
+from streamtta.learners.base import studies_labelled_source
 from streamtta.learners.registry import methods
 from streamtta.models import zero_shot
 from streamtta.models.config import Model
-from streamtta.models.source import open_model
+from streamtta.models.source_model import open_model
 
 WORDS = [
     "<pad>",
@@ -155,7 +155,7 @@ def test_every_learner_but_bn_learns_and_leaves_the_text_alone(saved, family):
         except InputError:
             refused.add(name)
             continue
-        if learner.needs_source_data and studies_labels(kind):
+        if learner.needs_source_data and studies_labelled_source(kind):
             learner.study_labelled_source([(images, batch.ids % 3)])
         elif learner.needs_source_data:
             learner.study_source([streamtta.Batch(255 - images, batch.ids)])

@@ -9,12 +9,12 @@ from made_up import csv_report, make_up, markdown_report
 
 from streamtta.results.metrics.definitions import Key
 from streamtta.results.metrics.frame import all_scores
-from streamtta.results.metrics.groups import by_task
+from streamtta.results.metrics.groups import group_by_task
 from streamtta.store.folder import find_runs
 
 
 def scores_of(folder):
-    (groups,) = by_task(find_runs(Path(folder)))
+    (groups,) = group_by_task(find_runs(Path(folder)))
     return all_scores(groups)
 
 
@@ -59,7 +59,7 @@ def test_the_frame_is_computed_without_torch():
         import pathlib, sys
         from streamtta.results.metrics import frame, groups
         from streamtta.store.folder import find_runs
-        frame.all_scores(groups.by_task(find_runs(pathlib.Path("out")))[0])
+        frame.all_scores(groups.group_by_task(find_runs(pathlib.Path("out")))[0])
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)

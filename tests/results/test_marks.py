@@ -6,7 +6,7 @@ import pytest
 from made_up import csv_report, make_up, markdown_report
 
 from streamtta import report
-from streamtta.results.metrics.marks import describe_samples
+from streamtta.results.metrics.marks import describe_tuning_samples
 from streamtta.store.folder import read_run
 from streamtta.stream.definition import Stream
 
@@ -53,5 +53,5 @@ def test_a_learner_that_hardly_learnt_is_marked():
 def test_tune_stores_a_url_without_its_secrets(root, shards):
     folder = make_up("out", "mine", [1, 1])
     stream = Stream(root=root, domains={"x": {"shards": shards}}, sequence=["x"])
-    noted = describe_samples(read_run(folder), stream)
+    noted = describe_tuning_samples(read_run(folder), stream)
     assert noted["shards"] == ["https://host/set/a.tar"]

@@ -303,58 +303,58 @@ def test_marks_tell_other_bytes_from_a_renewed_signature(server):
         os.utime(path, (5, 5))
     first, renewed, other = (opened(server.shards + query) for query in ("?s=1", "?s=2", "?v=2"))
     assert first.digest == renewed.digest == other.digest
-    assert first.content_marks == renewed.content_marks
-    assert differ(first.content_marks, other.content_marks)
-    assert not differ(first.content_marks, opened(server.shards).content_marks)
-    assert opened("served").content_marks == {}
+    assert first.content_fingerprints == renewed.content_fingerprints
+    assert differ(first.content_fingerprints, other.content_fingerprints)
+    assert not differ(first.content_fingerprints, opened(server.shards).content_fingerprints)
+    assert opened("served").content_fingerprints == {}
 
 
 def test_a_shard_that_changed_behind_its_url_is_noticed_and_fetched_again(server):
     before = opened(server.shards)
-    marks, labels = before.content_marks, before.samples["d"].labels
+    marks, labels = before.content_fingerprints, before.samples["d"].labels
     write_domain("served/new", 96, label=lambda n: 0)
     os.utime(shutil.copy("served/new/5.tar", "served"), (5, 5))
     after = opened(server.shards)
-    assert differ(marks, after.content_marks)
+    assert differ(marks, after.content_fingerprints)
     assert after.samples["d"].labels.tolist() == [*labels[:80], *[0] * 16]
 
 
 def test_a_server_that_tells_no_version_is_not_trusted_by_size(server, monkeypatch):
     server.withheld = ["Last-Modified"]
-    marks = opened(server.shards).content_marks
+    marks = opened(server.shards).content_fingerprints
     monkeypatch.setattr(download, "_THIS_PROCESS", "second")
-    assert opened(server.shards).content_marks == marks
+    assert opened(server.shards).content_fingerprints == marks
     write_domain("served", 96, label=lambda n: 0 if n >= 80 else n % 4)
     monkeypatch.setattr(download, "_THIS_PROCESS", "third")
     after = opened(server.shards)
-    assert differ(marks, after.content_marks)
+    assert differ(marks, after.content_fingerprints)
     assert after.samples["d"].labels[80:].tolist() == [0] * 16
 
 
 def test_a_shard_that_is_replaced_in_the_middle_of_a_run_is_refused(server):
     samples = Samples([server.shards], ".")
-    samples.content_marks(0)
+    samples.content_fingerprints(0)
     write_domain("served", 1)
     with pytest.raises(streamtta.InputError, match=r"0\.tar was replaced while it was in use"):
         len(samples)
 
 
 def test_a_server_without_ranges_gives_the_same_marks(server):
-    marks, server.serves_ranges = opened(server.shards).content_marks, False
-    assert opened(server.shards).content_marks == marks
+    marks, server.serves_ranges = opened(server.shards).content_fingerprints, False
+    assert opened(server.shards).content_fingerprints == marks
 
 
 @pytest.mark.parametrize("pattern", ["", "/?token=T", "/*.tar", "/{0..5}.tar", "/{0..9999}.tar"])
 def test_a_filled_cache_serves_without_the_server(tmp_path, pattern):
     with serving(tmp_path / "served") as server:
         shards = server.url + pattern
-        keys, marks = played(shards), opened(shards).content_marks
+        keys, marks = played(shards), opened(shards).content_fingerprints
         server.shutdown()
         server.socket.close()
         with socket.socket() as held:  # it refuses connections, and keeps others off the port
             held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             held.bind(server.server_address)
-            assert (played(shards), opened(shards).content_marks) == (keys, marks)
+            assert (played(shards), opened(shards).content_fingerprints) == (keys, marks)
     assert len(keys) == 96
 
 
@@ -464,7 +464,7 @@ def test_a_run_that_waits_for_a_stalled_download_saves_and_stops(server, scenari
 
     scenario |= streaming(server.shards)
     add, server.stalls = Recorder.add, "5.tar"
-    monkeypatch.setattr(StreamData, "content_marks", {})
+    monkeypatch.setattr(StreamData, "content_fingerprints", {})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Recorder, "add", interrupt_once_waiting)
         streamtta.run(scenario | {"workers": 0}, "out")

@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from streamtta import InputError
-from streamtta.shards.index import Members, Row, build_index
+from streamtta.shards.index import IndexRow, Members, build_index
 
 FORMATS = st.sampled_from([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 LETTERS = st.characters(codec="utf-8", exclude_characters="./\0")
@@ -40,7 +40,7 @@ def read_back(data):
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(data)
         file.seek(0)
-        rows = map(Row._make, build_index(file, Members(), "it").tolist())
+        rows = map(IndexRow._make, build_index(file, Members(), "it").tolist())
         return [(row.key.decode(), (row.label, row.read_image(file))) for row in rows]
 
 

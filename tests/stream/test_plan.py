@@ -158,8 +158,10 @@ def test_planning_a_repeated_mix_is_linear_in_its_domains(world, monkeypatch):
     domains = {"a": {"shards": "a"}} | {f"d{n}": {"base": "a"} for n in range(1000)}
     sequence = [{"mix": list(domains), "repeat": 3}]
     data = StreamData(Stream(root=str(world), domains=domains, sequence=sequence))
-    asked, reach = [], Samples.reach
-    monkeypatch.setattr(Samples, "reach", lambda *given: asked.append(1) or reach(*given))
+    asked, count_up_to = [], Samples.count_up_to
+    monkeypatch.setattr(
+        Samples, "count_up_to", lambda *given: asked.append(1) or count_up_to(*given)
+    )
     assert [part.start for part in plan.segments(data, 0)] == [0, 40_040, 80_080]
     assert len(asked) < 10 * len(domains)
 

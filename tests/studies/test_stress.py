@@ -27,7 +27,7 @@ from streamtta.cli import main
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.launch.preflight import plan_jobs
 from streamtta.packing.writer import DomainWriter
-from streamtta.results.metrics.intervals import Design, Samples, judge
+from streamtta.results.metrics.intervals import Samples, SamplingDesign, judge
 from streamtta.results.metrics.stress import ALPHA
 from streamtta.scenario.load import load_points
 from streamtta.store.folder import find_runs
@@ -387,7 +387,9 @@ def test_the_estimate_of_the_duration_plays_some_steps(day_and_dusk):
 
 def test_chance_is_seldom_called_harm_anywhere_in_twenty_conditions():
     rng, domain = np.random.default_rng(0), np.arange(500) // 100
-    design = Design(Samples(0 * domain, domain, domain, rng.integers(9, size=500), np.arange(500)))
+    design = SamplingDesign(
+        Samples(0 * domain, domain, domain, rng.integers(9, size=500), np.arange(500))
+    )
     verdicts = [judge(design.gain(rng.integers(-1, 2, 500)), ALPHA).verdict for _ in range(1200)]
     assert verdicts.count("hurts") / len(verdicts) < 0.05 / 20
 

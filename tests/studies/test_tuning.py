@@ -15,7 +15,7 @@ import streamtta
 from streamtta import InputError, tune
 from streamtta.scenario.load import load_points
 from streamtta.store.folder import find_runs
-from streamtta.studies.tuning import CRITERIA, _ProbabilitySums, choice_tables
+from streamtta.studies.tuning import CRITERIA, _ProbabilitySums, tuning_tables
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_the_loss_of_each_criterion_is_against_the_labels_choice():
     figures = {"error": [0.2, 0.25, 0.9], "entropy": [3, 2, 1], "infomax": [1, 2, 0]}
     names = {"learner": ["tent"] * 3, "point": ["a", "b", "c"], "chosen": [True, False, False]}
     names["hardly_learnt"] = [False] * 3
-    _, losses = choice_tables(pa.table(names | figures | {"nuclear-norm": [2, 1, 0]}), "labels")
+    _, losses = tuning_tables(pa.table(names | figures | {"nuclear-norm": [2, 1, 0]}), "labels")
     assert [cell.text for cell in losses.rows[0]] == ["tent", "20.0", "+70.0", "+5.0", "+0.0"]
 
 
@@ -144,7 +144,7 @@ def test_a_stream_without_labels_is_tuned_only_by_a_criterion_that_needs_none(sw
         tune(swept, "tuned.yaml", progress=False)
     points = tune(swept, "tuned.yaml", by="infomax", progress=False)
     assert points["error"].null_count == 4
-    assert len(choice_tables(points, "infomax")) == 1
+    assert len(tuning_tables(points, "infomax")) == 1
     assert load_points("tuned.yaml")[0].scenario.learners[1].tuned.by == "infomax"
 
 
@@ -161,7 +161,7 @@ def test_every_part_of_a_split_table_has_the_settings_and_a_mark_is_shown(swept)
     sweep = {"learners.eata.entropy_margin": ["1e-9", "1"], "learners.eata.similarity_margin": [1]}
     points = tune(swept | {"learners": ["eata"], "sweep": sweep}, "tuned.yaml")
     assert points["hardly_learnt"].to_pylist() == [True, False]
-    table, _ = choice_tables(points, "labels")
+    table, _ = tuning_tables(points, "labels")
     assert ["hardly learnt" in row[1].text for row in table.rows] == [True, False]
     parts = list(table.split(80))
     assert len(parts) > 1

@@ -9,7 +9,13 @@ from PIL import Image
 
 import streamtta
 from streamtta.vision import decode as decoding
-from streamtta.vision.decode import UnreadableImageError, as_rgb, decode, settled_ranges, spread_of
+from streamtta.vision.decode import (
+    UnreadableImageError,
+    as_rgb,
+    decode,
+    infer_pixel_ranges,
+    value_spread,
+)
 
 
 def saved(image, kind="PNG", **options):
@@ -175,14 +181,17 @@ def test_an_unclear_range_stops_until_it_is_stated(values, advised):
 
 
 def test_a_dark_domain_stays_dark():
-    day, night = ([spread_of(grey(GREY * gain))] for gain in (16, 3))
-    assert settled_ranges({"day": day, "night": night}) == {"day": (0, 4095), "night": (0, 4095)}
+    day, night = ([value_spread(grey(GREY * gain))] for gain in (16, 3))
+    assert infer_pixel_ranges({"day": day, "night": night}) == {
+        "day": (0, 4095),
+        "night": (0, 4095),
+    }
 
 
 def test_domains_that_fill_different_ranges_are_refused():
-    day, ten_bits = ([spread_of(grey(GREY * gain))] for gain in (16, 4))
+    day, ten_bits = ([value_spread(grey(GREY * gain))] for gain in (16, 4))
     with pytest.raises(streamtta.InputError, match=r"'day' run up to 4095 .* 'other' up to 1023"):
-        settled_ranges({"day": day, "other": ten_bits})
+        infer_pixel_ranges({"day": day, "other": ten_bits})
 
 
 def test_a_lone_image_is_read_only_where_one_range_is_possible():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from streamtta.learners.base import LearnerOptions
 from streamtta.learners.parts.optimizer import OptimizerOptions
-from streamtta.settings import Share, mistake
+from streamtta.settings import Share, validation_error
 from streamtta.vision.views import Views
 
 Length = Annotated[int, Field(gt=0, le=100_000_000)]
@@ -32,7 +32,7 @@ class FixedOptions(LearnerOptions):
             value = str(cls.fixed[name]).lower()  # A scenario's values arrive as text.
             if str(data[name]).lower() != value:
                 problem = f"the method always runs as its authors' code does, with {name}: {value}"
-                raise mistake(f"{problem}; remove `{name}`", name)
+                raise validation_error(f"{problem}; remove `{name}`", name)
         return {name: value for name, value in data.items() if name not in stated}
 
 
@@ -60,7 +60,9 @@ class ViewOptions(FlipOptions):
     @classmethod
     def _refuse_the_full_view(cls, view: Any) -> Any:
         if view == "full":
-            raise mistake("there is no `full` view; the default, `authors`, has the resized crop")
+            raise validation_error(
+                "there is no `full` view; the default, `authors`, has the resized crop"
+            )
         return view
 
     def strong(self, views: Views, images: Tensor) -> Tensor:
@@ -95,5 +97,5 @@ class VotingOptions(ViewOptions, OptimizerOptions):
     def _warmup_can_end(self) -> Self:
         if self.warmup > self.queue_size:
             problem = f"a queue of {self.queue_size} never holds the {self.warmup} of `warmup`"
-            raise mistake(f"{problem}; lower `warmup` too", "queue_size")
+            raise validation_error(f"{problem}; lower `warmup` too", "queue_size")
         return self

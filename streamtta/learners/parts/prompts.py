@@ -127,7 +127,7 @@ def source_statistics(features: Tensor) -> Tensor:
     return mean_and_std(features)
 
 
-def naming_prompts(checkpoint: Checkpoint) -> Checkpoint:
+def with_prompted_architecture(checkpoint: Checkpoint) -> Checkpoint:
     """Return a checkpoint whose architecture has room for any prompts among its weights."""
     prompts = [each for name, each in checkpoint.weights.items() if name.endswith("prompts.tokens")]
     if not prompts or checkpoint.arch in (None, _ARCH):
@@ -150,7 +150,7 @@ def _prompted_vit(
     arguments: Mapping[str, Any] | None = None,
     config: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    network, _ = architectures.untrained(arch, classes, arguments, config)
+    network, _ = architectures.build_untrained(arch, classes, arguments, config)
     Prompts(network, count)
     return network
 

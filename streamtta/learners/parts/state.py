@@ -215,7 +215,7 @@ def unsaved_checksums(module: Stateful) -> dict[str, int]:
     return checksums
 
 
-def differing(before: dict[str, int], after: dict[str, int]) -> list[str]:
+def changed_names(before: dict[str, int], after: dict[str, int]) -> list[str]:
     """Return the names whose checksums differ, each quoted for a message."""
     return [f"`{name}`" for name in before | after if before.get(name) != after.get(name)]
 

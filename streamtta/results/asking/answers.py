@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.compute as pc
 
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.results.asking.draws import Draw, draw_path, find_draws, image_ids
 from streamtta.results.asking.sampling import HorvitzThompson, inclusion_probabilities
 from streamtta.results.asking.sheet import (
@@ -22,10 +22,10 @@ from streamtta.results.asking.sheet import (
     read_rows,
     row_id,
 )
-from streamtta.results.metrics.columns import CLASS, column_of, split
-from streamtta.results.metrics.evidence import Finding, Part, f1_scores
-from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.series import Array, numbers_in, unknown_in
+from streamtta.results.metrics.columns import CLASS_COLUMN, column_as_text, rows_by_value
+from streamtta.results.metrics.groups import SeedGroup
+from streamtta.results.metrics.series import Array, read_numbers, unknown_class_mask
+from streamtta.results.metrics.verdicts import GainEstimate, SubsetGain, f1_scores
 from streamtta.store.folder import Run
 
 
@@ -49,7 +49,9 @@ class DrawnLabels:
             if not any(run.folder in answers.run_folders for answers in self._answers)
         ]
 
-    def weigh(self, learner: Group, baseline: Group, columns: Sequence[str]) -> Finding | None:
+    def estimate_gain(
+        self, learner: SeedGroup, baseline: SeedGroup, columns: Sequence[str]
+    ) -> GainEstimate | None:
         """Estimate the gain from the draw with the most answers among those that cover both."""
         for answers in sorted(self._answers, key=lambda each: -each.count):
             pairs = [
@@ -132,7 +134,7 @@ def _read_answers(
         if row.draw not in draws or row.number >= draws[row.draw].asked:
             raise InputError(
                 f"{row.place}: {row_id(row.draw, row.number)} was not drawn from "
-                f"{some(folders)}; give the folder that `ask` read, with its "
+                f"{first_few(folders)}; give the folder that `ask` read, with its "
                 f"{draw_path(Path(), row.draw)}"
             )
         rows_of[row.draw].append(row)
@@ -146,7 +148,7 @@ def _read_answers(
         return answers
     if not all(covered.values()):
         raise InputError("every run that the labels were drawn for has changed since; ask again")
-    raise InputError(f"no row of {some(files)} has a label yet; fill them in from the top")
+    raise InputError(f"no row of {first_few(files)} has a label yet; fill them in from the top")
 
 
 def _parse_answers(draw: Draw, rows: list[Row], runs: list[Run]) -> _Answers:
@@ -180,10 +182,10 @@ class _PairedPredictions:
         draw, seeds = answers.draw, []
         drawn = draw.order["image"].combine_chunks()
         for run, baseline in pairs:
-            ours, theirs = numbers_in(run, "prediction"), numbers_in(baseline, "prediction")
+            ours, theirs = read_numbers(run, "prediction"), read_numbers(baseline, "prediction")
             # An image on which all learners agree is not in the draw, and gets the row -1.
             draw_rows = pc.index_in(image_ids(run, draw.columns), drawn).fill_null(-1)
-            seeds.append(np.stack([ours, theirs, draw_rows])[:, ~unknown_in(run)])
+            seeds.append(np.stack([ours, theirs, draw_rows])[:, ~unknown_class_mask(run)])
         self._ours, self._theirs, self._draw_rows = np.concatenate(seeds, axis=1)
         self._differs = self._ours != self._theirs
         # The draw left out what the log called unknown then, and the log may have changed since.
@@ -193,16 +195,18 @@ class _PairedPredictions:
                 f"had no chance to be; delete {draw_path(Path(), draw.name)} and ask again"
             )
 
-    def judge(self, columns: Sequence[str]) -> Finding:
+    def judge(self, columns: Sequence[str]) -> GainEstimate:
         """Estimate the gain on the whole stream, and for each value of each of the columns."""
         answers, estimator = self._answers, self._estimator(np.arange(len(self._ours)))
         gain = estimator.gain
         remaining = len(answers.labels) - answers.count if self._differs.any() else 0
         unclear = abs(gain.value) <= gain.margin()
-        parts: list[Part] = []
+        parts: list[SubsetGain] = []
         for column in columns:
-            parts += self._gains_by_class() if column == CLASS else self._gains_by_value(column)
-        return Finding(
+            parts += (
+                self._gains_by_class() if column == CLASS_COLUMN else self._gains_by_value(column)
+            )
+        return GainEstimate(
             gain,
             parts,
             answers.count,
@@ -232,13 +236,15 @@ class _PairedPredictions:
             rounds=answers.rounds,
         )
 
-    def _gains_by_value(self, column: str) -> Iterator[Part]:
-        values = [column_of(run, column).filter(~unknown_in(run)) for run in self._runs]
-        for value, rows in split(values).items():
+    def _gains_by_value(self, column: str) -> Iterator[SubsetGain]:
+        values = [
+            column_as_text(run, column).filter(~unknown_class_mask(run)) for run in self._runs
+        ]
+        for value, rows in rows_by_value(values).items():
             samples_per_run = ceil(len(rows) / len(self._runs))
-            yield Part(column, value, samples_per_run, self._estimator(rows).gain)
+            yield SubsetGain(column, value, samples_per_run, self._estimator(rows).gain)
 
-    def _gains_by_class(self) -> Iterator[Part]:
+    def _gains_by_class(self) -> Iterator[SubsetGain]:
         # For the F1 scores, the learners are taken to be right where they agree. That is the
         # case in which a loss of recall is least likely to outweigh a gain in precision.
         labels = np.where(self._differs, self._answers.labels[self._draw_rows], self._ours)
@@ -246,4 +252,4 @@ class _PairedPredictions:
         f1_gains = f1_scores(labels, self._ours, weights) - f1_scores(labels, self._theirs, weights)
         for label in np.unique(labels[self._differs & (labels >= 0)]).tolist():
             gain = self._estimator(np.arange(len(labels)), only_class=label).gain
-            yield Part(CLASS, str(label), None, gain, f1_gains[label])
+            yield SubsetGain(CLASS_COLUMN, str(label), None, gain, f1_gains[label])

@@ -26,10 +26,10 @@ from streamtta.results.asking.sheet import (
     read_rows,
     row_id,
 )
-from streamtta.results.metrics.groups import Group, by_task
+from streamtta.results.metrics.groups import SeedGroup, group_by_task
 from streamtta.results.outputs import is_page_of_images
 from streamtta.results.text import render_page
-from streamtta.store.folder import left_out, require_runs
+from streamtta.store.folder import describe_left_out_runs, require_runs
 from streamtta.store.images import Images
 
 log = logging.getLogger(__name__)
@@ -84,11 +84,11 @@ def ask(
     return pa.Table.from_pylist(rows)
 
 
-def _read_learners(folder: Path) -> list[Group]:
+def _read_learners(folder: Path) -> list[SeedGroup]:
     runs = require_runs(folder)
-    for warning in left_out(runs):
+    for warning in describe_left_out_runs(runs):
         log.warning(warning)
-    tasks = by_task(run for run in runs if run.finished)
+    tasks = group_by_task(run for run in runs if run.finished)
     if len(tasks) > 1:
         raise InputError(
             f"{folder} holds runs on {len(tasks)} streams, models or versions, and a draw is "
@@ -112,7 +112,7 @@ def _read_earlier_rows(out: Path) -> list[Row]:
     raise InputError(f"{out} exists, and cannot take another round: {problem}. Or name a new file")
 
 
-def _find_or_make_draw(folder: Path, groups: list[Group], seed: int | None) -> Draw:
+def _find_or_make_draw(folder: Path, groups: list[SeedGroup], seed: int | None) -> Draw:
     """Return the draw that was made for exactly these runs, or else a new one."""
     runs = [run for group in groups for run in group.runs]
 

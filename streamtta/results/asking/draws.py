@@ -17,8 +17,8 @@ from streamtta.errors import InputError
 from streamtta.files import check_format
 from streamtta.migrate.small_formats import upgrade_draw
 from streamtta.results.asking.sampling import random_order, sampling_weights
-from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.series import Array, numbers_in, unknown_in
+from streamtta.results.metrics.groups import SeedGroup
+from streamtta.results.metrics.series import Array, read_numbers, unknown_class_mask
 from streamtta.store.folder import Run, find_runs
 from streamtta.store.tables import open_table, write_table
 
@@ -85,14 +85,14 @@ class Draw:
         write_table(draw_path(folder, self.name), table)
 
 
-def make_draw(groups: list[Group], seed: int | None) -> Draw:
+def make_draw(groups: list[SeedGroup], seed: int | None) -> Draw:
     """Make a draw of the images on which any run disagrees with the first run of its seed.
 
     Where two runs disagree with each other, one of them disagrees with the first. So the draw
     serves whichever learner is later taken as the baseline.
     """
     runs = [run for group in groups for run in group.runs]
-    by_seed: dict[int, list[tuple[Group, Run]]] = defaultdict(list)
+    by_seed: dict[int, list[tuple[SeedGroup, Run]]] = defaultdict(list)
     for group in sorted(groups, key=lambda group: not group.is_source):
         for run in group.runs:
             by_seed[run.record.seed].append((group, run))
@@ -103,9 +103,9 @@ def make_draw(groups: list[Group], seed: int | None) -> Draw:
     disagreements = {group: np.zeros(len(images)) for group in groups}
     for ids, ((_, first), *others) in zip(ids_by_seed, by_seed.values(), strict=True):
         image_of_sample = pc.index_in(ids, images).to_numpy()
-        reference, gradable = numbers_in(first, "prediction"), ~unknown_in(first)
+        reference, gradable = read_numbers(first, "prediction"), ~unknown_class_mask(first)
         for group, run in others:
-            predictions = numbers_in(run, "prediction")
+            predictions = read_numbers(run, "prediction")
             if len(predictions) == len(reference):
                 differs = (predictions != reference) & gradable
                 disagreements[group] += np.bincount(image_of_sample, differs, len(images))
@@ -134,7 +134,7 @@ def run_signature(run: Run, columns: list[str]) -> str:
     as_one_list = pa.LargeListArray.from_arrays([0, len(images)], images)
     joined = pc.binary_join(as_one_list, pa.scalar("\n", images.type))[0]
     digest = hashlib.sha256(joined.as_buffer())
-    digest.update(numbers_in(run, "prediction").astype("<i4").tobytes())
+    digest.update(read_numbers(run, "prediction").astype("<i4").tobytes())
     return f"{run.record.learner}, seed {run.record.seed}, {digest.hexdigest()[:16]}"
 
 
@@ -179,7 +179,7 @@ def _read_draw(path: Path) -> Draw:
     def stored_runs() -> list[tuple[Path, Array, str]]:
         """Read the runs beside the draw, which only the upgrade of an older format needs."""
         return [
-            (run.folder, numbers_in(run, "prediction"), run_signature(run, stored["columns"]))
+            (run.folder, read_numbers(run, "prediction"), run_signature(run, stored["columns"]))
             for run in find_runs(path.parent)
             if run.finished
         ]

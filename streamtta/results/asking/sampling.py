@@ -12,7 +12,7 @@ from statistics import NormalDist
 import numpy as np
 
 from streamtta.results.metrics.comparison import ALPHA
-from streamtta.results.metrics.intervals import Gain, Spread
+from streamtta.results.metrics.intervals import Gain, Variance
 from streamtta.results.metrics.series import Array
 
 _PSEUDO_COUNT = 3
@@ -85,7 +85,7 @@ class HorvitzThompson:
         variance = self._variance * (_critical_z(self.rounds) / _critical_z(1)) ** 2
         # People skip hard images, so a skipped one may have its maximum effect in either direction.
         slack = float(np.sum(self.skipped_effects / self.probabilities))
-        return Gain(value, (Spread(variance, self.label_count),), (), slack)
+        return Gain(value, (Variance(variance, self.label_count),), (), slack)
 
     def further_labels_needed(self, remaining: int) -> int | None:
         """Return the size of a round that would give a clear verdict, if the gain is as estimated.

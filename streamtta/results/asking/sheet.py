@@ -12,9 +12,9 @@ from streamtta.errors import InputError
 from streamtta.files import atomic_write
 from streamtta.packing.sheets import MISSING, read_sheet
 from streamtta.results.asking.draws import Sample
-from streamtta.results.text import csv_cell, printable
+from streamtta.results.text import escape_control_characters, escape_csv_formula
 from streamtta.store.record import Record
-from streamtta.stream.labels import UNKNOWN, numbers_of
+from streamtta.stream.labels import UNKNOWN, match_names
 
 _COLUMNS = ("id", "key", "path", "label")
 SKIPPED = -1
@@ -85,7 +85,7 @@ def check_ids_match_images(rows: list[Row], samples: dict[int, Sample]) -> None:
 
 def _normalise_name(name: str) -> str:
     """Strip what a spreadsheet may drop: spaces, our apostrophe, and the zeros of 000017."""
-    name = printable(name).lstrip("'").strip()
+    name = escape_control_characters(name).lstrip("'").strip()
     return (name.lstrip("0") or "0") if name.isdecimal() else name
 
 
@@ -100,7 +100,9 @@ def append_rows(path: Path, rows: list[dict[str, str]]) -> None:
         writer.writerow(header)
     elif not earlier.endswith((b"\n", b"\r")):
         writer.writerow([])
-    writer.writerows([csv_cell(row.get(name.casefold(), "")) for name in header] for row in rows)
+    writer.writerows(
+        [escape_csv_formula(row.get(name.casefold(), "")) for name in header] for row in rows
+    )
     content = earlier + buffer.getvalue().encode()
     if not content.isascii():  # Excel needs the byte-order mark to read more than ASCII.
         content = codecs.BOM_UTF8 + content.removeprefix(codecs.BOM_UTF8)
@@ -119,12 +121,12 @@ def parse_label(row: Row, record: Record) -> int:
     number = re.fullmatch(r"(\d+)([.,]0+)?", text)  # A spreadsheet may write 3 as 3.0.
     if number and text not in names:
         text = number[1]
-    if text and (named := numbers_of((text,), names)[0]) is not None:
+    if text and (named := match_names((text,), names)[0]) is not None:
         return named
     if text in _SKIP_WORDS or text.casefold() in _SKIP_WORDS:
         return SKIPPED
     unknown_names = dict.fromkeys(("unknown", *map(str, record.data.get("unknown") or ())))
-    if numbers_of((text,), tuple(unknown_names))[0] is not None:
+    if match_names((text,), tuple(unknown_names))[0] is not None:
         return UNKNOWN
     if number and accepts_class_numbers(names):
         if not names or int(text) < len(names):
@@ -133,7 +135,7 @@ def parse_label(row: Row, record: Record) -> int:
     elif names.count(text) > 1:
         problem = f"several classes are called {text!r}, so give its number"
     elif names:
-        problem = errors.unknown("class", text, names)
+        problem = errors.describe_unknown("class", text, names)
     else:
         problem = f"{text!r} is no class's number"
     raise InputError(f"{row.place}: {problem} (`unknown` is for a class that the model lacks)")

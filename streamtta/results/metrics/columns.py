@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from natsort import natsorted
 
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.results.metrics.series import Array
 from streamtta.store.folder import Run
 from streamtta.store.tables import PREDICTIONS
 
-CLASS = "label"
+CLASS_COLUMN = "label"
 """This column of the predictions holds each sample's class."""
 
 _MAX_VALUES = 2000
@@ -34,21 +34,26 @@ def find_column(run: Run, name: str) -> str:
     ]
     if "time" in schema.names:
         columns.extend(_PERIOD_FORMATS)
-    columns.append(CLASS)
-    spellings = {"class": CLASS} | {column.casefold(): column for column in reversed(columns)}
+    columns.append(CLASS_COLUMN)
+    spellings = {"class": CLASS_COLUMN} | {
+        column.casefold(): column for column in reversed(columns)
+    }
     wanted = name.strip().casefold()
     found = spellings.get(f"log.{wanted}", spellings.get(wanted))
     if not found:
         if wanted == "time" and "time" in schema.names:
             periods = ", ".join(_PERIOD_FORMATS)
             raise InputError(f"--by: times are grouped by {periods}; name one of these")
-        raise InputError(f"--by: {unknown('column', name, dict.fromkeys(columns))}")
-    if found != CLASS and (count := len(pc.unique(column_of(run, found)))) > _MAX_VALUES:
+        raise InputError(f"--by: {describe_unknown('column', name, dict.fromkeys(columns))}")
+    if (
+        found != CLASS_COLUMN
+        and (count := len(pc.unique(column_as_text(run, found)))) > _MAX_VALUES
+    ):
         raise InputError(f"--by: {name!r} has {count:,} values, and {_MAX_VALUES:,} is the most")
     return found
 
 
-def column_of(run: Run, name: str) -> pa.ChunkedArray:
+def column_as_text(run: Run, name: str) -> pa.ChunkedArray:
     """Return each sample's value as text.
 
     A period such as `day` is computed from the time, unless the log has a column of that name.
@@ -61,7 +66,7 @@ def column_of(run: Run, name: str) -> pa.ChunkedArray:
     return pc.if_else(pc.equal(values.fill_null(""), ""), "(empty)", values)
 
 
-def split(arrays: Sequence[pa.ChunkedArray]) -> dict[str, Array]:
+def rows_by_value(arrays: Sequence[pa.ChunkedArray]) -> dict[str, Array]:
     """Concatenate the arrays, and return the numbers of the rows that have each value."""
     joined = pa.chunked_array([chunk for array in arrays for chunk in array.chunks], pa.string())
     values = pa.array(natsorted(pc.unique(joined).to_pylist()), pa.string())

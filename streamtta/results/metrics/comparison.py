@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.intervals import Design, Gain, Samples
+from streamtta.results.metrics.groups import SeedGroup
+from streamtta.results.metrics.intervals import Gain, Samples, SamplingDesign
 from streamtta.results.metrics.series import Array
-from streamtta.store.folder import Run, wrong_of
+from streamtta.store.folder import Run, wrong_mask
 
 ALPHA = 0.05
 """This is the significance level of a report's tests."""
@@ -37,12 +37,12 @@ class Comparison:
     Runs with the same task and seed met the same samples in the same order.
     """
 
-    def __init__(self, groups: Sequence[Group]) -> None:
+    def __init__(self, groups: Sequence[SeedGroup]) -> None:
         self.groups = list(groups)
         self.runs = {run.record.seed: run for group in groups for run in group.runs}
         """This holds one run for each seed, from which to read the columns that all runs share."""
         self._wrong = {
-            group: {run.record.seed: wrong_of(run) for run in group.runs} for group in groups
+            group: {run.record.seed: wrong_mask(run) for run in group.runs} for group in groups
         }
         table = pa.concat_tables(_graded_samples(self.runs[seed]) for seed in sorted(self.runs))
         domains, images = pc.unique(table["domain"]), pc.unique(table["image"])
@@ -56,7 +56,7 @@ class Comparison:
         )
         self._sizes = dict(zip(*np.unique(self.samples.seed, return_counts=True), strict=True))
 
-    def shared_seeds(self, one: Group, other: Group) -> tuple[int, ...]:
+    def shared_seeds(self, one: SeedGroup, other: SeedGroup) -> tuple[int, ...]:
         """Return the seeds for which both learners were graded on all the samples."""
         return tuple(
             seed for seed in self._complete_seeds(one) if seed in self._complete_seeds(other)
@@ -65,17 +65,17 @@ class Comparison:
     def samples_of(self, seeds: tuple[int, ...]) -> Samples:
         return self.samples.take(np.isin(self.samples.seed, seeds))
 
-    def paired_errors(self, one: Group, other: Group) -> Iterator[tuple[int, Array, Array]]:
+    def paired_errors(self, one: SeedGroup, other: SeedGroup) -> Iterator[tuple[int, Array, Array]]:
         """Yield each shared seed, with a mask of each learner's wrong predictions."""
         for seed in self.shared_seeds(one, other):
             yield seed, self._wrong[one][seed], self._wrong[other][seed]
 
-    def sample_gains(self, learner: Group, baseline: Group) -> Array:
+    def sample_gains(self, learner: SeedGroup, baseline: SeedGroup) -> Array:
         """Return the baseline's error less the learner's on each sample of the shared seeds."""
         pairs = self.paired_errors(learner, baseline)
         return np.concatenate([theirs.astype(np.int8) - ours for _, ours, theirs in pairs])
 
-    def gain_function(self, averaging: Averaging) -> Callable[[Group, Group], Gain | None]:
+    def gain_function(self, averaging: Averaging) -> Callable[[SeedGroup, SeedGroup], Gain | None]:
         """Return a function that gives the gain of one learner over another.
 
         The function returns None if either learner has no sample to average. It reuses the costly
@@ -87,12 +87,12 @@ class Comparison:
             design, rows = design_for(seeds)
             return design.gain(values[rows]) if design else None
 
-        def error(group: Group) -> Gain | None:
+        def error(group: SeedGroup) -> Gain | None:
             if not (seeds := self._complete_seeds(group)):
                 return None
             return average(np.concatenate([self._wrong[group][seed] for seed in seeds]), seeds)
 
-        def gain(learner: Group, baseline: Group) -> Gain | None:
+        def gain(learner: SeedGroup, baseline: SeedGroup) -> Gain | None:
             if seeds := self.shared_seeds(learner, baseline):
                 return average(self.sample_gains(learner, baseline), seeds)
             ours, theirs = error(learner), error(baseline)
@@ -100,18 +100,22 @@ class Comparison:
 
         return gain
 
-    def leaders(self, best: Group, groups: Iterable[Group], averaging: Averaging) -> set[Group]:
+    def leaders(
+        self, best: SeedGroup, groups: Iterable[SeedGroup], averaging: Averaging
+    ) -> set[SeedGroup]:
         """Return the best learner, and those of `groups` that are not significantly worse."""
         gain = self.gain_function(averaging)
         leads = {group: gain(best, group) for group in groups if group is not best}
         return {best, *leads} - significant_gains(leads)
 
-    def _complete_seeds(self, group: Group) -> tuple[int, ...]:
+    def _complete_seeds(self, group: SeedGroup) -> tuple[int, ...]:
         """Return the seeds for which a learner was graded on all the samples."""
         wrong = self._wrong[group]
         return tuple(seed for seed in sorted(wrong) if len(wrong[seed]) == self._sizes.get(seed))
 
-    def _design(self, averaging: Averaging, seeds: tuple[int, ...]) -> tuple[Design | None, Array]:
+    def _design(
+        self, averaging: Averaging, seeds: tuple[int, ...]
+    ) -> tuple[SamplingDesign | None, Array]:
         """Return the sampling design and the rows to average. Without rows there is no design."""
         samples, (column, value) = self.samples_of(seeds), averaging
         rows, mean_over = np.arange(len(samples.seed)), None
@@ -120,7 +124,7 @@ class Comparison:
         elif column:
             code = self._domains.index(value) if isinstance(value, str) else value
             rows = np.flatnonzero(getattr(samples, column) == code)
-        return Design(samples.take(rows), mean_over) if len(rows) else None, rows
+        return SamplingDesign(samples.take(rows), mean_over) if len(rows) else None, rows
 
 
 def significant_gains(gains: dict[_Name, Gain | None]) -> set[_Name]:

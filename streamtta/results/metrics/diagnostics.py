@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamtta.results.metrics.series import Array
-from streamtta.store.folder import Run, graded
+from streamtta.store.folder import Run, graded_rows
 
-SHARES = {
+PERCENT_DIAGNOSTICS = {
     "accuracy": "accuracy",
     "pseudo_label_accuracy": "pseudo-label accuracy",
     "clean_share": "clean share",
@@ -39,7 +39,7 @@ def diagnostics_of(run: Run) -> list[str]:
     return ["accuracy", *logged]
 
 
-def course(run: Run, name: str, window: int | None) -> DiagnosticCurve | None:
+def diagnostic_curve(run: Run, name: str, window: int | None) -> DiagnosticCurve | None:
     """Return a diagnostic's curve, or None if the run has no values for it.
 
     Each point is the mean over an epoch, or over the steps that hold about `window` samples.
@@ -61,7 +61,7 @@ def course(run: Run, name: str, window: int | None) -> DiagnosticCurve | None:
     points, codes = np.unique(at[usable] // span, return_inverse=True)
     means = np.bincount(codes, totals[usable]) / np.bincount(codes, weights[usable])
     span_ends = np.minimum((points + 1) * span - 1, at[usable].max())
-    return DiagnosticCurve(span_ends, 100 * means if name in SHARES else means)
+    return DiagnosticCurve(span_ends, 100 * means if name in PERCENT_DIAGNOSTICS else means)
 
 
 def count_labels_by_step(run: Run, steps: pa.Table) -> Array:
@@ -69,14 +69,18 @@ def count_labels_by_step(run: Run, steps: pa.Table) -> Array:
     if not any(part["label"].null_count for part in run.parts("predictions", ["label"])):
         return _read_floats(steps, "samples")
     # Only graded steps leave their labels in the predictions.
-    return np.bincount(graded(run, ["step"])["step"].to_numpy(), minlength=len(steps))
+    return np.bincount(graded_rows(run, ["step"])["step"].to_numpy(), minlength=len(steps))
 
 
 def _weighted_values(run: Run, steps: pa.Table, name: str) -> tuple[Array, Array, Array]:
     """Return each observation's epoch or step, its sum over samples, and its number of samples."""
     epochs = run.record.settings.epochs
     if name == "accuracy":
-        rows = graded(run, ["epoch"], "probes").drop_null() if epochs else graded(run, ["step"])
+        rows = (
+            graded_rows(run, ["epoch"], "probes").drop_null()
+            if epochs
+            else graded_rows(run, ["step"])
+        )
         right = 1 - rows["wrong"].to_numpy().astype(float)
         return rows.column(0).to_numpy(), right, np.ones(len(rows))
     at = _epoch_of_each_step(steps, epochs) if epochs else steps["step"].to_numpy()

@@ -2,7 +2,7 @@
 
 A task is a stream and a model. For a folder with one task, this gives the frame:
 
-    (groups,) = by_task(run for run in find_runs(folder) if run.finished)
+    (groups,) = group_by_task(run for run in find_runs(folder) if run.finished)
     all_scores(groups).frame
 
     learner  seed  metric             domain  item  value
@@ -25,8 +25,7 @@ import polars as pl
 from streamtta.results.metrics import series
 from streamtta.results.metrics.comparison import Averaging, Comparison
 from streamtta.results.metrics.definitions import MAX_COLUMNS, MEAN_ERROR, METRICS, Key
-from streamtta.results.metrics.evidence import Judgement, VerdictOptions, judge_learners
-from streamtta.results.metrics.groups import Group, baseline_for, find_baselines
+from streamtta.results.metrics.groups import SeedGroup, baseline_for, find_baselines
 from streamtta.results.metrics.scores import (
     RunScores,
     class_name,
@@ -34,14 +33,15 @@ from streamtta.results.metrics.scores import (
     measure_disagreement,
     measure_errors,
 )
-from streamtta.store.folder import graded
+from streamtta.results.metrics.verdicts import Judgement, VerdictOptions, judge_learners
+from streamtta.store.folder import graded_rows
 
 _KEY_SCHEMA = dict.fromkeys(Key._fields, pl.String)
 _SCHEMA = {"learner": pl.String, "seed": pl.Int64, **_KEY_SCHEMA, "value": pl.Float64}
 _RELATIVE_COSTS = {"relative_time": "ms_per_sample", "relative_memory": "peak_gb"}
 """Each of these metrics is the learner's cost divided by the source's."""
 
-_Measured = tuple[Group, int | None, RunScores]
+_Measured = tuple[SeedGroup, int | None, RunScores]
 """This is a learner, a seed, and some of that run's scores."""
 
 
@@ -58,11 +58,11 @@ class SeedSummary(NamedTuple):
 class TaskScores:
     """These are the scores of all the learners on one stream and model."""
 
-    groups: list[Group]
+    groups: list[SeedGroup]
     frame: pl.DataFrame
-    judgements: dict[Group, Judgement] = field(default_factory=dict)
+    judgements: dict[SeedGroup, Judgement] = field(default_factory=dict)
     """Each learner that could be compared with a baseline has a judgement."""
-    leaders: dict[Key, set[Group]] = field(default_factory=dict)
+    leaders: dict[Key, set[SeedGroup]] = field(default_factory=dict)
     """A score's leaders are the best learner, and all that are not significantly worse."""
 
     @cached_property
@@ -73,7 +73,7 @@ class TaskScores:
             mean=exact_mean(value), deviation=_exact_deviation(value), seeds=pl.len()
         )
 
-    def pivot(self, keys: list[Key]) -> dict[Group, list[SeedSummary | None]]:
+    def pivot(self, keys: list[Key]) -> dict[SeedGroup, list[SeedSummary | None]]:
         """Return a row for each learner that has any of these scores, with a column for each."""
         if not keys:
             return {}
@@ -94,7 +94,7 @@ class TaskScores:
         keys = self.frame.filter(pl.col("metric").is_in(metrics)).select(Key._fields)
         return [Key(*row) for row in keys.unique(maintain_order=True).iter_rows()]
 
-    def mean(self, group: Group, key: Key) -> float | None:
+    def mean(self, group: SeedGroup, key: Key) -> float | None:
         """Return a learner's mean over seeds, or None if it lacks this score."""
         return self._means.get((group.name, *key))
 
@@ -105,7 +105,7 @@ class TaskScores:
 
 
 def all_scores(
-    groups: list[Group], baseline: str | None = None, options: VerdictOptions | None = None
+    groups: list[SeedGroup], baseline: str | None = None, options: VerdictOptions | None = None
 ) -> TaskScores:
     """Compute every score of a task, judge each learner against the baseline, and find leaders."""
     options, comparison = options or VerdictOptions(), Comparison(groups)
@@ -121,14 +121,16 @@ def all_scores(
     return TaskScores(groups, frame, judgements, leaders)
 
 
-def main_scores(groups: list[Group], baseline: str | None, options: VerdictOptions) -> TaskScores:
+def main_scores(
+    groups: list[SeedGroup], baseline: str | None, options: VerdictOptions
+) -> TaskScores:
     """Compute only the errors, the judgements, and the leaders in the mean error."""
     errors, comparison = error_scores(groups), Comparison(groups)
     leaders = _find_leaders(errors, comparison, {MEAN_ERROR: Averaging("domain")})
     return TaskScores(groups, errors.frame, judge_learners(comparison, baseline, options), leaders)
 
 
-def error_scores(groups: list[Group]) -> TaskScores:
+def error_scores(groups: list[SeedGroup]) -> TaskScores:
     """Compute only the errors by domain and segment, which take little time and memory."""
     return TaskScores(groups, _to_frame(row for group in groups for row in _measure_errors(group)))
 
@@ -159,11 +161,11 @@ def _to_frame(measured: Iterable[_Measured]) -> pl.DataFrame:
     return pl.DataFrame(rows, _SCHEMA, orient="row")
 
 
-def _measure_errors(group: Group) -> list[_Measured]:
+def _measure_errors(group: SeedGroup) -> list[_Measured]:
     return [(group, run.record.seed, measure_errors(run)) for run in group.runs]
 
 
-def _measure_alone(group: Group) -> Iterator[_Measured]:
+def _measure_alone(group: SeedGroup) -> Iterator[_Measured]:
     """Yield the scores that need no other learner."""
     errors = _measure_errors(group)
     yield from errors
@@ -198,7 +200,7 @@ def _measure_against_source(
         for seed, ours, theirs in comparison.paired_errors(group, source):
             onset = series.collapse_onset(ours, theirs, series.window_size(len(ours)))
             if onset is not None:
-                positions = graded(group.runs_by_seed[seed], ["position"])["position"]
+                positions = graded_rows(group.runs_by_seed[seed], ["position"])["position"]
                 yield group, seed, {Key("collapse_position"): positions[onset].as_py()}
         if source is not group and alone.mean(group, Key("unlabelled_samples")):
             for seed, run in group.runs_by_seed.items():
@@ -230,7 +232,7 @@ def _comparable_scores(scores: TaskScores, comparison: Comparison) -> dict[Key, 
 
 def _find_leaders(
     scores: TaskScores, comparison: Comparison, comparable: dict[Key, Averaging]
-) -> dict[Key, set[Group]]:
+) -> dict[Key, set[SeedGroup]]:
     leaders = {}
     for key, averaging in comparable.items():
         means = {group: scores.mean(group, key) for group in scores.groups}

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from streamtta.errors import InputError, some
+from streamtta.errors import InputError, first_few
 from streamtta.results.metrics.marks import protocol_marks
-from streamtta.results.text import readable
+from streamtta.results.text import decode_file_name
 from streamtta.store.folder import Run
 from streamtta.store.record import Record, can_pool
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class SeedGroup:
     """A group holds the runs of one learner that differ only in their seed."""
 
     name: str
@@ -80,9 +80,9 @@ class Group:
         return name in (self.name, self.record.learner, self.learner)
 
 
-def by_task(runs: Iterable[Run]) -> list[list[Group]]:
+def group_by_task(runs: Iterable[Run]) -> list[list[SeedGroup]]:
     """Return a list of groups for each task. A run that is given twice counts once."""
-    tasks: dict[str, list[Group]] = {}
+    tasks: dict[str, list[SeedGroup]] = {}
     for run in runs:
         groups = tasks.setdefault(run.record.task, [])
         for group in groups:
@@ -91,18 +91,18 @@ def by_task(runs: Iterable[Run]) -> list[list[Group]]:
                     group.runs.append(run)
                 break
         else:
-            groups.append(Group(run.record.learner, [run]))
+            groups.append(SeedGroup(run.record.learner, [run]))
     return [_with_distinct_names(groups) for groups in tasks.values()]
 
 
-def task_title(groups: list[Group]) -> str:
+def task_title(groups: list[SeedGroup]) -> str:
     """Name a task by its folders, and by the swept settings that all its learners share."""
     folders = dict.fromkeys(_folder_name(group) for group in groups)
     settings = (f"{key} {value}" for key, value in _shared_settings(groups).items())
     return ", ".join([*folders, *settings])
 
 
-def under_title(groups: list[Group]) -> list[Group]:
+def without_shared_settings(groups: list[SeedGroup]) -> list[SeedGroup]:
     """Remove the settings in the task's title from its learners' names.
 
     A learner then has the same name in every task.
@@ -114,7 +114,7 @@ def under_title(groups: list[Group]) -> list[Group]:
     ]
 
 
-def shared_and_own_marks(groups: list[Group]) -> tuple[list[str], list[str]]:
+def shared_and_own_marks(groups: list[SeedGroup]) -> tuple[list[str], list[str]]:
     """Return the marks that all learners share, and each learner's other marks as one text.
 
     A version's mark never counts as shared. It is left out if the learner's name already has it.
@@ -131,7 +131,7 @@ def shared_and_own_marks(groups: list[Group]) -> tuple[list[str], list[str]]:
     return shared, [", ".join(marks) for marks in own]
 
 
-def find_baselines(groups: list[Group], name: str | None) -> list[Group]:
+def find_baselines(groups: list[SeedGroup], name: str | None) -> list[SeedGroup]:
     """Return the learners that `--baseline` names, or else those that are the frozen model."""
     if name is None:
         return [group for group in groups if group.is_source]
@@ -139,7 +139,7 @@ def find_baselines(groups: list[Group], name: str | None) -> list[Group]:
     return exact or [group for group in groups if group.is_called(name)]
 
 
-def baseline_for(group: Group, baselines: list[Group]) -> Group | None:
+def baseline_for(group: SeedGroup, baselines: list[SeedGroup]) -> SeedGroup | None:
     """Choose the baseline to compare a learner with. A baseline itself has none.
 
     The choice prefers a shared seed, then the same point of the sweep, and then the same folder.
@@ -157,7 +157,7 @@ def baseline_for(group: Group, baselines: list[Group]) -> Group | None:
     nearest = [each for each in baselines if similarity[each] == max(similarity.values())]
     # Frozen models all predict alike, so any of them will do.
     if len(nearest) > 1 and not nearest[0].is_source:
-        names = some([repr(each.name) for each in nearest])
+        names = first_few([repr(each.name) for each in nearest])
         raise InputError(
             f"the baseline of {group.name!r} could be any of {names}; name one in full"
         )
@@ -169,15 +169,15 @@ def output_folder(run: Run) -> Path:
     return run.folder.resolve().parents[1]
 
 
-def _shared_settings(groups: list[Group]) -> dict[str, str]:
+def _shared_settings(groups: list[SeedGroup]) -> dict[str, str]:
     return dict(sorted(set.intersection(*(set(each.record.sweep.items()) for each in groups))))
 
 
-def _folder_name(group: Group) -> str:
-    return readable(group.folder.name)
+def _folder_name(group: SeedGroup) -> str:
+    return decode_file_name(group.folder.name)
 
 
-def _with_distinct_names(groups: list[Group]) -> list[Group]:
+def _with_distinct_names(groups: list[SeedGroup]) -> list[SeedGroup]:
     """Where groups share a name, add their version, then their folder, and then a number."""
     versions = Counter(name for name, _ in {(g.name, g.record.version_mark) for g in groups})
     groups = [

@@ -38,7 +38,7 @@ class Samples(NamedTuple):
         return Samples(*(column[rows] for column in self))
 
 
-class Spread(NamedTuple):
+class Variance(NamedTuple):
     """This is an estimated variance, with its degrees of freedom."""
 
     value: float
@@ -58,9 +58,9 @@ class Gain:
 
     value: float
     """It lies between -1 and 1."""
-    sampling_variances: tuple[Spread, ...]
+    sampling_variances: tuple[Variance, ...]
     """These are alternative estimates of the samples' noise. The widest interval is used."""
-    added_variances: tuple[Spread, ...]
+    added_variances: tuple[Variance, ...]
     """These add to the samples' noise. They come from images that recur, and from seeds."""
     slack: float = 0
     """Skipped labels could move the value this far either way, in addition to the noise."""
@@ -109,7 +109,7 @@ class _Clustering(NamedTuple):
     degrees_of_freedom: float
 
 
-class Design:
+class SamplingDesign:
     """A sampling design holds the samples' weights, strata and clusters.
 
     These are the same for every pair of learners. The gain is a mean over seeds of a mean over
@@ -155,14 +155,14 @@ class Design:
         sampling = []
         for codes, correction, degrees_of_freedom in self._clusterings:
             squares = float(np.sum(np.bincount(codes, residuals) ** 2))
-            sampling.append(Spread(correction * squares + unseen, degrees_of_freedom))
+            sampling.append(Variance(correction * squares + unseen, degrees_of_freedom))
 
         by_image = np.bincount(self._images, residuals)
         from_repeats = max(np.sum(by_image**2) - np.sum(residuals**2), 0)
-        added = [Spread(from_repeats, len(by_image) - 1)]
+        added = [Variance(from_repeats, len(by_image) - 1)]
         by_seed = np.bincount(self._seed, weights * sample_gains) / np.bincount(self._seed, weights)
         if len(by_seed) > 1:
-            added.append(Spread(by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1))
+            added.append(Variance(by_seed.var(ddof=1) / len(by_seed), len(by_seed) - 1))
         return Gain(float(by_seed.mean()), tuple(sampling), tuple(added))
 
     def _clustering(self, clusters: Array) -> _Clustering:

@@ -111,7 +111,7 @@ def is_graded_on_tuning_samples(run: Run) -> bool | None:
     return not stored or any(f"{checksum:x}" in stored for checksum in _key_checksums(run))
 
 
-def describe_samples(run: Run, stream: Stream) -> dict[str, Any]:
+def describe_tuning_samples(run: Run, stream: Stream) -> dict[str, Any]:
     """Return the fields of `Tuned` by which a later run recognises the tuning stream's samples."""
     # The lowest checksums are a random sample of the keys, and are the same in any order.
     lowest = heapq.nsmallest(_STORED_KEYS, set(_key_checksums(run)))

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from streamtta.results.metrics.definitions import MEAN_ERROR
-from streamtta.results.metrics.evidence import VerdictOptions
 from streamtta.results.metrics.frame import TaskScores, exact_mean, main_scores
-from streamtta.results.metrics.groups import Group, by_task, output_folder, task_title
+from streamtta.results.metrics.groups import SeedGroup, group_by_task, output_folder, task_title
+from streamtta.results.metrics.verdicts import VerdictOptions
 from streamtta.store.folder import Run
 
 _TASK_SETTINGS = ("stream", "model", "case")
@@ -22,7 +22,7 @@ class Standing:
     """A standing holds one learner's results on all the streams that it ran on."""
 
     name: str
-    streams: dict[str, tuple[TaskScores, Group]] = field(default_factory=dict)
+    streams: dict[str, tuple[TaskScores, SeedGroup]] = field(default_factory=dict)
     """For each stream's title, these are the stream's scores and this learner's runs."""
     summary: dict[str, float] = field(default_factory=dict)
     """This maps metrics to their values. It is empty unless the learner ran on every stream."""
@@ -71,7 +71,7 @@ def _split_by_folder(
         return
     task_runs = [run for run in runs if run.record.task == task.groups[0].record.task]
     for folder in dict.fromkeys(map(output_folder, task_runs)):
-        (groups,) = by_task(run for run in task_runs if output_folder(run) == folder)
+        (groups,) = group_by_task(run for run in task_runs if output_folder(run) == folder)
         yield main_scores(groups, baseline, options)
 
 

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamtta.results.metrics import series
-from streamtta.results.metrics.columns import CLASS, column_of, split
+from streamtta.results.metrics.columns import CLASS_COLUMN, column_as_text, rows_by_value
 from streamtta.results.metrics.definitions import MEAN_ERROR, Key
 from streamtta.results.metrics.diagnostics import count_labels_by_step
 from streamtta.results.metrics.marks import chosen_shares
-from streamtta.results.metrics.series import numbers_in, unknown_in
-from streamtta.store.folder import Run, count_errors, graded
+from streamtta.results.metrics.series import read_numbers, unknown_class_mask
+from streamtta.store.folder import Run, count_errors, graded_rows
 
 RunScores = dict[Key, float | None]
 """A score is None where it does not apply to the run."""
@@ -59,13 +59,13 @@ def measure_details(run: Run, label_free: bool, unknown_classes: bool) -> RunSco
 
 def measure_disagreement(run: Run, source: Run, by: str | None) -> RunScores:
     """Measure how often two runs predict differently, overall and by the values of a column."""
-    ours, theirs = numbers_in(run, "prediction"), numbers_in(source, "prediction")
+    ours, theirs = read_numbers(run, "prediction"), read_numbers(source, "prediction")
     if len(ours) != len(theirs):
         return {}
     differs = ours != theirs
     scores: RunScores = {Key("disagreement"): differs.mean()}
-    if by and by != CLASS:
-        for value, rows in split([column_of(run, by)]).items():
+    if by and by != CLASS_COLUMN:
+        for value, rows in rows_by_value([column_as_text(run, by)]).items():
             scores[Key("disagreement_by_value", item=value)] = differs[rows].mean()
     return scores
 
@@ -92,7 +92,7 @@ def class_name(run: Run, label: int) -> str:
 
 
 def _measure_graded_samples(run: Run) -> RunScores:
-    table = graded(run, ["label", "confidence", "segment", "position"])
+    table = graded_rows(run, ["label", "confidence", "segment", "position"])
     if not len(table):
         return {}
     rows = {name: table[name].to_numpy() for name in table.column_names}
@@ -149,7 +149,7 @@ def _measure_pseudo_labels(run: Run, steps: pa.Table) -> RunScores:
 
 def _measure_probes(run: Run) -> RunScores:
     """Measure the frozen learner's error after each offline epoch, and at each probe."""
-    probes = graded(run, ["domain", "epoch", "step", "position"], "probes")
+    probes = graded_rows(run, ["domain", "epoch", "step", "position"], "probes")
     # A probe has the step number of the next batch, which separates probes at the same position.
     probe_steps = pc.if_else(pc.is_null(probes["epoch"]), probes["step"], -1)
     rows = (
@@ -174,7 +174,7 @@ def _measure_probes(run: Run) -> RunScores:
 
 
 def _measure_predicted_classes(run: Run) -> RunScores:
-    predictions = numbers_in(run, "prediction")
+    predictions = read_numbers(run, "prediction")
     counts = np.bincount(predictions[predictions >= 0], minlength=len(run.record.class_names or ()))
     shares = counts / len(predictions)
     scores: RunScores = {
@@ -182,16 +182,16 @@ def _measure_predicted_classes(run: Run) -> RunScores:
         for label, share in enumerate(shares)
     }
     return scores | {
-        Key("mean_confidence"): float(numbers_in(run, "confidence").mean()),
+        Key("mean_confidence"): float(read_numbers(run, "confidence").mean()),
         Key("commonest_class_share"): shares.max(initial=0),
     }
 
 
 def _measure_unknown_classes(run: Run) -> RunScores:
     """Measure how well confidence separates the model's classes from those that it lacks."""
-    rows = graded(run, ["confidence"])
+    rows = graded_rows(run, ["confidence"])
     known = np.nan_to_num(rows["confidence"].to_numpy())
-    unknown = numbers_in(run, "confidence")[unknown_in(run)]
+    unknown = read_numbers(run, "confidence")[unknown_class_mask(run)]
     if not (len(known) and len(unknown)):
         return {}
     return {

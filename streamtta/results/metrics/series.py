@@ -22,12 +22,12 @@ _COLLAPSE_MARGIN = 0.1
 """A learner has collapsed if its error stays this far above the source's."""
 
 
-def numbers_in(run: Run, column: str) -> Array:
+def read_numbers(run: Run, column: str) -> Array:
     """Read a numeric column for all samples. A confidence that is NaN becomes 0."""
     return np.nan_to_num(run.table("predictions", [column])[column].to_numpy())
 
 
-def unknown_in(run: Run) -> Array:
+def unknown_class_mask(run: Run) -> Array:
     """Return a mask of the samples that belong to a class that the model lacks."""
     rows = run.table("predictions", ["step", "unknown"])
     if "unknown" not in rows.column_names:

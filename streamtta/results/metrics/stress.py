@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from streamtta.results.metrics.comparison import Comparison
-from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.intervals import Design, Gain, Verdict
-from streamtta.store.folder import Run, graded
+from streamtta.results.metrics.groups import SeedGroup
+from streamtta.results.metrics.intervals import Gain, SamplingDesign, Verdict
+from streamtta.store.folder import Run, graded_rows
 
 ALPHA = 0.01
 """With some 20 conditions, 95% intervals would too often find harm in a harmless learner."""
@@ -34,7 +34,7 @@ class Skip(NamedTuple):
     """This is true if a run was started and failed."""
 
 
-def in_order(outcomes: list[Outcome]) -> list[Outcome]:
+def sort_by_stress(outcomes: list[Outcome]) -> list[Outcome]:
     """Put each stress's outcomes together, and keep the order in which stresses first appear."""
     stresses = list(dict.fromkeys(each.stress for each in outcomes))
     return sorted(outcomes, key=lambda each: stresses.index(each.stress))
@@ -45,7 +45,7 @@ def gain_over(ours: list[Run], theirs: list[Run], positions: range | None) -> Ga
 
     Both lists have a run for each seed. With `positions`, only that part of the stream counts.
     """
-    learner, source = Group("learner", ours), Group("source", theirs)
+    learner, source = SeedGroup("learner", ours), SeedGroup("source", theirs)
     comparison = Comparison([learner, source])
     if not (seeds := comparison.shared_seeds(learner, source)):
         return None
@@ -53,8 +53,8 @@ def gain_over(ours: list[Run], theirs: list[Run], positions: range | None) -> Ga
     rows = np.arange(len(sample_gains))
     if positions:
         runs = (comparison.runs[seed] for seed in seeds)
-        position = np.concatenate([graded(run, ["position"])["position"] for run in runs])
+        position = np.concatenate([graded_rows(run, ["position"])["position"] for run in runs])
         rows = rows[(position >= positions.start) & (position < positions.stop)]
     if not len(rows):
         return None
-    return Design(comparison.samples_of(seeds).take(rows)).gain(sample_gains[rows])
+    return SamplingDesign(comparison.samples_of(seeds).take(rows)).gain(sample_gains[rows])

@@ -27,7 +27,7 @@ class Band(NamedTuple):
         return (self.start + self.stop) / 2
 
 
-def bands_of(runs: list[Run]) -> list[Band]:
+def segment_bands(runs: list[Run]) -> list[Band]:
     """Return the longest run's bands. A band whose name varies by seed is numbered instead."""
     by_seed: dict[int, list[Band]] = {}
     for run in sorted(runs, key=lambda run: not run.finished):

@@ -10,18 +10,18 @@ import pyarrow.compute as pc
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
-from streamtta.errors import InputError, unknown
-from streamtta.results.metrics.diagnostics import SHARES, course
-from streamtta.results.metrics.groups import Group
+from streamtta.errors import InputError, describe_unknown
+from streamtta.results.metrics.diagnostics import PERCENT_DIAGNOSTICS, diagnostic_curve
+from streamtta.results.metrics.groups import SeedGroup
 from streamtta.results.metrics.scores import mean_error, ms_per_sample
 from streamtta.results.metrics.series import Array
-from streamtta.results.plots.bands import bands_of, draw_bands, label_bands
+from streamtta.results.plots.bands import draw_bands, label_bands, segment_bands
 from streamtta.results.plots.figures import Layout, shorten
 from streamtta.results.plots.panels import Line, Panel, legend_names
-from streamtta.store.folder import Run, count_errors, graded
+from streamtta.store.folder import Run, count_errors, graded_rows
 
 
-def round_panels(groups: list[Group]) -> list[Panel]:
+def round_panels(groups: list[SeedGroup]) -> list[Panel]:
     """Return a panel of the error in each round of a stream that repeats."""
     lines = []
     for group, name in legend_names(groups).items():
@@ -30,7 +30,7 @@ def round_panels(groups: list[Group]) -> list[Panel]:
     return [Panel(lines, "round", "error, %", "marked curves", format_axes=_integer_ticks)]
 
 
-def probe_panels(groups: list[Group]) -> list[Panel]:
+def probe_panels(groups: list[SeedGroup]) -> list[Panel]:
     """Return a panel for each probed domain, with its frozen error along the stream."""
     lines_of: dict[str, list[Line]] = defaultdict(list)
     for group, name in legend_names(groups).items():
@@ -39,7 +39,7 @@ def probe_panels(groups: list[Group]) -> list[Panel]:
             # A shuffled stream puts each seed's probes at different positions.
             errors = [np.interp(positions, *probes[domain]) for probes in seeds if domain in probes]
             lines_of[domain].append(Line(group, name, positions, np.array(errors)))
-    bands = bands_of([run for group in groups for run in group.runs])
+    bands = segment_bands([run for group in groups for run in group.runs])
     return [
         Panel(
             lines,
@@ -53,13 +53,15 @@ def probe_panels(groups: list[Group]) -> list[Panel]:
     ]
 
 
-def diagnostic_panels(groups: list[Group], names: list[str], window: int | None) -> list[Panel]:
+def diagnostic_panels(groups: list[SeedGroup], names: list[str], window: int | None) -> list[Panel]:
     """Return a panel for each diagnostic. Offline and online learners get separate panels."""
     lines_of: dict[tuple[str, str], list[Line]] = defaultdict(list)
     for name in names:
-        y_label = f"{SHARES[name]}, %" if name in SHARES else name
+        y_label = f"{PERCENT_DIAGNOSTICS[name]}, %" if name in PERCENT_DIAGNOSTICS else name
         for group, learner in legend_names(groups).items():
-            if curves := [curve for run in group.runs if (curve := course(run, name, window))]:
+            if curves := [
+                curve for run in group.runs if (curve := diagnostic_curve(run, name, window))
+            ]:
                 x, _ = curves[0]
                 y = np.array([np.interp(x, *curve) for curve in curves])
                 x_label = "epoch" if group.record.settings.epochs else "step"
@@ -70,7 +72,7 @@ def diagnostic_panels(groups: list[Group], names: list[str], window: int | None)
     ]
 
 
-def cost_panels(groups: list[Group]) -> list[Panel]:
+def cost_panels(groups: list[SeedGroup]) -> list[Panel]:
     """Return a panel with a point for each learner's error and time per sample."""
     lines = []
     for group, name in legend_names(groups).items():
@@ -81,7 +83,7 @@ def cost_panels(groups: list[Group]) -> list[Panel]:
     return [Panel(lines, "ms per sample", "error, %", "points", format_axes=format_axes)]
 
 
-def sweep_panel(groups: list[Group], key: str) -> Panel:
+def sweep_panel(groups: list[SeedGroup], key: str) -> Panel:
     """Return a panel of accuracy against a swept setting.
 
     `key` is a swept key or its last parts, so `lr` stands for the `lr` of every learner.
@@ -110,7 +112,7 @@ def sweep_panel(groups: list[Group], key: str) -> Panel:
 
 def _error_by_round(run: Run) -> Array:
     """Return each round's error in percent. A segment that comes only once is in no round."""
-    names = [band.name for band in bands_of([run])]
+    names = [band.name for band in segment_bands([run])]
     visits = Counter(names)
     rounds = gcd(*(count for count in visits.values() if count > 1))
     if rounds < 2:
@@ -130,7 +132,7 @@ def _error_by_round(run: Run) -> Array:
 def _probe_errors(run: Run) -> dict[str, tuple[Array, Array]]:
     """Return for each domain the positions of its probes, and their errors in percent."""
     probes = (
-        graded(run, ["domain", "step", "position", "epoch"], "probes")
+        graded_rows(run, ["domain", "step", "position", "epoch"], "probes")
         .filter(pc.field("epoch").is_null())
         .group_by(["domain", "step"], use_threads=False)
         .aggregate([("wrong", "mean"), ("position", "min")])
@@ -142,7 +144,7 @@ def _probe_errors(run: Run) -> dict[str, tuple[Array, Array]]:
     return errors
 
 
-def _error_by_seed(group: Group) -> list[float]:
+def _error_by_seed(group: SeedGroup) -> list[float]:
     """Return each seed's mean error over domains, in percent."""
     errors = [100 * error for error in map(mean_error, group.runs) if error is not None]
     if not errors:
@@ -150,13 +152,15 @@ def _error_by_seed(group: Group) -> list[float]:
     return errors
 
 
-def _groups_by_swept_value(groups: list[Group], key: str) -> dict[str, dict[str, Group]]:
+def _groups_by_swept_value(groups: list[SeedGroup], key: str) -> dict[str, dict[str, SeedGroup]]:
     """Sort the groups into curves. A curve's groups differ only in the value of `key`."""
     swept = dict.fromkeys(name for group in groups for name in group.record.sweep)
     matching = [name for name in swept if f".{name}".endswith(f".{key}")]
     if not matching:
-        raise InputError(f"--by: {unknown('setting', key, [*swept, 'round', 'cost', 'time'])}")
-    curves: dict[str, dict[str, Group]] = defaultdict(dict)
+        raise InputError(
+            f"--by: {describe_unknown('setting', key, [*swept, 'round', 'cost', 'time'])}"
+        )
+    curves: dict[str, dict[str, SeedGroup]] = defaultdict(dict)
     for group in groups:
         keys = [name for name in matching if name in group.record.sweep]
         if len(keys) > 1:

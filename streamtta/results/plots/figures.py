@@ -20,8 +20,8 @@ from matplotlib.text import Text
 from rich.cells import cell_len
 
 from streamtta.files import atomic_write
-from streamtta.results.outputs import FIGURE_MARKS, check_figure_path
-from streamtta.results.text import printable
+from streamtta.results.outputs import FIGURE_METADATA, check_figure_path
+from streamtta.results.text import escape_control_characters
 
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 """These are Okabe and Ito's colours, without the yellow that vanishes on white."""
@@ -73,7 +73,7 @@ def save_figure(figure: Figure, path: Path) -> None:
             file.write(_render_pdf(figure))
         else:
             dpi = max(160, 1000 // figure.get_figwidth())
-            figure.savefig(file, format=suffix[1:], dpi=dpi, metadata=FIGURE_MARKS[suffix])
+            figure.savefig(file, format=suffix[1:], dpi=dpi, metadata=FIGURE_METADATA[suffix])
 
 
 def apply_style(axes: Axes, font_size: float) -> None:
@@ -94,7 +94,9 @@ def style_texts(artist: Artist) -> None:
 def escape_undrawable(text: str) -> str:
     """Write the characters that would be drawn as empty boxes as backslash escapes."""
     drawable = _drawable_code_points()
-    return "".join(c if ord(c) in drawable else ascii(c)[1:-1] for c in printable(text))
+    return "".join(
+        c if ord(c) in drawable else ascii(c)[1:-1] for c in escape_control_characters(text)
+    )
 
 
 def shorten(name: str, width: int) -> str:
@@ -132,5 +134,5 @@ def _render_pdf(figure: Figure) -> bytes:
     """
     command = [sys.executable, "-P", "-c", _PDF_SCRIPT]
     # The list of fonts goes along, because the caller may have added some that are not installed.
-    sent = pickle.dumps((font_manager.fontManager.ttflist, figure, FIGURE_MARKS[".pdf"]))
+    sent = pickle.dumps((font_manager.fontManager.ttflist, figure, FIGURE_METADATA[".pdf"]))
     return subprocess.run(command, input=sent, stdout=subprocess.PIPE, check=True).stdout

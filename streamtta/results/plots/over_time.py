@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from matplotlib.axes import Axes
 
 from streamtta.errors import InputError
-from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.series import Array, count_ungraded, numbers_in
-from streamtta.results.plots.bands import Band, bands_of, draw_bands, label_bands
+from streamtta.results.metrics.groups import SeedGroup
+from streamtta.results.metrics.series import Array, count_ungraded, read_numbers
+from streamtta.results.plots.bands import Band, draw_bands, label_bands, segment_bands
 from streamtta.results.plots.figures import Layout
 from streamtta.results.plots.panels import Events, Line, Panel, legend_names
 from streamtta.store.folder import Run, find_runs
@@ -41,10 +41,10 @@ class _Measure(NamedTuple):
 
 
 def moving_window_panels(
-    groups: list[Group], window: int | None, by_time: bool = False
+    groups: list[SeedGroup], window: int | None, by_time: bool = False
 ) -> list[Panel]:
     """Return a panel of the error. If most samples have no label, add measures that need none."""
-    bands = bands_of([run for group in groups for run in _runs_to_draw(group)])
+    bands = segment_bands([run for group in groups for run in _runs_to_draw(group)])
     first = _runs_to_draw(groups[0])[0]
     total = first.count_rows("predictions")
     unlabelled, unknown = count_ungraded(first)
@@ -76,7 +76,7 @@ def moving_window_panels(
     return [panel for panel in panels if panel.lines]
 
 
-def _runs_to_draw(group: Group) -> list[Run]:
+def _runs_to_draw(group: SeedGroup) -> list[Run]:
     """Return a learner's finished runs, or its first run if none has finished."""
     return [run for run in group.runs if run.finished] or group.runs[:1]
 
@@ -91,10 +91,10 @@ def _default_window(bands: list[Band], labelled_share: float) -> int:
     return int(float(f"{max(size * labelled_share, 1):.1g}"))  # One significant digit is kept.
 
 
-def _label_free_measures(groups: list[Group]) -> list[_Measure]:
+def _label_free_measures(groups: list[SeedGroup]) -> list[_Measure]:
     disagreements = partial(_disagreements, _source_runs(groups))
-    confidences = partial(numbers_in, column="confidence")
-    predictions = partial(numbers_in, column="prediction")
+    confidences = partial(read_numbers, column="confidence")
+    predictions = partial(read_numbers, column="prediction")
     return [
         _Measure("disagreement with source", disagreements, _window_means),
         _Measure("confidence", confidences, _window_means),
@@ -107,7 +107,7 @@ def _errors(run: Run) -> Array:
     return np.asarray(wrong.cast(pa.float32()))
 
 
-def _source_runs(groups: list[Group]) -> dict[int, Run]:
+def _source_runs(groups: list[SeedGroup]) -> dict[int, Run]:
     """Return the source's run for each seed, even if `--learners` has left the source out."""
     runs = [*find_runs(groups[0].folder), *(run for group in groups for run in group.runs)]
     return {
@@ -120,10 +120,10 @@ def _source_runs(groups: list[Group]) -> dict[int, Run]:
 
 
 def _disagreements(sources: dict[int, Run], run: Run) -> Array:
-    predictions, source = numbers_in(run, "prediction"), sources.get(run.record.seed)
+    predictions, source = read_numbers(run, "prediction"), sources.get(run.record.seed)
     if source is None or run.record.settings.method == "source":
         return np.full(len(predictions), np.nan)
-    return predictions != numbers_in(source, "prediction")[: len(predictions)]
+    return predictions != read_numbers(source, "prediction")[: len(predictions)]
 
 
 def _window_means(values: Array, starts: Array, ends: Array) -> Array:
@@ -137,7 +137,7 @@ def _commonest_class_shares(classes: Array, starts: Array, ends: Array) -> Array
     return np.array([np.bincount(codes[start:end]).max() / (end - start) for start, end in windows])
 
 
-def _lines(groups: list[Group], measure: _Measure, window: int, by_time: bool) -> list[Line]:
+def _lines(groups: list[SeedGroup], measure: _Measure, window: int, by_time: bool) -> list[Line]:
     """Return a line for each learner that has the measure, from the highest line to the lowest."""
     ranked = []
     for group, name in legend_names(groups).items():
@@ -181,7 +181,7 @@ def _curve(run: Run, measure: _Measure, window: int, by_time: bool) -> _Curve | 
 def _x_values(run: Run, by_time: bool) -> Array:
     """Return each sample's place on the x axis. A sample without a time gets NaN."""
     if not by_time:
-        return numbers_in(run, "position") + 1
+        return read_numbers(run, "position") + 1
     times = run.table("predictions", ["time"])["time"]
     if times.type.tz:
         times = pc.local_timestamp(times)
@@ -199,7 +199,7 @@ def _events(run: Run, by_time: bool) -> list[Events]:
         starts_voting = np.diff(steps["voting"].to_numpy(), prepend=1) > 0
         events.append(Events("end of warm-up", "o", steps["position"].to_numpy()[starts_voting]))
     if by_time:
-        positions, times = numbers_in(run, "position"), _x_values(run, by_time)
+        positions, times = read_numbers(run, "position"), _x_values(run, by_time)
         events = [each._replace(x=np.interp(each.x, positions, times)) for each in events]
     return [each for each in events if len(each.x)]
 

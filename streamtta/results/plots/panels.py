@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.transforms import ScaledTranslation
 from rich.cells import cell_len
 
-from streamtta.results.metrics.groups import Group, shared_and_own_marks
+from streamtta.results.metrics.groups import SeedGroup, shared_and_own_marks
 from streamtta.results.metrics.series import Array
 from streamtta.results.plots.figures import COLOURS, Layout, apply_style, wrap
 
@@ -37,7 +37,7 @@ class Events(NamedTuple):
 class Line:
     """A line shows one learner's mean over seeds, and the range of its seeds."""
 
-    group: Group
+    group: SeedGroup
     name: str
     x: Array
     y: Array
@@ -105,7 +105,7 @@ def draw_panels(panels: list[Panel], width: float) -> Figure:
     return figure
 
 
-def legend_names(groups: list[Group]) -> dict[Group, str]:
+def legend_names(groups: list[SeedGroup]) -> dict[SeedGroup, str]:
     """Return each learner's name, followed by the marks that set it apart from the others."""
     _, own_marks = shared_and_own_marks(groups)
     return {

@@ -9,17 +9,22 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.files import PathLike
 from streamtta.results.metrics.diagnostics import diagnostics_of
-from streamtta.results.metrics.groups import Group, by_task, task_title, under_title
+from streamtta.results.metrics.groups import (
+    SeedGroup,
+    group_by_task,
+    task_title,
+    without_shared_settings,
+)
 from streamtta.results.outputs import check_figure_path
 from streamtta.results.plots import curves
 from streamtta.results.plots.figures import COLUMN_WIDTH, SCREEN_WIDTH, save_figure
 from streamtta.results.plots.over_time import moving_window_panels
 from streamtta.results.plots.panels import Panel, draw_panels
 from streamtta.results.plots.samples import draw_features, draw_gallery
-from streamtta.store.folder import Run, left_out, require_runs
+from streamtta.store.folder import Run, describe_left_out_runs, require_runs
 
 log = logging.getLogger(__name__)
 
@@ -93,21 +98,21 @@ def plot(
     return figure
 
 
-def draw_errors(groups: list[Group]) -> Figure:
+def draw_error_over_time(groups: list[SeedGroup]) -> Figure:
     """Draw the error over time of some learners on one stream and model."""
     return draw_panels(moving_window_panels(groups, None), SCREEN_WIDTH)
 
 
-def _read_tasks(folder: Path, finished_only: bool) -> list[list[Group]]:
+def _read_tasks(folder: Path, finished_only: bool) -> list[list[SeedGroup]]:
     """Return the learners of each task, which is one stream with one model."""
     runs = require_runs(folder)
     shown = [run for run in runs if (run.finished if finished_only else _has_predictions(run))]
-    for warning in left_out([run for run in runs if run not in shown]):
+    for warning in describe_left_out_runs([run for run in runs if run not in shown]):
         log.warning(warning)
     if not shown:
         state = "finished" if finished_only else "saved a prediction"
         raise InputError(f"no run in {folder} has {state} yet")
-    return by_task(shown)
+    return group_by_task(shown)
 
 
 def _has_predictions(run: Run) -> bool:
@@ -116,24 +121,26 @@ def _has_predictions(run: Run) -> bool:
     return any(len(part) for part in run.parts("predictions", ["step"]))
 
 
-def _keep_learners(tasks: list[list[Group]], names: list[str]) -> list[list[Group]]:
+def _keep_learners(tasks: list[list[SeedGroup]], names: list[str]) -> list[list[SeedGroup]]:
     groups = [group for task in tasks for group in task]
     for name in names:
         if not any(group.is_called(name) for group in groups):
-            raise InputError(unknown("learner", name, dict.fromkeys(g.name for g in groups)))
+            raise InputError(
+                describe_unknown("learner", name, dict.fromkeys(g.name for g in groups))
+            )
     kept = ([group for group in task if any(map(group.is_called, names))] for task in tasks)
     return [task for task in kept if task]
 
 
 def _choose_panels(
-    tasks: list[list[Group]],
+    tasks: list[list[SeedGroup]],
     by: str | None,
     diagnostic: Names | None,
     probes: bool,
     window: int | None,
 ) -> list[Panel]:
     groups = [group for task in tasks for group in task]
-    panels_of: Callable[[list[Group]], list[Panel]]
+    panels_of: Callable[[list[SeedGroup]], list[Panel]]
     if diagnostic:
         names = _check_diagnostics(_split_names(diagnostic), groups)
         panels_of = partial(curves.diagnostic_panels, names=names, window=window)
@@ -153,17 +160,17 @@ def _choose_panels(
     return [
         replace(panel, title=task_title(task))
         for task in tasks
-        for panel in panels_of(under_title(task))
+        for panel in panels_of(without_shared_settings(task))
     ]
 
 
-def _check_diagnostics(names: list[str], groups: list[Group]) -> list[str]:
+def _check_diagnostics(names: list[str], groups: list[SeedGroup]) -> list[str]:
     """Return the names as the runs spell them. A hyphen or a space may stand for an underscore."""
     known = dict.fromkeys(name for group in groups for name in diagnostics_of(group.runs[0]))
     names = [name if name in known else re.sub("[- ]", "_", name) for name in names]
     for name in names:
         if name not in known:
-            raise InputError(unknown("diagnostic", name, known))
+            raise InputError(describe_unknown("diagnostic", name, known))
     return names
 
 

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
-from streamtta.errors import InputError, some
-from streamtta.results.metrics.groups import Group
+from streamtta.errors import InputError, first_few
+from streamtta.results.metrics.groups import SeedGroup
 from streamtta.results.metrics.regions import Window, windows_of
 from streamtta.results.metrics.scores import class_name
 from streamtta.results.plots.figures import COLOURS, Layout, apply_style, shorten, style_texts, wrap
@@ -48,7 +48,7 @@ class _Row(NamedTuple):
     late: Window
 
 
-def draw_features(groups: list[Group], window: int | None, width: float) -> Figure:
+def draw_features(groups: list[SeedGroup], window: int | None, width: float) -> Figure:
     """Draw a t-SNE of the features early and late in each domain, with noisy samples marked."""
     rows = _choose_rows(groups, ("features", "pseudo_labels", "clean"), window)
     layout, figure = Layout(width), Figure(layout="constrained")
@@ -76,7 +76,7 @@ def draw_features(groups: list[Group], window: int | None, width: float) -> Figu
     return figure
 
 
-def draw_gallery(groups: list[Group], window: int | None, width: float) -> Figure:
+def draw_gallery(groups: list[SeedGroup], window: int | None, width: float) -> Figure:
     """Show images from late in each domain, with clean ones on the left and noisy on the right."""
     rows = _choose_rows(groups, ("pseudo_labels", "clean", "clean_probability"), window)
     layout = Layout(width)
@@ -121,7 +121,9 @@ def tsne(features: NDArray[np.float32]) -> NDArray[np.float32]:
     return TSNE(perplexity=perplexity, random_state=0).fit_transform(directions)
 
 
-def _choose_rows(groups: list[Group], outputs: tuple[str, ...], window: int | None) -> list[_Row]:
+def _choose_rows(
+    groups: list[SeedGroup], outputs: tuple[str, ...], window: int | None
+) -> list[_Row]:
     """Return a row for each domain of each learner that recorded `outputs`, from its first seed."""
     window = window or _DEFAULT_WINDOW
     if window > _MAX_WINDOW:
@@ -139,7 +141,7 @@ def _choose_rows(groups: list[Group], outputs: tuple[str, ...], window: int | No
     ]
     if not rows:
         raise InputError(
-            f"{some([group.name for group in groups])} judged no samples after its warm-up; "
+            f"{first_few([group.name for group in groups])} judged no samples after its warm-up; "
             "give it a longer stream, or a lower `warmup`"
         )
     if len(rows) > _MAX_ROWS:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from streamtta.results.metrics.stress import ALPHA, Outcome, in_order
+from streamtta.results.metrics.stress import ALPHA, Outcome, sort_by_stress
 from streamtta.results.plots.figures import (
     COLOURS,
     SCREEN_WIDTH,
@@ -61,7 +61,7 @@ def draw_stress(outcomes: list[Outcome], notes: list[str]) -> Figure:
 
 
 def _y_of_conditions(outcomes: list[Outcome]) -> dict[str, float]:
-    stress_of = {outcome.condition: outcome.stress for outcome in in_order(outcomes)}
+    stress_of = {outcome.condition: outcome.stress for outcome in sort_by_stress(outcomes)}
     stresses = list(dict.fromkeys(stress_of.values()))
     return {
         condition: row + _GAP_BETWEEN_STRESSES * stresses.index(stress)

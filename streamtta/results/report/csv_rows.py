@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from streamtta.results.metrics.definitions import METRICS, Key, column_name
-from streamtta.results.metrics.evidence import Judgement, VerdictOptions
 from streamtta.results.metrics.frame import TaskScores
 from streamtta.results.metrics.groups import task_title
 from streamtta.results.metrics.rankings import Standing
+from streamtta.results.metrics.verdicts import Judgement, VerdictOptions
 from streamtta.results.report.formats import CsvRow
 from streamtta.results.report.verdicts import subset_name, subset_verdicts
 

@@ -17,9 +17,9 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from streamtta.results.metrics.groups import Group
+from streamtta.results.metrics.groups import SeedGroup
 from streamtta.results.report.tables import Cell, Table
-from streamtta.results.text import csv_cell, printable, render_page
+from streamtta.results.text import escape_control_characters, escape_csv_formula, render_page
 
 _CSV_COLUMNS = ("stream", "learner", "protocol", "table", "column", "value", "deviation", "n")
 _LATEX_ESCAPES = str.maketrans(
@@ -58,7 +58,7 @@ class Section:
 
     title: str
     tables: list[Table]
-    groups: list[Group] = field(default_factory=list)
+    groups: list[SeedGroup] = field(default_factory=list)
     """An HTML report plots the errors of these learners."""
 
 
@@ -107,12 +107,18 @@ def print_text(console: Console, text: str) -> None:
 
 def _escape_for_terminal(console: Console, text: str) -> str:
     """Escape control characters, and those that the terminal's encoding lacks."""
-    return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    return (
+        escape_control_characters(text)
+        .encode(console.encoding, "backslashreplace")
+        .decode(console.encoding)
+    )
 
 
 def to_markdown(report: Report) -> str:
     def escape(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~#$]|:(?=/))", r"\\\1", printable(text).strip())
+        return re.sub(
+            r"([\\`*_\[\]<>|&~#$]|:(?=/))", r"\\\1", escape_control_characters(text).strip()
+        )
 
     def line(cells: list[Cell]) -> str:
         texts = (f"**{escape(text)}**" if bold else escape(text) for text, bold in cells)
@@ -162,7 +168,7 @@ def _latex_table(section_title: str, table: Table) -> str:
 
 
 def _escape_for_latex(text: str) -> str:
-    return printable(text).translate(_LATEX_ESCAPES)
+    return escape_control_characters(text).translate(_LATEX_ESCAPES)
 
 
 def to_csv(report: Report) -> str:
@@ -172,17 +178,21 @@ def to_csv(report: Report) -> str:
     warnings = [CsvRow("warning", "", text) for text in report.warnings]
     for row in report.csv_rows + warnings:
         cells = (getattr(row, column) for column in _CSV_COLUMNS)
-        writer.writerow(csv_cell(cell) if isinstance(cell, str) else cell for cell in cells)
+        writer.writerow(
+            escape_csv_formula(cell) if isinstance(cell, str) else cell for cell in cells
+        )
     return buffer.getvalue()
 
 
 def to_html(report: Report) -> str:
     """Return one self-contained page, with each task's plot of error over time."""
-    from streamtta.results.plots.plotting import draw_errors  # Matplotlib is slow to import.
+    from streamtta.results.plots.plotting import (
+        draw_error_over_time,  # Matplotlib is slow to import.
+    )
 
-    def plot_as_base64(groups: list[Group]) -> str:
+    def plot_as_base64(groups: list[SeedGroup]) -> str:
         buffer = io.BytesIO()
-        draw_errors(groups).savefig(buffer, format="svg")
+        draw_error_over_time(groups).savefig(buffer, format="svg")
         return base64.b64encode(buffer.getvalue()).decode()
 
     template = Path(__file__).with_name("report.html")

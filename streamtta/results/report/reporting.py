@@ -8,16 +8,16 @@ from pathlib import Path
 import pyarrow as pa
 from rich.console import Console
 
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.files import PathLike, atomic_write, check_output
 from streamtta.results.asking.answers import DrawnLabels
 from streamtta.results.metrics.columns import find_column
 from streamtta.results.metrics.comparison import Comparison
-from streamtta.results.metrics.evidence import Judgement, VerdictOptions, judge_learners
 from streamtta.results.metrics.frame import TaskScores, all_scores, error_scores
-from streamtta.results.metrics.groups import Group, by_task, find_baselines, task_title
+from streamtta.results.metrics.groups import SeedGroup, find_baselines, group_by_task, task_title
 from streamtta.results.metrics.rankings import rank_learners
 from streamtta.results.metrics.series import count_ungraded
+from streamtta.results.metrics.verdicts import Judgement, VerdictOptions, judge_learners
 from streamtta.results.outputs import is_report, is_verdicts
 from streamtta.results.report import formats
 from streamtta.results.report.csv_rows import csv_rows
@@ -25,7 +25,7 @@ from streamtta.results.report.formats import Report, Section
 from streamtta.results.report.scores import detail_tables, error_table
 from streamtta.results.report.summaries import all_streams_table, published_tables, tuning_tables
 from streamtta.results.report.verdicts import verdict_tables, verdicts_to_arrow
-from streamtta.store.folder import Run, left_out, require_runs
+from streamtta.store.folder import Run, describe_left_out_runs, require_runs
 from streamtta.store.tables import write_table
 
 log = logging.getLogger(__name__)
@@ -76,13 +76,13 @@ def report(
     runs = [run for folder_runs in runs_by_folder.values() for run in folder_runs]
     finished = [run for run in runs if run.finished]
     drawn = DrawnLabels(label_files, list(runs_by_folder), finished) if label_files else None
-    tasks = by_task(finished)
+    tasks = group_by_task(finished)
     options = VerdictOptions(metric, _find_shared_column(tasks, by) if by else None, drawn)
     _check_baseline(tasks, baseline)
 
     scores = [all_scores(groups, baseline, options) for groups in tasks]
     judgements = [each for task in scores for each in task.judgements.values()]
-    warnings = left_out(runs)
+    warnings = describe_left_out_runs(runs)
     if drawn:
         if not judgements and (refusals := drawn.refusals()):
             raise InputError(refusals[0])
@@ -106,7 +106,7 @@ def print_errors(console: Console, folder: Path) -> None:
     runs = require_runs(folder)
     for groups in _finished_tasks(runs):
         formats.print_table(console, error_table(error_scores(groups)))
-    for warning in left_out(runs):
+    for warning in describe_left_out_runs(runs):
         log.warning(warning)
 
 
@@ -124,15 +124,15 @@ def _as_paths(given: PathLike | Sequence[PathLike]) -> list[Path]:
     return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
 
 
-def _finished_tasks(runs: list[Run]) -> list[list[Group]]:
-    return by_task(run for run in runs if run.finished)
+def _finished_tasks(runs: list[Run]) -> list[list[SeedGroup]]:
+    return group_by_task(run for run in runs if run.finished)
 
 
 def _check_arguments(out: PathLike | None, metric: str, label_files: list[Path]) -> None:
     if out is not None and Path(out).suffix.lower() not in _FORMATS:
         raise InputError(f"the suffix of {out} must be one of {', '.join(_FORMATS)}")
     if metric not in _VERDICT_METRICS:
-        raise InputError(unknown("metric", metric, _VERDICT_METRICS))
+        raise InputError(describe_unknown("metric", metric, _VERDICT_METRICS))
     if label_files and metric == "balanced":
         raise InputError(
             "--metric balanced needs the size of each class, which labels drawn where the learners "
@@ -140,13 +140,13 @@ def _check_arguments(out: PathLike | None, metric: str, label_files: list[Path])
         )
 
 
-def _check_baseline(tasks: list[list[Group]], baseline: str | None) -> None:
+def _check_baseline(tasks: list[list[SeedGroup]], baseline: str | None) -> None:
     if baseline and tasks and not any(find_baselines(groups, baseline) for groups in tasks):
         names = dict.fromkeys(group.record.learner for groups in tasks for group in groups)
-        raise InputError(unknown("baseline", baseline, names))
+        raise InputError(describe_unknown("baseline", baseline, names))
 
 
-def _find_shared_column(tasks: list[list[Group]], name: str) -> str | None:
+def _find_shared_column(tasks: list[list[SeedGroup]], name: str) -> str | None:
     """Return the column that `--by` names. Every stream must have it, with the same spelling."""
     found = {find_column(groups[0].runs[0], name) for groups in tasks}
     if len(found) > 1:

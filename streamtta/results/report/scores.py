@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from streamtta.results.metrics.definitions import MAX_COLUMNS, MEAN_ERROR, METRICS, Key, column_name
 from streamtta.results.metrics.frame import SeedSummary, TaskScores
-from streamtta.results.metrics.groups import Group, shared_and_own_marks
+from streamtta.results.metrics.groups import SeedGroup, shared_and_own_marks
 from streamtta.results.report.tables import Cell, Table, note_only
 
 BOLD_NOTE = "Bold: the best, and all that cannot be told from it."
@@ -107,7 +107,7 @@ def detail_tables(scores: TaskScores, by: str | None) -> list[Table]:
     return [_note_if_too_wide(table) for table in tables if table.rows]
 
 
-def score_cells(scores: TaskScores, keys: list[Key]) -> dict[Group, list[Cell]]:
+def score_cells(scores: TaskScores, keys: list[Key]) -> dict[SeedGroup, list[Cell]]:
     """Return a cell for each key, for each learner that has any of these scores."""
     return {
         group: [_cell(scores, group, key, summary) for key, summary in zip(keys, row, strict=True)]
@@ -115,7 +115,7 @@ def score_cells(scores: TaskScores, keys: list[Key]) -> dict[Group, list[Cell]]:
     }
 
 
-def _cell(scores: TaskScores, group: Group, key: Key, summary: SeedSummary | None) -> Cell:
+def _cell(scores: TaskScores, group: SeedGroup, key: Key, summary: SeedSummary | None) -> Cell:
     if summary is None:
         return Cell("-")
     metric = METRICS[key.metric]
@@ -167,7 +167,7 @@ def _probe_tables(scores: TaskScores) -> Iterator[Table]:
         yield _table(_title(metric, domain=domain), scores, shown)
 
 
-def _range_notes(groups: list[Group]) -> list[str]:
+def _range_notes(groups: list[SeedGroup]) -> list[str]:
     """Say where each open range of shards was found to end."""
     notes = (
         f"The range {end.pattern} of domain {domain!r} ended at {end.last}, after "

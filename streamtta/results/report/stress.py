@@ -7,9 +7,9 @@ from typing import NamedTuple
 import pyarrow as pa
 from rich.console import Console
 
-from streamtta.errors import some
-from streamtta.results.metrics.groups import Group
-from streamtta.results.metrics.stress import ALPHA, Outcome, Skip, in_order
+from streamtta.errors import first_few
+from streamtta.results.metrics.groups import SeedGroup
+from streamtta.results.metrics.stress import ALPHA, Outcome, Skip, sort_by_stress
 from streamtta.results.report.formats import print_table, print_text
 from streamtta.results.report.tables import Cell, Table
 from streamtta.store.folder import read_run
@@ -24,7 +24,7 @@ _SCHEMA = pa.schema(
 _VERDICT_PREFIXES = {"helps": "", "hurts": "hurts ", "unclear": "? "}
 
 
-class BreakRow(NamedTuple):
+class BreakingPoint(NamedTuple):
     """This is the mildest level of a stress at which a learner seems to lose to the source."""
 
     outcome: Outcome
@@ -37,7 +37,7 @@ class BreakRow(NamedTuple):
         return self.outcome.verdict.verdict == "hurts"
 
 
-def stored_stress(outcomes: list[Outcome], skips: list[Skip]) -> pa.Table:
+def stress_to_arrow(outcomes: list[Outcome], skips: list[Skip]) -> pa.Table:
     """Return the content of `stress.parquet`. Its metadata lists what was skipped."""
     about = {"format": _FORMAT, "confidence": 1 - ALPHA, "skipped": [s._asdict() for s in skips]}
     rows = [each._asdict() | each.verdict._asdict() for each in outcomes]
@@ -50,7 +50,7 @@ def print_stress(
     learners: list[str],
     outcomes: list[Outcome],
     skips: list[Skip],
-    breaks: list[BreakRow] | None,
+    breaks: list[BreakingPoint] | None,
 ) -> None:
     """Print the tables and each learner's summary. `breaks` is None if none were searched for."""
     if outcomes:
@@ -70,7 +70,7 @@ def print_stress(
 
 
 def _summarise(
-    learner: str, outcomes: list[Outcome], skips: list[Skip], breaks: list[BreakRow]
+    learner: str, outcomes: list[Outcome], skips: list[Skip], breaks: list[BreakingPoint]
 ) -> str:
     """Say in a few sentences where a learner helps and hurts, and which of its runs failed."""
     own = [each for each in outcomes if each.learner == learner]
@@ -80,7 +80,7 @@ def _summarise(
     else:
         sentences = [f"{learner} has no results."]
     if failures := [skip.reason for skip in skips if skip.failed and skip.learner == learner]:
-        sentences.append(f"{some(failures, 3)}.".capitalize())
+        sentences.append(f"{first_few(failures, 3)}.".capitalize())
     return " ".join(sentences)
 
 
@@ -118,7 +118,7 @@ def _describe_outcomes(
 
 def _gain_table(learners: list[str], outcomes: list[Outcome]) -> Table:
     cells: dict[str, dict[str, Cell]] = {}
-    for each in in_order(outcomes):
+    for each in sort_by_stress(outcomes):
         verdict, gain, *_ = each.verdict
         cell = Cell(f"{_VERDICT_PREFIXES[verdict]}{100 * gain:+5.1f}", bold=verdict == "hurts")
         cells.setdefault(each.condition, {})[each.learner] = cell
@@ -130,7 +130,7 @@ def _gain_table(learners: list[str], outcomes: list[Outcome]) -> Table:
     return Table("Gain over the source", ["with", *learners], rows, note=note)
 
 
-def _break_table(breaks: list[BreakRow]) -> Table:
+def _break_table(breaks: list[BreakingPoint]) -> Table:
     rows = [
         [
             Cell(each.outcome.learner),
@@ -165,7 +165,7 @@ def _describe_skips(learners: list[str], skips: list[Skip]) -> list[str]:
     return [
         f"Skipped {stress}: {reason}."
         if names == learners
-        else f"Skipped {stress} for {some(names)}: {reason}."
+        else f"Skipped {stress} for {first_few(names)}: {reason}."
         for (stress, reason), names in skipped_learners.items()
     ]
 
@@ -173,7 +173,7 @@ def _describe_skips(learners: list[str], skips: list[Skip]) -> list[str]:
 def version_notes(folder: Path) -> list[str]:
     """Name the learners whose stored runs today's code would not repeat."""
     runs = filter(None, (read_run(path.parent) for path in sorted(folder.rglob("run.json"))))
-    marked = ((Group("", [run]).learner, run.record.version_mark) for run in runs)
+    marked = ((SeedGroup("", [run]).learner, run.record.version_mark) for run in runs)
     return [f"Some runs of {name}: {mark}." for name, mark in dict.fromkeys(marked) if mark]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from streamtta.results.metrics.definitions import MEAN_ERROR, METRICS, Key
 from streamtta.results.metrics.frame import TaskScores
-from streamtta.results.metrics.groups import Group, shared_and_own_marks
+from streamtta.results.metrics.groups import SeedGroup, shared_and_own_marks
 from streamtta.results.metrics.marks import is_graded_on_tuning_samples
 from streamtta.results.metrics.rankings import Standing
 from streamtta.results.report.scores import BOLD_NOTE, score_cells
@@ -17,7 +17,7 @@ from streamtta.store.record import RunSettings
 _SUMMARY_METRICS = ("mean_stream_error", "mean_rank", "worst_stream_error", "worst_gain")
 _TUNED_ON = {True: "graded samples", False: "other samples", None: "not recorded"}
 
-_ScoredGroup = tuple[TaskScores, Group]
+_ScoredGroup = tuple[TaskScores, SeedGroup]
 """This pairs the scores of a task with one of its learners."""
 
 
@@ -155,7 +155,7 @@ def _percentage_row(
     return [Cell(text) for text in (learner, kind, *texts)]
 
 
-def tuning_tables(groups: list[Group]) -> list[Table]:
+def tuning_tables(groups: list[SeedGroup]) -> list[Table]:
     """Return a table of how each learner was tuned, or no table if none was."""
     if not any(run.record.tuning for group in groups for run in group.runs):
         return []
@@ -163,7 +163,7 @@ def tuning_tables(groups: list[Group]) -> list[Table]:
     return [Table("Tuning", ["learner", "by", "on", "chose", "points tried"], rows, 4)]
 
 
-def _tuning_row(group: Group) -> list[str]:
+def _tuning_row(group: SeedGroup) -> list[str]:
     for run in group.runs:
         if tuning := run.record.tuning:
             samples = _TUNED_ON[is_graded_on_tuning_samples(run)]

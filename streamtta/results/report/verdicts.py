@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
-from streamtta.errors import some
-from streamtta.results.metrics.columns import CLASS
+from streamtta.errors import first_few
+from streamtta.results.metrics.columns import CLASS_COLUMN
 from streamtta.results.metrics.definitions import MEAN_ERROR, Key, column_name
-from streamtta.results.metrics.evidence import Judgement, Part, VerdictOptions
 from streamtta.results.metrics.frame import TaskScores
-from streamtta.results.metrics.groups import Group, shared_and_own_marks
+from streamtta.results.metrics.groups import SeedGroup, shared_and_own_marks
 from streamtta.results.metrics.intervals import Verdict, judge
 from streamtta.results.metrics.scores import class_name
+from streamtta.results.metrics.verdicts import Judgement, SubsetGain, VerdictOptions
 from streamtta.results.report.scores import score_cells
 from streamtta.results.report.tables import Cell, Table, note_only
 
@@ -56,12 +56,12 @@ def verdicts_to_arrow(judgements: Iterable[Judgement], options: VerdictOptions) 
     return pa.Table.from_pylist(rows, _SCHEMA)
 
 
-def subset_name(learner: Group, subset: Part) -> str:
+def subset_name(learner: SeedGroup, subset: SubsetGain) -> str:
     """Name a subset by its column and value, as in `class coat` or `camera north`."""
     return f"{_column_heading(subset.column)} {_value_name(learner, subset)}"
 
 
-def subset_verdicts(judgement: Judgement, column: str | None) -> list[tuple[Part, Verdict]]:
+def subset_verdicts(judgement: Judgement, column: str | None) -> list[tuple[SubsetGain, Verdict]]:
     """Judge each value of a column. A class is `unclear` if its recall and F1 score disagree."""
     verdicts = []
     for subset in judgement.estimate.subsets:
@@ -105,7 +105,9 @@ def _main_table(
     table = Table(title, ["learner", "verdict", "gain", "95% interval", *headings], rows, 2)
 
     if any(each.hurt for each in judgements):
-        table = table.with_column("clearly hurts", [some(_hurt_names(j), 2) for j in judgements])
+        table = table.with_column(
+            "clearly hurts", [first_few(_hurt_names(j), 2) for j in judgements]
+        )
     baselines = [each.baseline.name for each in judgements]
     if len(set(baselines)) > 1:
         table = table.with_column("baseline", baselines)
@@ -147,7 +149,8 @@ def _drawn_label_notes(judgements: list[Judgement]) -> list[str]:
     notes = ["It is estimated from the drawn labels, for these runs on the whole stream."]
     if skipped := max((each.estimate.skipped for each in judgements), key=len):
         notes.append(
-            f"Skipped rows: {len(skipped):,} ({some(skipped)}). The interval allows for any label "
+            f"Skipped rows: {len(skipped):,} ({first_few(skipped)}). "
+            "The interval allows for any label "
             "there, so labelling them narrows it."
         )
     if any(each.verdict.verdict == "unclear" for each in judgements):
@@ -208,8 +211,8 @@ def _table_by_column(judgements: list[Judgement], column: str) -> Table:
     )
 
 
-def _class_notes(subsets: Iterable[Part]) -> list[str]:
-    classes = [subset for subset in subsets if subset.column == CLASS]
+def _class_notes(subsets: Iterable[SubsetGain]) -> list[str]:
+    classes = [subset for subset in subsets if subset.column == CLASS_COLUMN]
     notes = []
     if classes:
         notes.append(
@@ -232,7 +235,7 @@ def _gain_cells(verdict: Verdict) -> list[Cell]:
     return [Cell(f"{100 * verdict.gain:+.1f}"), Cell(interval)]
 
 
-def _size_cell(subset: Part) -> Cell:
+def _size_cell(subset: SubsetGain) -> Cell:
     return Cell("-" if subset.samples is None else f"{subset.samples:,}")
 
 
@@ -241,10 +244,10 @@ def _hurt_names(judgement: Judgement) -> list[str]:
 
 
 def _column_heading(column: str) -> str:
-    return "class" if column == CLASS else column.removeprefix("log.")
+    return "class" if column == CLASS_COLUMN else column.removeprefix("log.")
 
 
-def _value_name(learner: Group, subset: Part) -> str:
-    if subset.column == CLASS:
+def _value_name(learner: SeedGroup, subset: SubsetGain) -> str:
+    if subset.column == CLASS_COLUMN:
         return class_name(learner.runs[0], int(subset.value))
     return subset.value

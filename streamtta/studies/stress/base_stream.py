@@ -14,7 +14,7 @@ from streamtta.seeding import rng_for
 from streamtta.shards.index import NO_LABEL
 from streamtta.shards.samples import Samples
 from streamtta.stream import plan
-from streamtta.stream.arrangement import Numbers
+from streamtta.stream.arrangement import IntArray
 from streamtta.stream.data import StreamData, text_column
 from streamtta.stream.definition import Entry
 from streamtta.studies.stress.base_scenario import BaseScenario, Settings
@@ -171,7 +171,7 @@ class ShortStream:
 
     def _full_length(self, entry: Entry, limit: int) -> int:
         """Return a segment's length. If that takes downloads, count only as far as `limit`."""
-        return self._data.size_of(entry) or self._data.samples[entry.domains[0]].reach(limit)
+        return self._data.size_of(entry) or self._data.samples[entry.domains[0]].count_up_to(limit)
 
     def _cuts(self, samples: int) -> tuple[list[_Cut], int]:
         """Share `samples` among the segments. Also return how many times they are played."""
@@ -188,7 +188,7 @@ class ShortStream:
             )
             cuts.append(_Cut(entry, length, length if stays_whole else min(length, share)))
         # A stream that is too short is repeated, up to its own length or the number of its images.
-        images = sum(each.reach(samples) for each in set(self._data.packed.values()))
+        images = sum(each.count_up_to(samples) for each in set(self._data.packed.values()))
         return cuts, max(1, min(samples, max(sum(totals), images)) // sum(lengths))
 
     def _segment(self, builder: StreamBuilder, cut: _Cut, seed: int) -> Settings:
@@ -224,7 +224,7 @@ class ShortStream:
         samples = self._data.samples[name]
         segment = next(each for each in plan.segments(self._data, seed) if each.entry is entry)
 
-        def indices_at(rows: Numbers) -> Numbers:
+        def indices_at(rows: IntArray) -> IntArray:
             return np.array([pick.number for pick in segment.picks(rows)])
 
         rng = rng_for(seed, "excerpt", segment.number)

@@ -14,12 +14,12 @@ from PIL import Image
 
 from streamtta.files import atomic_folder, atomic_write
 from streamtta.packing.items import Item
-from streamtta.packing.writer import DomainWriter, readable
+from streamtta.packing.writer import DomainWriter, check_images
 from streamtta.seeding import rng_for
 from streamtta.shards import manifest
 from streamtta.shards.index import NO_LABEL
 from streamtta.shards.samples import Samples
-from streamtta.stream.arrangement import Numbers
+from streamtta.stream.arrangement import IntArray
 from streamtta.studies.stress.base_scenario import BaseScenario, Settings
 
 JunkKind = Literal["black", "noise"]
@@ -31,7 +31,7 @@ class DomainSubset:
 
     domain: str
     samples: Samples
-    indices: Numbers | None = None
+    indices: IntArray | None = None
     """The indices say which samples to keep, and in what order. None keeps all of them."""
     severity: float | None = None
     """A severity replaces that of the domain's last corruption."""
@@ -42,7 +42,7 @@ class DomainSubset:
     def size_up_to(self, limit: int) -> int:
         """Return the number of samples, or `limit` if there are more."""
         if self.indices is None:
-            return self.samples.reach(limit)
+            return self.samples.count_up_to(limit)
         return min(limit, len(self.indices))
 
 
@@ -113,7 +113,7 @@ class StreamBuilder:
                 for n in range(frames)
             )
             with atomic_folder(folder) as staged:
-                DomainWriter(None, None, frames).write(staged, readable(items, []))
+                DomainWriter(shard_size=frames).write(staged, check_images(items, []))
         return self._add_as_new(kind, {"shards": str(folder), "unlabelled": True})
 
     def _junk_frame(self, kind: JunkKind, number: int) -> bytes:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from streamtta.adapt.recipe import with_needed_source_data
+from streamtta.adapt.config import with_needed_source_data
 from streamtta.errors import InputError
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.evaluate.leakage import without_graded_source_images

@@ -58,13 +58,13 @@ def _time_first_steps(job: Job, cache: ExperimentCache) -> _Timing:
     experiment, device = cache.open(job.scenario), devices.choose_device(job.device)
     # An online step costs about as much as an offline one, and needs no first pass over a segment.
     online = job.rules.model_copy(update={"epochs": 0, "score": "before"})
-    recipe = replace(job.recipe(experiment, device), rules=online)
+    config = replace(job.adapter_config(experiment, device), rules=online)
     workers = job.scenario.workers
     if workers is None:
         workers = devices.default_workers(device)
     began, steps = time.perf_counter(), []
     with suppress(Exception):  # The real run will meet the same error, and report it.
-        simulation = Simulation(recipe, experiment, workers, exports=False)
+        simulation = Simulation(config, experiment, workers, exports=False)
         startup_seconds = time.perf_counter() - began
         with closing(simulation.play(Schedule(experiment.data, job.seed, online))) as outcomes:
             for outcome in outcomes:

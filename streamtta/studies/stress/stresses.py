@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from streamtta.scenario.schema import Rules
 from streamtta.seeding import rng_for
-from streamtta.stream.arrangement import Numbers, apportion, class_shares, rank_in_class
+from streamtta.stream.arrangement import IntArray, apportion, class_shares, rank_in_class
 from streamtta.studies.stress.base_scenario import Settings
 from streamtta.studies.stress.base_stream import BaseStream, NotApplicableError
 from streamtta.studies.stress.builder import DomainSubset, JunkKind, StreamBuilder
@@ -75,7 +75,7 @@ class Stress:
             raise NotApplicableError("the stream has only one domain with labels")
         return self.stream.domains
 
-    def _labels(self, domain: DomainSubset) -> Numbers:
+    def _labels(self, domain: DomainSubset) -> IntArray:
         self.stream.require_local_shards()
         if not domain.has_distinct_keys:
             raise NotApplicableError(
@@ -412,7 +412,7 @@ STRESSES = (
 # number of classes. In a short segment of 1,000 classes, `dirichlet` makes no runs at all.
 
 
-def class_run_order(labels: Numbers, run_length: int, size: int, rng: Generator) -> Numbers:
+def class_run_order(labels: IntArray, run_length: int, size: int, rng: Generator) -> IntArray:
     """Return up to `size` indices into `labels` that come in runs of one class.
 
     A class with fewer than `run_length` samples makes one shorter run.
@@ -428,7 +428,7 @@ def class_run_order(labels: Numbers, run_length: int, size: int, rng: Generator)
     return shuffled[in_whole_runs[sort_keys[in_whole_runs].argsort(kind="stable")[:size]]]
 
 
-def long_tail_order(labels: Numbers, ratio: int, size: int, rng: Generator) -> Numbers:
+def long_tail_order(labels: IntArray, ratio: int, size: int, rng: Generator) -> IntArray:
     """Return shuffled indices into `labels`, among which the class shares fall by `ratio`.
 
     There are fewer than `size` if the classes have too few samples to fill their shares.
@@ -443,6 +443,6 @@ def long_tail_order(labels: Numbers, ratio: int, size: int, rng: Generator) -> N
     return rng.permutation(shuffled[rank_in_class(classes) < quotas[classes]])
 
 
-def _ordered_segment(builder: StreamBuilder, domain: DomainSubset, order: Numbers) -> Settings:
+def _ordered_segment(builder: StreamBuilder, domain: DomainSubset, order: IntArray) -> Settings:
     indices = order if domain.indices is None else domain.indices[order]
     return {"domain": builder.add_subset(replace(domain, indices=indices)), "order": "stored"}

@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 
 from streamtta.devices import choose_device, device_name
-from streamtta.errors import InputError, unknown
+from streamtta.errors import InputError, describe_unknown
 from streamtta.evaluate.experiment import ExperimentCache
-from streamtta.files import PathLike, check_output, short_folder_name, withdrawn
+from streamtta.files import PathLike, check_output, outdated_outputs_removed, short_folder_name
 from streamtta.launch.conflicts import mark_for_redoing
 from streamtta.launch.preflight import Planned, plan_jobs
 from streamtta.launch.run import default_out, error_for, has_columns
@@ -25,7 +25,12 @@ from streamtta.results.metrics.stress import ALPHA, Outcome, Skip
 from streamtta.results.outputs import is_figure
 from streamtta.results.plots.figures import save_figure
 from streamtta.results.plots.stress import draw_stress
-from streamtta.results.report.stress import BreakRow, print_stress, stored_stress, version_notes
+from streamtta.results.report.stress import (
+    BreakingPoint,
+    print_stress,
+    stress_to_arrow,
+    version_notes,
+)
 from streamtta.scenario.document import ScenarioLike, files_of
 from streamtta.scenario.load import load_points
 from streamtta.store.folder import find_runs
@@ -139,14 +144,14 @@ def stress(
         wanted = [(test.condition, test.learner) for test in tests]
         todo = runner.plan(each for each in wanted if not runner.leaves_no_source_data(*each))
         # New runs make the earlier table and figure out of date.
-        with withdrawn([table_path, figure_path] if todo else []):
+        with outdated_outputs_removed([table_path, figure_path] if todo else []):
             if todo:
                 scope = ", before the search starts" if search else ""
                 log.info(f"The {estimator.describe(todo)}{scope}. For less, lower --samples")
             runner.run(todo)
             outcomes, ungraded = _grade(runner, tests)
             skips += ungraded
-            table = stored_stress(outcomes, skips)
+            table = stress_to_arrow(outcomes, skips)
             write_table(table_path, table)
             if outcomes:
                 save_figure(draw_stress(outcomes, version_notes(folder)), figure_path)
@@ -159,7 +164,7 @@ def stress(
             ]
             points = find_breaking_points(runner, searched, estimator)
             # An earlier search may have saved a breaking point that this one did not find.
-            with withdrawn(break_paths):
+            with outdated_outputs_removed(break_paths):
                 breaks = [_save_breaking_point(point, runner, folder) for point in points]
     learners = [learner for base in bases for learner in base.learners]
     print_stress(Console(), folder, learners, outcomes, skips, breaks)
@@ -173,7 +178,7 @@ def _chosen_stresses(only: str | Iterable[str]) -> list[type[Stress]]:
     known = [kind.name for kind in STRESSES]
     for name in names:
         if name not in known:
-            raise InputError(f"--only: {unknown('stress', name, known)}")
+            raise InputError(f"--only: {describe_unknown('stress', name, known)}")
     return [kind for kind in STRESSES if not names or kind.name in names]
 
 
@@ -219,7 +224,7 @@ def _mark_runs_to_redo(out: Path, names: list[str], user_plans: list[Planned]) -
     known = dict.fromkeys(["source", *unswept_names, *unswept_names.values()])
     for name in names:
         if name not in known:
-            raise InputError(f"--redo: {unknown('learner', name, known)}")
+            raise InputError(f"--redo: {describe_unknown('learner', name, known)}")
     for path in (out / "runs").rglob("scenario.yaml"):
         for run in find_runs(path.parent):
             if run.record.learner in names or unswept_names.get(run.record.learner) in names:
@@ -249,14 +254,16 @@ def _break_path(folder: Path, stress: Stress, learner: str) -> Path:
     return folder / "breaks" / f"{short_folder_name(learner)}-{stress.name}.yaml"
 
 
-def _save_breaking_point(point: SearchResult, runner: ConditionRunner, folder: Path) -> BreakRow:
+def _save_breaking_point(
+    point: SearchResult, runner: ConditionRunner, folder: Path
+) -> BreakingPoint:
     """Write the scenario that replays a breaking point, if it has one, and return its row."""
     learner, condition = point.learner, point.condition_to_save
     description = point.stress.describe(point.level)
     description += runner.version_suffix(point.fresh_condition, learner)
     outcome = Outcome(learner, point.stress.name, point.level, description, point.verdict)
     if condition is None:
-        return BreakRow(outcome, None)
+        return BreakingPoint(outcome, None)
     (run,) = runner.finished_runs(condition, learner)
     scenario = runner.scenario(condition, [learner], run.record.seed)
     # The number of threads affects rounding, which an unstable learner can magnify.
@@ -267,4 +274,4 @@ def _save_breaking_point(point: SearchResult, runner: ConditionRunner, folder: P
         comment += f" Give `run` this file and {options}"
     path = _break_path(folder, point.stress, learner)
     write_scenario(path, "stress", scenario, comment)
-    return BreakRow(outcome, path)
+    return BreakingPoint(outcome, path)

@@ -8,18 +8,24 @@ import torch
 from torch import Tensor
 
 from streamtta import devices
-from streamtta.errors import InputError, unknown
-from streamtta.learners.base import Batch, Learner, LearnerOptions, studies_labels, studies_source
-from streamtta.learners.registry import method_named
+from streamtta.errors import InputError, describe_unknown
+from streamtta.learners.base import (
+    Batch,
+    Learner,
+    LearnerOptions,
+    studies_labelled_source,
+    studies_source,
+)
+from streamtta.learners.registry import learner_class
 from streamtta.models.classifier import Classifier
-from streamtta.models.source import SourceModel
+from streamtta.models.source_model import SourceModel
 from streamtta.scenario.schema import Arithmetic, LearnerEntry, Rules
 from streamtta.seeding import derive_seed
-from streamtta.stream.arrangement import Numbers
+from streamtta.stream.arrangement import IntArray
 
 
 @dataclass(frozen=True)
-class Recipe:
+class AdapterConfig:
     """This holds all that decides an adapter's answers, and builds its classifier and learner."""
 
     model: SourceModel
@@ -49,7 +55,7 @@ class Recipe:
 
         A learner trains on labelled source data, so that comes in the size that it learns at.
         """
-        if self.rules.gather and studies_labels(method_named(self.learner.method)):
+        if self.rules.gather and studies_labelled_source(learner_class(self.learner.method)):
             return self.rules.gather
         return self.rules.batch_size
 
@@ -59,7 +65,7 @@ class Recipe:
         model.bf16 = self.arithmetic.precision == "bf16"
         return model
 
-    def batch(self, images: Tensor, ids: Numbers) -> Batch:
+    def batch(self, images: Tensor, ids: IntArray) -> Batch:
         """Return a batch on the device.
 
         The images are copied, since the caller may reuse them, or have made them in inference mode.
@@ -79,19 +85,19 @@ class Recipe:
     def build_learner(self, model: Classifier) -> Learner:
         name = self.learner.method
         try:
-            return method_named(name)(model, options_of(self.learner))
+            return learner_class(name)(model, checked_options(self.learner))
         except InputError as error:
             raise InputError(f"{name} cannot run on this model: {error}") from None
 
 
-def options_of(learner: LearnerEntry) -> LearnerOptions:
+def checked_options(learner: LearnerEntry) -> LearnerOptions:
     """Return the entry's options. An unknown name is an error, and so is unusable source data."""
-    options = method_named(learner.method).Options
+    options = learner_class(learner.method).Options
     for key in learner.options:
         if key not in options.model_fields and key not in getattr(options, "fixed", ()):
             known = [*options.model_fields, *LearnerEntry.model_fields]
-            raise InputError(unknown(f"{learner.method} option", key, known), at=(key,))
-    if learner.source_data and not studies_source(method_named(learner.method)):
+            raise InputError(describe_unknown(f"{learner.method} option", key, known), at=(key,))
+    if learner.source_data and not studies_source(learner_class(learner.method)):
         raise InputError(f"{learner.method} has no use for source data", at=("source_data",))
     return options.model_validate(learner.options)
 
@@ -103,7 +109,7 @@ def with_needed_source_data(learner: LearnerEntry, remedy: str | None) -> Learne
         learner: The learner's entry.
         remedy: None if source data is declared. Otherwise it tells the user how to declare some.
     """
-    method = method_named(learner.method)
+    method = learner_class(learner.method)
     if "source_data" in learner.model_fields_set:
         if method.needs_source_data and not learner.source_data:
             problem = f"{learner.method} cannot run without source data"

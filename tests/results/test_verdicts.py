@@ -11,8 +11,8 @@ from made_up import AWKWARD, csv_report, make_up_log, markdown_report
 from matplotlib.dates import date2num
 
 from streamtta import InputError, ask, plot, report
-from streamtta.results.metrics.evidence import Part, clearly_hurt
-from streamtta.results.metrics.intervals import Design, Samples
+from streamtta.results.metrics.intervals import Samples, SamplingDesign
+from streamtta.results.metrics.verdicts import SubsetGain, clearly_hurt
 
 POSITIONS = np.arange(2000)
 LABELS = np.select([POSITIONS % 20 == 3, POSITIONS % 20 == 11], [1, 2], 0)
@@ -95,7 +95,7 @@ def test_the_balanced_interval_covers_the_true_gain_despite_rare_classes():
         labels = rng.choice(3, 2000, p=[0.96, 0.03, 0.01])
         baseline_wrong = rng.random(2000) < 0.7
         wrong = rng.random(2000) < 0.7 - class_gains[labels]
-        design = Design(Samples(zeros, zeros, zeros, labels, POSITIONS), labels)
+        design = SamplingDesign(Samples(zeros, zeros, zeros, labels, POSITIONS), labels)
         gain = design.gain(baseline_wrong.astype(int) - wrong)
         covered += abs(gain.value - class_gains.mean()) <= gain.margin()
     assert covered >= 37
@@ -105,8 +105,8 @@ def test_among_many_subsets_without_a_true_loss_hardly_any_is_called_hurt():
     rng, false_alarms, zeros = np.random.default_rng(0), 0, np.zeros(50, int)
     for _ in range(40):
         labels = rng.choice(3, 50, p=[0.96, 0.03, 0.01])
-        design = Design(Samples(zeros, zeros, zeros, labels, POSITIONS[:50]))
-        subsets = [Part("", "", 50, design.gain(rng.integers(-1, 2, 50))) for _ in range(40)]
+        design = SamplingDesign(Samples(zeros, zeros, zeros, labels, POSITIONS[:50]))
+        subsets = [SubsetGain("", "", 50, design.gain(rng.integers(-1, 2, 50))) for _ in range(40)]
         false_alarms += bool(clearly_hurt(subsets))
     assert false_alarms <= 2
 

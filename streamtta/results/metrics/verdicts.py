@@ -12,15 +12,21 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow.compute as pc
 
-from streamtta.results.metrics.columns import CLASS, column_of, split
+from streamtta.results.metrics.columns import CLASS_COLUMN, column_as_text, rows_by_value
 from streamtta.results.metrics.comparison import Averaging, Comparison, significant_gains
-from streamtta.results.metrics.groups import Group, baseline_for, find_baselines
-from streamtta.results.metrics.intervals import Design, Gain, Verdict, judge, number_class_runs
+from streamtta.results.metrics.groups import SeedGroup, baseline_for, find_baselines
+from streamtta.results.metrics.intervals import (
+    Gain,
+    SamplingDesign,
+    Verdict,
+    judge,
+    number_class_runs,
+)
 from streamtta.results.metrics.series import Array
-from streamtta.store.folder import Run, graded
+from streamtta.store.folder import Run, graded_rows
 
 
-class Part(NamedTuple):
+class SubsetGain(NamedTuple):
     """This is the gain on the samples that share a value, such as one class or one camera."""
 
     column: str
@@ -40,11 +46,11 @@ class Part(NamedTuple):
         return self.f1_gain * self.gain.value <= 0
 
 
-class Finding(NamedTuple):
+class GainEstimate(NamedTuple):
     """This is a learner's gain over its baseline, on the whole stream and on subsets of it."""
 
     gain: Gain
-    subsets: list[Part]
+    subsets: list[SubsetGain]
     labels_given: int | None = None
     """This counts the drawn labels that were used. It is None for the stream's own labels."""
     labels_left: int = 0
@@ -58,7 +64,9 @@ class Finding(NamedTuple):
 class LabelSource(Protocol):
     """A source of labels can estimate how much one learner gains over another."""
 
-    def weigh(self, learner: Group, baseline: Group, columns: Sequence[str]) -> Finding | None:
+    def estimate_gain(
+        self, learner: SeedGroup, baseline: SeedGroup, columns: Sequence[str]
+    ) -> GainEstimate | None:
         """Estimate the gain, overall and for each value of each column.
 
         Return None if the labels cannot compare these two learners.
@@ -77,17 +85,17 @@ class VerdictOptions(NamedTuple):
 class Judgement(NamedTuple):
     """A judgement is the verdict on one learner, with the estimate that it comes from."""
 
-    learner: Group
-    baseline: Group
+    learner: SeedGroup
+    baseline: SeedGroup
     verdict: Verdict
-    estimate: Finding
-    hurt: list[Part]
+    estimate: GainEstimate
+    hurt: list[SubsetGain]
     """The learner is significantly worse on these subsets. The worst comes first."""
 
 
 def judge_learners(
     comparison: Comparison, baseline_name: str | None, options: VerdictOptions
-) -> dict[Group, Judgement]:
+) -> dict[SeedGroup, Judgement]:
     """Judge each learner that has a baseline, and labels to compare the two by."""
     baselines = find_baselines(comparison.groups, baseline_name)
     labels = options.labels or _StreamLabels(comparison, options)
@@ -95,7 +103,7 @@ def judge_learners(
     judgements = {}
     for learner in comparison.groups:
         baseline = baseline_for(learner, baselines)
-        estimate = labels.weigh(learner, baseline, columns) if baseline else None
+        estimate = labels.estimate_gain(learner, baseline, columns) if baseline else None
         if not (baseline and estimate):
             continue
         # If a column has only one value, that subset is the whole stream, which the verdict covers.
@@ -106,7 +114,7 @@ def judge_learners(
     return judgements
 
 
-def clearly_hurt(subsets: list[Part]) -> list[Part]:
+def clearly_hurt(subsets: list[SubsetGain]) -> list[SubsetGain]:
     """List the subsets with a significant loss, the worst first, allowing for their number."""
     losses = {
         number: subset.gain.negated() if subset.gain and not subset.is_offset_by_precision else None
@@ -138,7 +146,9 @@ class _StreamLabels:
         self._gain = comparison.gain_function(Averaging("label" if self._balanced else None))
         self._subset_rows = cache(self._find_subset_rows)
 
-    def weigh(self, learner: Group, baseline: Group, columns: Sequence[str]) -> Finding | None:
+    def estimate_gain(
+        self, learner: SeedGroup, baseline: SeedGroup, columns: Sequence[str]
+    ) -> GainEstimate | None:
         seeds = self._comparison.shared_seeds(learner, baseline)
         gain = self._gain(learner, baseline) if seeds else None
         if gain is None:
@@ -155,14 +165,16 @@ class _StreamLabels:
             for value, rows in self._subset_rows(column, seeds).items():
                 subset_gain = None
                 # There may be many classes, so only those that lose or are shown get an interval.
-                if column != CLASS or column == self._by or sample_gains[rows].sum() < 0:
+                if column != CLASS_COLUMN or column == self._by or sample_gains[rows].sum() < 0:
                     mean_over = samples.label[rows] if self._balanced else None
-                    design = Design(with_class_runs.take(rows), mean_over)
+                    design = SamplingDesign(with_class_runs.take(rows), mean_over)
                     subset_gain = design.gain(sample_gains[rows])
-                f1_gain = our_f1[int(value)] - their_f1[int(value)] if column == CLASS else None
+                f1_gain = (
+                    our_f1[int(value)] - their_f1[int(value)] if column == CLASS_COLUMN else None
+                )
                 size = math.ceil(len(rows) / len(seeds))
-                subsets.append(Part(column, value, size, subset_gain, f1_gain))
-        return Finding(gain, subsets)
+                subsets.append(SubsetGain(column, value, size, subset_gain, f1_gain))
+        return GainEstimate(gain, subsets)
 
     def _find_subset_rows(self, column: str, seeds: tuple[int, ...]) -> dict[str, Array]:
         """Return the numbers of the graded samples that have each value of the column."""
@@ -170,20 +182,22 @@ class _StreamLabels:
         for seed in seeds:
             run = self._comparison.runs[seed]
             has_label = pc.is_valid(run.table("predictions", ["label"])["label"])
-            values.append(column_of(run, column).filter(has_label))
-        return split(values)
+            values.append(column_as_text(run, column).filter(has_label))
+        return rows_by_value(values)
 
 
 def _columns_to_check(run: Run, by: str | None) -> list[str]:
     """Return the columns whose values are checked for harm: the class, the domain and `by`."""
-    columns = [CLASS, "domain", by] if by and by != CLASS else [CLASS, "domain"]
+    columns = (
+        [CLASS_COLUMN, "domain", by] if by and by != CLASS_COLUMN else [CLASS_COLUMN, "domain"]
+    )
     # A log's domains may come from the column `by`, and would then be tested twice.
-    if by and column_of(run, by).equals(column_of(run, "domain")):
+    if by and column_as_text(run, by).equals(column_as_text(run, "domain")):
         columns.remove("domain")
     return columns
 
 
-def _graded_predictions(group: Group, seeds: tuple[int, ...]) -> Array:
+def _graded_predictions(group: SeedGroup, seeds: tuple[int, ...]) -> Array:
     """Return a learner's predictions for the samples that have a label, seed after seed."""
     runs = (group.runs_by_seed[seed] for seed in seeds)
-    return np.concatenate([graded(run, ["prediction"])["prediction"] for run in runs])
+    return np.concatenate([graded_rows(run, ["prediction"])["prediction"] for run in runs])

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from streamtta.errors import InputError, under
+from streamtta.errors import InputError, under_keys
 from streamtta.models import architectures, huggingface
 from streamtta.models.checkpoints import Checkpoint, load_network, read_checkpoint
 from streamtta.models.classifier import Classifier
@@ -57,7 +57,7 @@ class SourceModel:
         network = private_copy(self.network)
         return Classifier(network, self.preprocessing, image_size, self.subset, self.features)
 
-    def for_images(self, domains: Iterable[set[Size]]) -> Self:
+    def for_image_sizes(self, domains: Iterable[set[Size]]) -> Self:
         """Return the model with `if_crop_size` decided from the image sizes found in each domain.
 
         Images count as already cropped if all those of some domain have the crop's size. `domains`
@@ -124,7 +124,7 @@ def open_model(settings: Model, network: nn.Module | None = None) -> SourceModel
     elif settings.checkpoint is None:
         model = _open_published(settings)
     else:
-        with under("checkpoint"):
+        with under_keys("checkpoint"):
             checkpoint = read_checkpoint(settings.checkpoint, settings.weights, settings.arch)
         model = _open_checkpoint(checkpoint, settings.checkpoint, settings)
     if settings.class_names is not None and not settings.prompts:
@@ -135,12 +135,12 @@ def open_model(settings: Model, network: nn.Module | None = None) -> SourceModel
     return model
 
 
-def from_checkpoint(checkpoint: Checkpoint, path: Path) -> SourceModel:
+def model_from_checkpoint(checkpoint: Checkpoint, path: Path) -> SourceModel:
     """Open a checkpoint that has already been read. `path` is used only in messages."""
     return _open_checkpoint(checkpoint, path, Model())
 
 
-def from_live(checkpoint: Checkpoint, network: nn.Module) -> SourceModel:
+def model_from_live_network(checkpoint: Checkpoint, network: nn.Module) -> SourceModel:
     """Combine a live `network` with a checkpoint's settings. The caller loads the weights."""
     return SourceModel(
         network,
@@ -173,7 +173,7 @@ def _open_published(settings: Model) -> SourceModel:
             "`arch: timm/resnet50.a1_in1k`",
             at=("weights",),
         )
-    with under("arch"):
+    with under_keys("arch"):
         network, published = architectures.load_published(arch, settings.arguments)
     return SourceModel(
         network,
@@ -196,7 +196,7 @@ def _open_zero_shot(settings: Model, live: nn.Module | None) -> SourceModel:
             at=("prompts",),
         )
     names = settings.read_class_names()
-    with under("checkpoint" if folder else "arch"):
+    with under_keys("checkpoint" if folder else "arch"):
         network, published, digest = architectures.load_zero_shot(
             arch, settings.arguments, settings.prompts or (), names
         )
@@ -273,6 +273,6 @@ def _resolve_preprocessing(
     size, crop = preprocessing.size, pair(preprocessing.crop)
     has_margin = size and crop and size != crop and size[0] >= crop[0] and size[1] >= crop[1]
     if has_margin and not settings.is_set("resize"):
-        # The images may be cropped already. `for_images` decides that, if it is called.
+        # The images may be cropped already. `for_image_sizes` decides that, if it is called.
         return replace(preprocessing, if_crop_size="pad")
     return preprocessing

@@ -1,3 +1,0 @@
-"""`Answer` lives in `rules`."""
-
-from streamtta.adapt.rules import Answer as Answer
