@@ -18,7 +18,7 @@ from streamtta.adapt.saving import write_tensors
 from streamtta.bundled import DATA
 from streamtta.devices import arithmetic, synchronize
 from streamtta.learners.parts.queues import FeatureBank, KeyQueue
-from streamtta.models.architectures import untrained
+from streamtta.models.architectures import build_untrained
 from streamtta.models.checkpoints import Checkpoint, write_checkpoint
 from streamtta.models.classifier import BatchNorm, Classifier
 from streamtta.models.config import Model
@@ -56,7 +56,7 @@ def prepare(setup: str) -> None:
     write_photos(Path("photos"), BATCH * SETUPS[setup].steps)
     streamtta.pack("photos", "shards")
     arch = f"torchvision/{setup}"
-    weights = BottleneckNet(untrained(arch, 7)[0], 7).state_dict()
+    weights = BottleneckNet(build_untrained(arch, 7)[0], 7).state_dict()
     write_checkpoint(Path("model.pt"), Checkpoint(weights, arch, Preprocessing()))
 
 
