@@ -281,7 +281,7 @@ class CngSfda(AdaContrast):
         partners = torch.randperm(len(view))
         logs = self.model(own * view + (1 - own) * view[partners], "train")[0].log_softmax(1)
         return mean(
-            (self.estimate_gain(own * trust[n] + (1 - own) * trust[m]) if self.voting else 1)
+            (self.weigh(own * trust[n] + (1 - own) * trust[m]) if self.voting else 1)
             * -(own * logs[n, labels[n]] + (1 - own) * logs[n, labels[m]])
             for n, m in enumerate(partners)
         )
