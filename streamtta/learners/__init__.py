@@ -1,7 +1,7 @@
 """This package holds the built-in learners, and the parts that a new one is usually made of.
 
-The names in `__all__` are public, and docs/extending.md shows them at work. Importing this package
-registers every built-in learner.
+The names in `__all__` are public, and docs/extending.md shows how to use them. Importing this
+package registers every built-in learner.
 
 >>> streamtta.learners.Tent.Options().lr
 0.00025

@@ -75,9 +75,9 @@ class Aad(Learner):
 
 
 class Neighbourhood(Stateful):
-    """This keeps the memory bank and both schedules, for AaD and for UCon-SFDA.
+    """A neighbourhood holds the memory bank and the two schedules of AaD and UCon-SFDA.
 
-    The learning rate's schedule counts steps from 1. The dispersion's counts from
+    The learning rate's schedule counts steps from 1. The dispersion weight's schedule counts from
     `first_dispersion_step`, which is 0 in AaD's code and 1 in UCon-SFDA's.
     """
 

@@ -15,9 +15,9 @@ from streamtta.settings import Settings
 Current = Callable[[], Prediction]
 """Calling this returns the learner's prediction for the batch, which is computed at most once."""
 Diagnostics = Mapping[str, Tensor | float]
-"""`adapt` returns these numbers to log, and its `sample_outputs`, by name."""
+"""Diagnostics are what `adapt` returns: numbers to log and `sample_outputs`, each by its name."""
 Labelled = tuple[Tensor, Tensor]
-"""This is a pair of source images, as in a `Batch`, and the class of each."""
+"""A labelled batch is a tuple of source images, as in a `Batch`, and their class numbers."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Batch:
     Args:
         images: A uint8 tensor of (batch, 3, height, width) on the learner's device. The images are
             resized but not cropped.
-        ids: A number for each sample, which says nothing about it. In offline epochs a sample keeps
-            its id, from 0 to `Target.size` - 1.
+        ids: An id for each sample, which reveals neither its class nor its domain. In offline
+            epochs a sample keeps its id, from 0 to `Target.size` - 1.
 
     >>> import torch
     >>> batch = streamtta.Batch(torch.zeros(2, 3, 32, 32, dtype=torch.uint8), torch.arange(2))
@@ -97,17 +97,17 @@ class Learner(Stateful, ABC):
 
     Options: type[LearnerOptions] = LearnerOptions
     sample_outputs: ClassVar[tuple[str, ...]] = ()
-    """Under these names, `adapt` returns one value or one row for each sample."""
+    """These name the outputs of `adapt` that have one value or one row for each sample."""
     needs_features: ClassVar[bool] = False
     """If this is true, a model in which no features were found is refused."""
     needs_source_data: ClassVar[bool] = False
-    """If this is true, the learner always gets the `source_data`, and is refused without any."""
+    """If this is true, the learner always gets the `source_data`, and cannot run without it."""
     uses_source_data_by_default: ClassVar[bool] = False
-    """If this is true, the learner gets any `source_data` unless it says `source_data: false`."""
+    """If this is true, the learner gets any `source_data`, unless a scenario turns that off."""
     takes_single_images: ClassVar[bool] = False
-    """If this is true, it learns well at any batch size, so an `Adapter` gathers no batches."""
+    """If this is true, the learner works at any batch size, so an `Adapter` gathers no batches."""
     exportable: ClassVar[bool] = True
-    """If this is false, `export` refuses it, even if a frozen network happens to answer alike."""
+    """If this is false, `export` refuses the learner, even if a frozen network answers the same."""
 
     def __init__(self, model: Classifier, options: Any) -> None:
         super().__init__()
@@ -124,7 +124,7 @@ class Learner(Stateful, ABC):
     def predict(self, images: Tensor) -> Prediction:
         """Classify the images without changing any state.
 
-        Gradients are enabled only when this is called through `current`.
+        The engine enables gradients only when it calls this method for `current`.
         """
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics | None:
@@ -152,7 +152,7 @@ def studies_source(method: type[Learner]) -> bool:
 
 
 def studies_labelled_source(method: type[Learner]) -> bool:
-    """Return whether a learner takes source labels. It does not if it defines `study_source`."""
+    """Return whether a learner defines `study_labelled_source` in place of `study_source`."""
     return (
         method.study_labelled_source is not Learner.study_labelled_source
         and method.study_source is Learner.study_source

@@ -13,7 +13,7 @@ from streamtta.models.classifier import BatchNorm, Classifier, Prediction
 
 @register_learner("bn")
 class BatchStatistics(Learner):
-    """The source weights answer, with each batch's own BatchNorm statistics.
+    """This baseline keeps the source weights, and normalises each batch by its own statistics.
 
     >>> streamtta.check_learner(streamtta.learners.BatchStatistics, steps=2)
     """

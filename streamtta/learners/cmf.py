@@ -17,8 +17,8 @@ class CmfOptions(RoidOptions):
     """Each step keeps this share of the adapted weights, and takes the rest from the hidden
     ones."""
     process_noise: Share = 0.005
-    """This is the Kalman filter's process noise for a ViT-B, which is scaled by the number of
-    trained parameters."""
+    """This is the Kalman filter's process noise for a ViT-B. For another model, it is scaled by the
+    number of trained parameters."""
 
 
 @register_learner("cmf")

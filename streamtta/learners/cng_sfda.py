@@ -41,8 +41,8 @@ class CngOptions(FixedOptions, VotingOptions):
     fixed: ClassVar[dict[str, Any]] = {"refresh": "epoch"}
 
     clean_probability: Literal["mixture", "paper", "none"] = "mixture"
-    """A pseudo-label's clean probability comes from the Gaussian `mixture` of the authors' code or
-    from Eq. 5 to 7 of the `paper`, and with `none` every sample is clean."""
+    """A pseudo-label's clean probability comes from the Gaussian `mixture` of the authors' code, or
+    from Eq. 5 to 7 of the `paper`. With `none`, every sample is clean."""
     clean_threshold: Share = 0.5
     """A sample is in the clean region if its clean probability is at least this."""
     clean_temperature: PositiveFloat = 0.25
@@ -96,7 +96,7 @@ class CngSfda(Learner):
         return self.model(images, self.options.prediction_mode)
 
     def survey(self, batches: Target) -> None:
-        """Rebuild the bank with a frozen pass, and fix each clean probability for the epoch."""
+        """Refill the bank without training, and compute the clean probabilities for this epoch."""
         bank = self.votes
         bank.fill(batches, self.predict)
         self.mixture.refit(bank)
@@ -207,7 +207,7 @@ class CngSfda(Learner):
 
 
 class PseudoLabels(NamedTuple):
-    """These are a batch's labels, with how far to trust them. Warm-up has no prototypes."""
+    """Each pseudo-label has a clean probability. During warm-up, `prototypes` is None."""
 
     labels: Tensor
     clean_probability: Tensor
@@ -234,7 +234,7 @@ def prototype_contrast(
 
 
 class MixtureCleanProbability(Stateful):
-    """This computes the clean probability as the authors' code does.
+    """This estimator computes the clean probability as the authors' code does.
 
     A sample's score says how near it is to the prototype of its pseudo-label. Two Gaussians are
     fitted to the scores, and the clean probability is the posterior of the higher one.
@@ -256,7 +256,7 @@ class MixtureCleanProbability(Stateful):
         return high_posterior(self.mixture, ((scores - self.lowest) / self.span).clamp(0, 1))
 
     def refit(self, bank: FeatureBank) -> None:
-        """Fit once for a whole offline epoch."""
+        """Fit the mixture to the bank. An offline epoch does this once, at its start."""
         self._fit(self._bank_scores(bank, bank.prototypes()))
 
     def _fit(self, scores: Tensor) -> None:
@@ -295,10 +295,10 @@ def _at_labels(table: Tensor, labels: Tensor) -> Tensor:
 def fit_mixture(values: Tensor) -> Tensor:
     """Fit two Gaussians to values from 0 to 1, by expectation-maximisation.
 
-    The result is (3, 2), with a row each for the shares, the means and the variances. The start
-    from k-means, the stopping rule and the floor of the variance are those of scikit-learn, which
-    the authors call. A log-density is linear in 1, x and x², so each round takes only two products
-    with those powers.
+    The result is (3, 2), with a row each for the shares, the means and the variances. The k-means
+    initialisation, the stopping rule and the variance floor are those of scikit-learn, which the
+    authors use. A log-density is linear in 1, x and x², so each round takes only two products with
+    those powers.
     """
     powers = _powers(values)
     totals = powers.sum(1)

@@ -52,12 +52,13 @@ def check_learner(
     """Raise `AssertionError` if a learner breaks the contract that the engine relies on.
 
     It feeds the learner random images, 8 at a time, on the CPU. If the learner can study source
-    data, the checks are repeated after that. If it has a `survey`, they are repeated in epochs.
+    data, the checks are repeated after it has done so. If it has a `survey`, they are repeated in
+    offline epochs.
 
     Args:
         method: A registered name, or a `Learner` subclass.
-        norm: The kind of tiny network that is the default model. `batch` and `layer` name its
-            normalisation, `vit` is a vision transformer, and `zero-shot` has unit features.
+        norm: The tiny network to use if there is no `model`. `batch` has BatchNorm, `layer` has
+            LayerNorm, `vit` is a vision transformer, and `zero-shot` has features of unit length.
         steps: After this many steps, the learner's state must have stopped growing.
         model: An `nn.Module`, which is copied, a checkpoint's path, or a mapping like a
             scenario's `model`.
@@ -88,7 +89,7 @@ def check_learner(
 
 
 def _check(trial: _Trial, steps: int, when: str) -> None:
-    """Make every check in one trial. Each message starts with `when`."""
+    """Run every check on one trial. `when` names the trial at the start of each failure message."""
     learner = trial.new_learner()
     first_steps, later_steps = range(steps), range(steps, 2 * steps)
     initial, unsaved = copy.deepcopy(learner.state_dict()), unsaved_checksums(learner)
@@ -105,7 +106,7 @@ def _check(trial: _Trial, steps: int, when: str) -> None:
 
     # The state must have stopped growing.
     later_logits = trial.feed(learner, later_steps)
-    grown = _size(learner.state_dict()) - _size(halfway)
+    grown = _count_values(learner.state_dict()) - _count_values(halfway)
     _require(
         grown <= 0, f"{when}the state grew by {grown} values in {steps} steps; it must be bounded"
     )
@@ -228,19 +229,18 @@ def _is_number(value: Any) -> bool:
 
 
 def _through_a_file(state: dict[str, Any]) -> Any:
-    """Return a state as it is after saving and loading, which refuses all but plain data."""
+    """Save a state and load it again. Loading fails unless the state holds only plain data."""
     file = io.BytesIO()
     torch.save(state, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
 
 
-def _size(state: Any) -> int:
-    """Return the number of values in a state."""
+def _count_values(state: Any) -> int:
     if isinstance(state, dict):
-        return sum(map(_size, state.values()))
+        return sum(map(_count_values, state.values()))
     if isinstance(state, list | tuple):
-        return sum(map(_size, state))
+        return sum(map(_count_values, state))
     return state.numel() if isinstance(state, Tensor) else 1
 
 
@@ -266,7 +266,7 @@ def tiny_network(norm: str) -> nn.Module:
     head = nn.Linear(16, 4)
     nn.init.normal_(head.weight)  # Some methods learn only from confident samples.
     network = nn.Sequential(OrderedDict(stem=stem, middle=normalisation, head=head))
-    for step in range(100):  # With statistics that fit the images, it predicts every class.
+    for step in range(100):  # Fit the running statistics, so that every class is predicted.
         network(random_batch(step, (_TINY_SIDE, _TINY_SIDE)).images / 255)
     return network
 

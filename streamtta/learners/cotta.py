@@ -34,7 +34,7 @@ class CottaOptions(FlipOptions, OptimizerOptions):
     augmentations: Count = 32
     """The teacher averages over this many views when the source model is unsure."""
     symmetric_loss: bool = True
-    """This uses symmetric cross-entropy in place of the plain one, which the CIFAR settings use."""
+    """This makes the cross-entropy symmetric. The published CIFAR settings turn it off."""
 
 
 @register_learner("cotta")

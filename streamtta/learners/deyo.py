@@ -72,7 +72,7 @@ class Deyo(Learner):
 
     @torch.no_grad()
     def _plpd(self, images: Tensor, logits: Tensor) -> Tensor:
-        """Return the pseudo-label probability difference between each image and its shuffle."""
+        """Return how far shuffling the patches lowers each pseudo-label's probability (PLPD)."""
         shuffled = _shuffle_patches(self.views.plain(images), self.options.patches)
         drop = logits.softmax(1) - self.model(shuffled, "batch").logits.softmax(1)
         return drop.gather(1, logits.argmax(1, keepdim=True))[:, 0]

@@ -67,12 +67,12 @@ class DpCore(Learner):
 
     @torch.no_grad()
     def study_source(self, batches: Iterable[Batch]) -> None:
-        """Measure the unprompted statistics of the source images that the model is sure of."""
+        """Measure the statistics of the confidently classified source images, without prompts."""
         unprompted, entropies = [], []
         for batch in batches:
             _, layers = self._vit.run(batch.images, self.first_prompts[:0])
             unprompted.append(layers[-1])
-            # The authors judge an image under the untrained prompts.
+            # The authors measure the entropy with the untrained prompts.
             entropies.append(entropy(self.model(batch.images).logits))
         margin = self.options.entropy_margin * math.log(self.model.classes)
         tokens = torch.cat(unprompted)
@@ -115,7 +115,7 @@ class DpCore(Learner):
         prompts = start.clone().requires_grad_()
         optimizer = torch.optim.AdamW([prompts], self.options.lr)
         for _ in range(1 if lookup.known else self.options.new_steps):
-            # The authors answer with the last pass, so the model keeps the prompts of that pass.
+            # The authors predict with the last forward pass, so the model keeps its prompts.
             self._vit.prompts.data.copy_(prompts.detach())
             output, prompted_statistics = self._run(batch.images, prompts)
             loss = _discrepancy(prompted_statistics, self.source)
@@ -139,7 +139,7 @@ class DpCore(Learner):
 
 @dataclass(frozen=True, kw_only=True)
 class Lookup(Prediction):
-    """This prediction also holds what `adapt` needs to know of the search in the coreset."""
+    """This prediction also holds the result of the coreset search, which `adapt` needs."""
 
     statistics: Tensor
     weights: Tensor

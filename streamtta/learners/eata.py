@@ -36,10 +36,10 @@ class EataOptions(OptimizerOptions):
     entropy_margin: PositiveFloat = 0.4
     """A sample is reliable if its entropy is below this share of the highest possible entropy."""
     similarity_margin: PositiveFloat | Literal["auto"] = "auto"
-    """A sample is redundant if its prediction has at least this cosine with the running mean of
-    those learnt from; `auto` goes from 0.4 for 10 classes to 0.05 for 1,000."""
+    """A sample is redundant if its prediction has at least this cosine with the running mean of the
+    predictions learnt from. `auto` goes from 0.4 for 10 classes to 0.05 for 1,000."""
     fisher_weight: NonNegativeFloat | Literal["auto"] = "auto"
-    """This is the weight of the Fisher regulariser, which needs `source_data`; `auto` is 1 for up
+    """This is the weight of the Fisher regulariser, which needs `source_data`. `auto` is 1 for up
     to 100 classes, and 2,000 from 126."""
 
 
@@ -104,7 +104,7 @@ class Eata(Learner):
 
 
 def published_similarity_margin(classes: int) -> float:
-    """Return the published margin for this many classes, or one in line with those.
+    """Return the published margin for this many classes, or estimate one from those published.
 
     A confident prediction has a cosine of 1 / sqrt(classes) with a balanced mean, so a margin far
     below that rejects every sample. Each published margin is from 1 to 1.6 times that cosine.
@@ -113,7 +113,7 @@ def published_similarity_margin(classes: int) -> float:
 
 
 def published_fisher_weight(classes: int) -> float:
-    """Return the published weight for this many classes, or one between the nearest two."""
+    """Return the published weight for this many classes, or interpolate between the nearest two."""
     return _interpolate(classes, _FISHER_WEIGHTS)
 
 

@@ -26,7 +26,7 @@ class FoaOptions(LearnerOptions):
     population: Annotated[int, Field(ge=4, le=100_000)] = 27
     """Each step tries this many new candidate prompts, and the best of the step before."""
     discrepancy_weight: NonNegativeFloat = 0.4
-    """This is the weight of the activation discrepancy in the fitness at a batch of 64; the authors
+    """This is the weight of the activation discrepancy in the fitness at a batch of 64. The authors
     use 0.2 on ImageNet-R."""
     shift_weight: NonNegativeFloat = 1
     """The features are shifted this share of the way back to the source's mean before the head."""
@@ -121,14 +121,14 @@ class CmaEs(Stateful):
 
         self.mean, self.path = torch.zeros(size, device=device), torch.zeros(size, device=device)
         self.factor = torch.eye(size, device=device)
-        """The covariance is this times its transpose."""
+        """This is the Cholesky factor of the covariance."""
         self.last_step: Tensor | None = None
         self.step_size = 1.0
         self.growth = 0.0
         """This is above 0 while continuing the last step has been better than reversing it."""
 
     def ask(self) -> Tensor:
-        """Sample a generation, (population, size). Its first two lie along the last step."""
+        """Sample candidates, (population, size). The first two go along the last step and back."""
         draws = torch.randn(self._population, len(self.mean), dtype=torch.float32)
         draws = to_device(draws, self.mean.device).to(self.mean.dtype)
         if self.last_step is not None:
@@ -155,7 +155,7 @@ class CmaEs(Stateful):
         self._adapt_covariance(steps, step)
 
     def _adapt_step_size(self, losses: Tensor) -> None:
-        """Compare the ranks of the first two candidates, which went onward and back."""
+        """Adapt the step size from the ranks of the first two candidates (two-point adaptation)."""
         lead = float((losses < losses[1]).sum() - (losses < losses[0]).sum()) / (len(losses) - 1)
         self.growth = 0.7 * self.growth + 0.3 * math.copysign(math.sqrt(abs(lead)), lead)
         self.step_size *= math.exp(self.growth / self._damping)

@@ -12,8 +12,8 @@ from streamtta.models.classifier import Prediction
 
 class LameOptions(LearnerOptions):
     neighbours: Length = 5
-    """The width of the affinity kernel is the mean distance to the neighbour of this rank, where a
-    sample is its own first."""
+    """The width of the affinity kernel is the mean distance to the neighbour of this rank. A sample
+    counts as its own first neighbour."""
     rounds: Count = 100
     """The assignments of a batch are refined for this many iterations."""
 

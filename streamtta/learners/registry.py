@@ -27,7 +27,7 @@ def register_learner(name: str) -> Callable[[Method], Method]:
     """
 
     def register(method: Method) -> Method:
-        # Results under one of our names must come from our method.
+        # Results under a built-in name must come from the built-in method.
         if name in _METHODS and _METHODS[name].__module__.startswith("streamtta."):
             raise InputError(f"there is a built-in learner {name!r}; give yours another name")
         _METHODS[name] = method
@@ -38,7 +38,7 @@ def register_learner(name: str) -> Callable[[Method], Method]:
 
 
 def methods() -> Mapping[str, type[Learner]]:
-    """Return every registered learner by its name."""
+    """Return the class of every registered learner, by its name."""
     return _METHODS
 
 
@@ -46,7 +46,6 @@ def learner_class(name: str) -> type[Learner]:
     if name not in _METHODS:
         raise InputError(
             f"{describe_unknown('learner', name, _METHODS)} (for a learner of your own, "
-            "give its file with "
-            "--plugin, or in Python as `plugins=`)"
+            "give its file with --plugin, or in Python as `plugins=`)"
         )
     return _METHODS[name]

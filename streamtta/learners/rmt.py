@@ -44,8 +44,8 @@ class RmtOptions(ContrastOptions):
     replay_size: Length = 10_000
     """The learner keeps this many images of the `source_data`, for replay and warm-up."""
     warmup_samples: Annotated[int, Field(ge=0, le=100_000_000)] = 50_000
-    """Before the stream, the mean teacher warms up on this many draws from the kept source images,
-    but on at most ten for each image."""
+    """Before the stream, the mean teacher warms up on this many samples of the kept source images.
+    The number is capped at ten times the number of those images."""
 
 
 @register_learner("rmt")
@@ -83,7 +83,7 @@ class Rmt(Learner):
 
     def predict(self, images: Tensor) -> Prediction:
         student, teacher = self.model(images, "batch"), self.teacher(images, "batch")
-        # The authors' sum gives the same classes as this mean, with too high a confidence.
+        # The authors add the logits. The mean gives the same classes, and is not overconfident.
         logits = (student.logits + teacher.logits) / 2
         return Prediction(logits, student.features, (student, teacher))
 
@@ -109,7 +109,7 @@ class Rmt(Learner):
         if self.prototypes is not None:
             return nearest_prototypes(features, self.prototypes)
         nearest = self._class_weights[(features @ self._class_weights.T).argmax(1)]
-        if self.options.projection_width:  # The head needs them at the scale of the features.
+        if self.options.projection_width:  # The projection head needs the scale of the features.
             return nearest * features.detach().norm(dim=1, keepdim=True)
         return nearest
 

@@ -29,7 +29,7 @@ class RoidOptions(FlipOptions, OptimizerOptions):
     """This is the momentum of the running mean prediction, against which a sample's diversity is
     measured."""
     temperature: PositiveFloat = 1 / 3
-    """This is the temperature of the sample weights, and a lower one makes them more unequal."""
+    """This is the temperature of the sample weights. A lower one makes them more unequal."""
     consistency: bool = True
     """This adds a loss that makes the prediction on an augmented view agree with that on the
     image."""

@@ -92,7 +92,7 @@ def _use_robust_norm(network: nn.Module, rate: float) -> None:
 
 
 class RobustNorm(nn.Module):
-    """This is RoTTA's robust BatchNorm, whose statistics drift slowly towards each batch's."""
+    """RoTTA's robust BatchNorm uses running statistics that move slowly towards each batch's."""
 
     def __init__(self, norm: BatchNorm, rate: float) -> None:
         super().__init__()

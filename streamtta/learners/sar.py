@@ -22,7 +22,7 @@ class SarOptions(LowerNormOptions):
     radius: NonNegativeFloat = 0.05
     """The sharpness-aware step perturbs the weights by this distance (the paper's rho)."""
     recovery_loss: NonNegativeFloat | Literal["auto"] = "auto"
-    """The weights return to the source's when the running loss falls below this; `auto` is the
+    """The weights return to the source's when the running loss falls below this. `auto` is the
     authors' 0.2 for 1,000 classes, scaled with the highest possible entropy."""
 
 
@@ -67,7 +67,7 @@ class Sar(Learner):
         return {"loss": loss, "chosen_share": reliable.float().mean(), "recovered": recovered}
 
     def _perturb(self, loss: Tensor) -> None:
-        """Move to the worst point nearby, where the gradient for the real step is taken."""
+        """Move the weights uphill by `radius`. The update takes its gradient at that point."""
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         scale = self.options.radius / (torch.nn.utils.get_total_norm(gradients) + 1e-12)
         with torch.no_grad():

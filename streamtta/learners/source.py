@@ -9,7 +9,7 @@ from streamtta.models.classifier import Prediction
 
 @register_learner("source")
 class Source(Learner):
-    """The frozen source model answers, and nothing adapts.
+    """This baseline predicts with the frozen source model, and never adapts.
 
     >>> streamtta.check_learner(streamtta.learners.Source, steps=2)
     """

@@ -1,9 +1,9 @@
 """This module implements `steady`, streamtta's own method. docs/steady.md describes it.
 
-A committee of four members answers. The frozen member is the source model. The quick member follows
-the BatchNorm statistics of the latest images, and the single member those of each image. The slow
-member trains on a class-balanced bank. The frozen member decides, unless another fits the images
-better.
+A committee of four members votes on each image. The frozen member is the source model. The quick
+member follows the BatchNorm statistics of the latest images, and the single member those of each
+image. The slow member trains on a class-balanced bank. The frozen member decides, unless another
+fits the images better.
 """
 
 from __future__ import annotations
@@ -64,8 +64,8 @@ class SteadyOptions(FlipOptions, OptimizerOptions):
     """The learner trains on its bank each time this many samples have arrived, whatever the batch
     size."""
     caution: NonNegativeFloat = 2
-    """This is the frozen model's head start when a few classes prevail; a lower value gains more,
-    but is less safe."""
+    """This is how strongly the vote favours the frozen model when a few classes dominate the
+    stream. A lower value gains more, but is less safe."""
 
 
 @register_learner("steady")
@@ -83,7 +83,7 @@ class Steady(Learner):
 
     def __init__(self, model: Classifier, options: SteadyOptions) -> None:
         super().__init__(model, options)
-        # `source` is the frozen member and `model` the slow one. `quick` serves the other two.
+        # `source` is the frozen member and `model` the slow one. `quick` runs the other two.
         self.source, self.quick = frozen_copy(model), frozen_copy(model)
         layers = hook_batch_norms(self.quick)
         # Early layers see the style of an image, and late ones its class.
@@ -136,7 +136,7 @@ class Steady(Learner):
         return quick, single, after
 
     def _train_on_bank(self) -> Tensor:
-        """Update the slow member's statistics from the bank, and self-train it on half of that."""
+        """Update the slow member's statistics from the bank, and self-train it on half the bank."""
         images = torch.stack(self.bank.images)
         half = torch.randperm(len(images))[: math.ceil(self.options.bank_size / 2)]
         half = half.to(images.device)
@@ -165,8 +165,8 @@ class Committee(Stateful):
     """The committee weighs its members by their alignment, and favours the first member."""
 
     record: Tensor
-    """Each member has a row of running means: of its alignment, of the square of that, and of how
-    far each class's share of its answers exceeds an even share."""
+    """Each member has a row of running means. The columns are its alignment, its squared alignment,
+    and then, for each class, that class's share of its answers minus an even share."""
 
     _handicaps: Tensor
 
@@ -192,7 +192,7 @@ class Committee(Stateful):
         # Scores are in standard deviations, since each network has a scale of its own.
         spread = (squares - means.square()).mean().clamp(min=1e-12).sqrt()
         scores = means.lerp(alignments, SAMPLE_SHARE) / spread - self._handicaps
-        # Where a few classes prevail, a member that adapts takes them for a shift.
+        # When a few classes dominate, a member that adapts mistakes them for a domain shift.
         skew = record[1:, 2:].norm(dim=1) / math.sqrt(1 - 1 / max(classes, 2))
         scores[:, 1:] -= self._caution * skew
         weights = (SHARPNESS * scores).log_softmax(1)
@@ -202,8 +202,8 @@ class Committee(Stateful):
 def _alignment(output: Prediction) -> Tensor:
     """Return how directly each sample's features point at a class, whatever their length.
 
-    Confidence would not do, since a shift often lengthens the features and makes a model sure and
-    wrong.
+    Confidence would mislead, since a shift often lengthens the features, which makes a model
+    confident even when it is wrong.
     """
     lead = output.logits.amax(1) - output.logits.mean(1)
     return lead / output.features.norm(dim=1).clamp(min=1e-12)
@@ -225,7 +225,7 @@ def _encoder_norms(model: Classifier) -> list[nn.Parameter]:
 
 
 def hook_batch_norms(model: nn.Module) -> list[BatchNorm]:
-    """Add our two hooks to each BatchNorm layer that has running statistics, and return those.
+    """Add two hooks to each BatchNorm layer that has running statistics, and return those layers.
 
     The hooks do nothing outside `track_statistics` and `blend_instance_statistics`.
     """

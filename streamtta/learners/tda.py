@@ -24,8 +24,8 @@ class TdaOptions(LearnerOptions):
     positive_shots: Count = 3
     """The positive cache keeps this many of each class's most confident samples."""
     positive_weight: NonNegativeFloat = 2
-    """This is the weight of the positive cache's votes (the paper's alpha), which the authors
-    choose for each data set; the default is ImageNet's."""
+    """This is the weight of the positive cache's votes (the paper's alpha). The authors choose it
+    for each data set, and the default is their value for ImageNet."""
     positive_sharpness: NonNegativeFloat = 5
     """This sets how fast a positive vote falls with the cosine distance (the paper's beta)."""
     negative_shots: Count = 2
@@ -98,7 +98,7 @@ class Tda(Learner):
     def _entries(self, output: Prediction) -> tuple[Entries, Entries]:
         """Return what a batch offers to the positive cache and to the negative cache."""
         labels, entropies = output.logits.argmax(1), entropy(output.logits)
-        # The authors divide an entropy in nats by the highest possible in bits.
+        # The authors divide an entropy in nats by the highest possible entropy in bits.
         low, high = (math.log2(self.model.classes) * x for x in self.options.negative_entropy)
         unsure = torch.where((low < entropies) & (entropies < high), entropies, torch.inf)
         mask = output.logits.softmax(1) > self.options.negative_probability
@@ -106,7 +106,7 @@ class Tda(Learner):
         return Entries(output.features, labels, entropies), Entries(rows, labels, unsure)
 
     def _votes(self, cache: ClassCache, batch: Entries, sharpness: float) -> tuple[Tensor, Tensor]:
-        """Return, for each image, the weights of the cache's rows and of the batch's rows."""
+        """Return how strongly each cached row, and each row of the batch, votes on each image."""
         rows, labels, entropies = batch
         features, keys = rows[:, : self.model.width], cache.rows[..., : self.model.width]
         is_held, is_new = cache.contents_after_each(labels, entropies)

@@ -27,17 +27,17 @@ class UconOptions(ViewOptions, NeighbourhoodOptions):
     fixed: ClassVar[dict[str, Any]] = NeighbourhoodOptions.fixed | {"seed_candidates": True}
 
     consistency_weight: NonNegativeFloat | Literal["auto"] = 0.5
-    """This is the weight of the consistency between the weak and the strong view (λ_DC); `auto` is
+    """This is the weight of the consistency between the weak and the strong view (λ_DC). `auto` is
     the share of samples on whose two views the source model disagrees."""
     partial_weight: NonNegativeFloat = 0.1
     """This is the weight of the partial-label loss on uncertain samples (λ_PL)."""
     partial_classes: Count | Literal["auto"] = 2
-    """This many of a sample's likeliest classes join its candidates (K_PL); `auto` chooses one or
+    """This many of a sample's likeliest classes join its candidates (K_PL). `auto` chooses one or
     two for each sample."""
     uncertain_ratio: PositiveFloat | Literal["percentile", "margin"] = 1.1
-    """A sample is uncertain if the ratio of its two highest probabilities is below this (τ);
-    `percentile` takes the 10th percentile of the initial ratios, and `margin` takes the samples
-    whose top class leads by less than 1 / classes."""
+    """A sample is uncertain if the ratio of its two highest probabilities is below this (τ).
+    `percentile` uses the 10th percentile of the initial ratios. With `margin`, a sample is
+    uncertain if its top class leads by less than 1 / classes."""
     smoothing: Share = 0.1
     """This is the label smoothing of the consistency loss and the partial-label loss."""
 
@@ -48,7 +48,7 @@ class UconOptions(ViewOptions, NeighbourhoodOptions):
 
 @register_learner("ucon-sfda")
 class UconSfda(Learner):
-    """UCon-SFDA adds to AaD a consistency loss, and candidate labels for uncertain samples.
+    """UCon-SFDA extends AaD with a consistency loss, and candidate labels for uncertain samples.
 
     >>> streamtta.check_learner(streamtta.learners.UconSfda, steps=2, uncertain_ratio="margin")
     """
@@ -63,7 +63,7 @@ class UconSfda(Learner):
         self.optimizer = make_optimizer(model, model.parameters(), options)
         self.views = Views(model.size, options.flip)
         self.neighbourhood = Neighbourhood(model, options, first_dispersion_step=1)
-        # Automatic settings come from the whole target, or online from the first batch.
+        # `auto` and `percentile` are measured on the whole target, or online on the first batch.
         self.disagreement: Tensor | None = None
         self.low_ratio: Tensor | None = None
         # Offline, these two accumulate for each sample. Online, a sample is seen only once.
@@ -114,7 +114,7 @@ class UconSfda(Learner):
         self.candidates = torch.zeros_like(probabilities, dtype=torch.bool)
         self.uncertain = self.candidates.any(1)
         self.low_ratio = _top_ratio(probabilities).quantile(0.1)
-        # The frozen pass starts the candidate sets, and marks the first samples as uncertain.
+        # The predictions before training give the first candidates and uncertain samples.
         self._update_candidates(
             torch.arange(batches.size, device=probabilities.device), probabilities
         )
@@ -187,7 +187,7 @@ def _within_margin(probabilities: Tensor) -> Tensor:
 
 
 def _automatic_values(probabilities: Tensor) -> dict[str, Tensor]:
-    """Return k0, τ and the percentile: the rows of the poster's Table 1 that vary by epoch."""
+    """Return the automatic settings to log in each epoch. docs/method.md defines them."""
     counts = torch.arange(1, probabilities.shape[1] + 1, device=probabilities.device)
     means = (probabilities.sort(descending=True).values.cumsum(1) - 0.1) / counts
     ratio = _top_ratio(probabilities)

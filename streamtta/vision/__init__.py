@@ -1,1 +1,1 @@
-"""This package makes pixels: it decodes, resizes, corrupts and augments images."""
+"""This package decodes, resizes, corrupts and augments images."""

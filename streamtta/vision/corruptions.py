@@ -1,7 +1,7 @@
 """This module corrupts images in the ways of ImageNet-C (Hendrycks and Dietterich, 2019).
 
 Each kind is a function of an image, a random generator and its own parameters, written from the
-published definition. Lengths are in pixels, unless a docstring says that they are not. The tables
+published definition. Lengths are in pixels, unless a docstring gives another unit. The tables
 at the end give the parameters for each severity.
 """
 
@@ -114,7 +114,7 @@ def impulse_noise(image: Pixels, rng: Generator, share: float) -> Pixels:
 
 
 def defocus_blur(image: Pixels, rng: Generator, radius: float) -> Pixels:
-    """Convolve the image with a disk."""
+    """Convolve the image with a disk of this radius."""
     from scipy import fft  # SciPy is slow to import, and many runs corrupt nothing.
 
     height, width = image.shape[:2]

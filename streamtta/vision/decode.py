@@ -121,8 +121,8 @@ def infer_pixel_ranges(domains: Mapping[str, Sequence[ValueSpread]]) -> dict[str
         for name, spread in pooled.items():
             if shared and _fits(spread, shared):
                 ranges[name] = shared
+            # A domain of a single colour is accepted, if its value allows only one range.
             elif spread.low != spread.high or not _only_possible_range(spread):
-                # An image of a single colour needs no range, if its value allows only one.
                 raise InputError(f"domain {name!r} has {_describe_unclear_range(spread)}")
     return ranges
 
@@ -200,7 +200,7 @@ def _upright(image: Image.Image) -> Image.Image:
     Pillow's `exif_transpose` is not used, because it also rewrites the tags, and fails on any tag
     of an unusual type.
     """
-    image.load()  # Pillow turns a TIFF as it loads, and then removes the tag.
+    image.load()  # Pillow rotates a TIFF as it loads, and then removes the tag.
     transpose = _EXIF_TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return image if transpose is None else image.transpose(transpose)
 
@@ -251,7 +251,7 @@ def _fits(spread: ValueSpread, pixel_range: PixelRange) -> bool:
 
 
 def _only_possible_range(spread: ValueSpread) -> PixelRange | None:
-    """Return the only usual range that these values allow, however dark the image is, or None."""
+    """Return the only usual range that fits these values, or None if none or several could."""
     if spread.is_float:
         pixel_range = (0.0, 255.0 if spread.bright > 64 else 1.0)
         return pixel_range if _fits(spread, pixel_range) else None

@@ -71,7 +71,7 @@ def sample_bilinear(image: Pixels, rows: Pixels, columns: Pixels) -> Pixels:
 
 @lru_cache(maxsize=64)
 def zoom_matrix(length: int, factor: float) -> Matrix:
-    """Return the matrix that zooms one side in on its centre, with linear interpolation."""
+    """Return the matrix that zooms in on the centre along one side, with linear interpolation."""
     centre = (length - 1) / 2
     before, share = np.divmod(centre + (np.arange(length) - centre) / factor, 1)
     sources = np.stack([before, before + 1], 1).clip(0, length - 1)

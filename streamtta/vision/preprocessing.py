@@ -41,7 +41,7 @@ class Preprocessing:
 
     `resize` treats it like any other. `keep` leaves it alone, and crops all other images right
     after resizing them, so that the sizes match. `pad` mirrors its edges out to the resized size,
-    so that its centre crop is the image itself. `pad` is for images that are not known beforehand.
+    so that its centre crop is the image itself. Use `pad` if the sizes are not known beforehand.
     """
 
     @property
@@ -80,7 +80,7 @@ class Preprocessing:
         return int((side - crop) / 2) if self.truncate_crop else round((side - crop) / 2)
 
     def as_dict(self) -> dict[str, Any]:
-        """Return the settings as plain values, without the last three flags at their defaults."""
+        """Return the settings as plain values. The last three fields appear only if changed."""
         defaults = {"bgr": False, "truncate_crop": False, "if_crop_size": "resize"}
         return {
             key: value

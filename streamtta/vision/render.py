@@ -1,4 +1,4 @@
-"""This module decodes, resizes and corrupts an image's file into the pixels that a learner gets."""
+"""This module decodes, resizes and corrupts an image, to give the pixels that a learner gets."""
 
 import hashlib
 import platform
@@ -24,7 +24,7 @@ _SOURCE_FILES = (
     "vision/filters.py",
     "seeding.py",
 )
-"""These files decide the pixels, so an edit of any of them outdates the pixel cache."""
+"""These files decide the pixels, so editing any of them invalidates the pixel cache."""
 
 # They are read on import, since a file that is edited later is not the code that runs.
 _SOURCE_DIGEST = hashlib.sha256(
@@ -43,14 +43,14 @@ def render(
     """Return an image's pixels, or the error that says why it is unreadable.
 
     `seed` seeds the corruptions. `size` is the height and width that the stream's images should
-    have. Without a `resize`, the pixels may have another, which the caller must check.
+    have. Without a `resize`, the result may have another size, so the caller must check it.
     """
     try:
         image = decode(file, pixel_range)
     except UnreadableImageError as error:
         return error
     if corruptions:
-        # Corrupt at the lower of the two sizes: shrinking afterwards would average noise away.
+        # Shrink a large image first, since shrinking it afterwards would average the noise away.
         if min(image.size) > min(size):
             image = preprocessing.resized(image)
         pixels = corrupt(np.asarray(image), corruptions, np.random.default_rng(seed))

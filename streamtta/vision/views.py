@@ -21,9 +21,9 @@ _QUARTER_TURN = _LUMA.new_tensor([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.
 
 
 class Jitter(NamedTuple):
-    """A jitter limits each colour change.
+    """A jitter gives the largest change of each colour property.
 
-    The first three are factors from 1 - x to 1 + x. `hue` is a share of the hue circle.
+    For the first three, x means a factor from 1 - x to 1 + x. `hue` is a share of the hue circle.
     """
 
     brightness: float
@@ -37,7 +37,7 @@ MOCO_JITTER = Jitter(0.4, 0.4, 0.4, 0.1)
 
 @dataclass(frozen=True)
 class Views:
-    """This makes random views of uint8 images, as floats from 0 to 1, which a model also takes.
+    """`Views` augments uint8 images. A view holds floats from 0 to 1, which a model also accepts.
 
     Each image gets its own draws, from torch's default generator. The views are `plain`, `weak`,
     `strong`, `warped` and `warped_noisy`.
@@ -98,7 +98,7 @@ class Views:
         return _random_affine(view, degrees=15, shift=1 / 8, zoom=0.1, fill=fill)
 
     def warped_noisy(self, images: Tensor) -> Tensor:
-        """Return CoTTA's view, which RMT and RoTTA share: `warped`, a slight blur and noise."""
+        """Return CoTTA's view, which is `warped` with a slight blur and noise."""
         view = gaussian_blur(self.warped(images, "border"), _uniform(images, 0.001, 0.5))
         return view.add_(torch.randn_like(view), alpha=0.005).clamp_(0, 1)
 
@@ -109,7 +109,7 @@ class Views:
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to a device.
 
-    Only CUDA may copy without waiting, since MPS would read a temporary after it is freed.
+    The copy is asynchronous only on CUDA, since MPS would read a temporary after it is freed.
     """
     return tensor.to(device, non_blocking=device.type == "cuda")
 
@@ -206,7 +206,7 @@ def _random_flip(images: Tensor) -> Tensor:
 
 
 def random_resized_crop(images: Tensor, size: Size, min_area: float) -> Tensor:
-    """Cut a box of at least `min_area` of the image, with sides from 3:4 to 4:3, and resize it."""
+    """Cut a box of at least `min_area` of the image, with a ratio of 3:4 to 4:3, and resize it."""
     height, width = images.shape[2:]
     box_height, box_width = _random_box(images, min_area)
     rows = _resampling_matrix(_uniform(images) * (height - box_height), box_height, height, size[0])
@@ -238,7 +238,7 @@ def _random_box(images: Tensor, min_area: float) -> tuple[Tensor, Tensor]:
     height, width = images.shape[2:]
     box_height = images.new_full((len(images),), min(height, width * 4 / 3))
     box_width = images.new_full((len(images),), min(width, height * 4 / 3))
-    for _ in range(10):  # The last box that fits is as random as the first.
+    for _ in range(10):  # torchvision takes the first box that fits. The last is just as random.
         area = _uniform(images, min_area, 1) * height * width
         aspect = _uniform(images, math.log(3 / 4), math.log(4 / 3)).exp()
         tall, wide = (area / aspect).sqrt().round(), (area * aspect).sqrt().round()

@@ -43,7 +43,7 @@ _idle: list["_Worker"] = []
 
 
 def render_in_process(calls: Iterable[RenderArguments]) -> Iterator[Rendered]:
-    """Yield what `render` returns for each call. Each calling thread gets a process of its own."""
+    """Yield what `render` returns for each call. Each calling thread gets its own worker."""
     for group in _groups(calls):
         worker = _take_worker()
         try:
@@ -134,7 +134,7 @@ def _groups(calls: Iterable[RenderArguments]) -> Iterator[list[RenderArguments]]
 
 
 def _packed(rendered: Rendered) -> _Packed:
-    """Return an array's shape and bytes. Pickling a small array adds a fifth to its decoding."""
+    """Return an array as its shape and bytes. Pickling a small one would slow decoding by 20%."""
     return (rendered.shape, rendered.tobytes()) if isinstance(rendered, np.ndarray) else rendered
 
 

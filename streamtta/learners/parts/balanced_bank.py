@@ -26,7 +26,7 @@ class BalancedBank(Stateful):
         self.arrivals: list[int] = []
 
     def add(self, image: Tensor, label: int, entropy: float) -> None:
-        """Offer an image, which is kept if there is room or if it beats one that is held."""
+        """Offer an image. The bank keeps it if there is room, or if it can evict a worse one."""
         uncertainty = entropy / math.log(max(self._classes, 2))
         if self._make_room(label, self._eviction_score(0, uncertainty)):
             self.images.append(image.clone())  # A view would keep its whole batch in memory.

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class ClassCache(nn.Module):
-    """This keeps each class's rows in order of entropy. An infinite entropy marks an empty slot."""
+    """The cache sorts each class's rows by entropy. An infinite entropy marks an empty slot."""
 
     entropies: Tensor
     rows: Tensor

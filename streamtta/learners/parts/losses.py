@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from streamtta.learners.parts.queues import similarities
 
 _EXCLUDED_LOGIT = -1e30
-"""This logit has no probability. Unlike minus infinity, it can be multiplied by 0."""
+"""This logit gives a probability of 0. Unlike minus infinity, it can be multiplied by 0."""
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -75,12 +75,12 @@ def instance_contrast(
 ) -> Tensor:
     """Return the InfoNCE loss of AdaContrast, which is CNG-SFDA's Eq. 15.
 
-    A sample's positive is its own key. Its negatives are the `queued` keys, except those that
-    `excluded`, (batch, queued), marks. All keys have unit length.
+    A sample's positive is its own key. Its negatives are the `queued` keys, except those marked in
+    `excluded`, which is a mask of (batch, queued). All keys have unit length.
     """
     queries = F.normalize(features) / temperature
     positive = (queries * keys).sum(1)
-    # There is a row for each key, since that is how the product lies in memory. Adding a large
+    # `negatives` is (queued, batch), since that is the product's layout in memory. Adding a large
     # negative number is far quicker than `masked_fill`.
     negatives = similarities(queries, queued).T + excluded.T.contiguous() * _EXCLUDED_LOGIT
     return -torch.cat([positive[None], negatives]).log_softmax(0)[0].mean()

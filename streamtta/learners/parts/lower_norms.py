@@ -1,6 +1,6 @@
-"""SAR and DeYO train only a network's lower normalisation layers, at a rate that suits its kind.
+"""This module chooses the lower normalisation layers that SAR and DeYO train, and their `lr`.
 
-Each library names the layers of ResNets and ViTs differently. timm's names work for them all.
+Each library names the layers of ResNets and ViTs differently, so the names are mapped to timm's.
 """
 
 import re
@@ -17,7 +17,7 @@ TOP_LAYERS = ("layer4", "blocks.9", "blocks.10", "blocks.11", "norm")
 """The authors' code does not train these layers of a ResNet and of a ViT."""
 _RESNET_LR, _VIT_LR = 2.5e-4, 1e-3
 
-# These prefixes come from wrappers around a network. The first is that of a bottleneck.
+# These prefixes come from wrappers around a network. `encoder.0.` is `BottleneckNet`'s.
 _WRAPPERS = r"^(encoder\.0\.)?((model|backbone|module|net)\.)*"
 _VIT = r"(vit|deit|beit|dinov2|vision_model)"
 _TO_TIMM = {
@@ -31,12 +31,12 @@ _TO_TIMM = {
 
 class LowerNormOptions(OptimizerOptions):
     lr: NonNegativeFloat | Literal["auto"] = "auto"  # type: ignore[assignment]
-    """This is the learning rate; `auto` is the authors' at a batch of 64, which is 1e-3 for a
+    """This is the learning rate. `auto` is the authors' rate for batches of 64, which is 1e-3 for a
     network with LayerNorm, such as a ViT, and 2.5e-4 for any other."""
     nesterov: bool = False
     """This makes SGD use Nesterov's momentum, and has no effect on Adam."""
     frozen_layers: tuple[str, ...] = TOP_LAYERS
-    """These layers are not trained; name them as timm does, or as the model itself does."""
+    """These layers are not trained. Name them as timm does, or as the model itself does."""
 
 
 def resolve_auto_lr(model: Classifier, options: LowerNormOptions) -> LowerNormOptions:
@@ -51,8 +51,8 @@ def resolve_auto_lr(model: Classifier, options: LowerNormOptions) -> LowerNormOp
 def lower_norms(model: Classifier, frozen_layers: tuple[str, ...]) -> list[nn.Parameter]:
     """Return the parameters of the normalisation layers outside `frozen_layers`.
 
-    A network that has none of the default layers trains them all, as in the authors' code. Any
-    other name must match a layer.
+    The default `frozen_layers` need not match any layer, in which case all are trained, as in the
+    authors' code. In any other list, each name must match a layer.
     """
     norms = norm_parameters(model)
     unmatched = [name for name in frozen_layers if not any(_is_in(each, (name,)) for each in norms)]

@@ -17,7 +17,7 @@ Count = Annotated[int, Field(gt=0, le=100_000)]
 
 
 class FixedOptions(LearnerOptions):
-    """These options accept some further names, each with the one value that the authors use."""
+    """These options also accept the names in `fixed`, each only with the authors' value."""
 
     fixed: ClassVar[dict[str, Any]] = {}
     """These are choices of the authors' code. A scenario may state them, but not change them."""
@@ -37,7 +37,7 @@ class FixedOptions(LearnerOptions):
 
 
 class ScheduleOptions(FixedOptions, OptimizerOptions):
-    """These are the options of a method whose learning rate decays, with steps counted from 1."""
+    """These are the options of a method whose learning rate decays. It counts steps from 1."""
 
     fixed: ClassVar[dict[str, Any]] = {"first_step": 1}
 
@@ -51,7 +51,7 @@ class ViewOptions(FlipOptions):
     """These are the options of a method that trains on a weak and a strong view of each image."""
 
     strong_view: Literal["authors", "light"] = "authors"
-    """The strong view is that of the authors' code, or with `light` the same without its resized
+    """With `authors`, the strong view is that of the authors' code. `light` leaves out its resized
     crop, as is usual on corruption benchmarks."""
     statistics: Literal["running", "batch"] = "running"
     """Predictions use the `running` BatchNorm statistics, or those of their own `batch`."""

@@ -23,7 +23,7 @@ _NEEDS_VIT = "it learns prompts for a ViT"
 
 
 class PromptedVit:
-    """This adds prompts to a classifier, and can run it with other prompts in their place."""
+    """This wrapper adds prompts to a classifier, and can run it with other prompts instead."""
 
     def __init__(self, model: Classifier, count: int) -> None:
         self.model, self._prompts = model, Prompts(model.network, count)
@@ -48,7 +48,7 @@ class PromptedVit:
 
     @property
     def prompts(self) -> nn.Parameter:
-        """These are the prompts that the model answers with, (count, width)."""
+        """These are the prompts that the model uses outside `run`, (count, width)."""
         return self._prompts.tokens
 
     def run(self, images: Tensor, prompts: Tensor) -> tuple[Prediction, list[Tensor]]:
@@ -78,7 +78,7 @@ class PromptedVit:
 
 
 class Prompts(nn.Module):
-    """This module attaches itself to a network, whose state, copies and exports then hold it.
+    """Prompts attach themselves to a network, so that its state, copies and exports include them.
 
     The prompts are inserted before the first block and removed after the last, so that any pooling
     works.
@@ -128,7 +128,7 @@ def source_statistics(features: Tensor) -> Tensor:
 
 
 def with_prompted_architecture(checkpoint: Checkpoint) -> Checkpoint:
-    """Return a checkpoint whose architecture has room for any prompts among its weights."""
+    """Return the checkpoint, with an architecture that has prompts if its weights include any."""
     prompts = [each for name, each in checkpoint.weights.items() if name.endswith("prompts.tokens")]
     if not prompts or checkpoint.arch in (None, _ARCH):
         return checkpoint

@@ -1,4 +1,4 @@
-"""This module holds the contrast towards source prototypes, which RMT and SANTA share."""
+"""This module holds the contrastive loss with source prototypes, which RMT and SANTA share."""
 
 from collections.abc import Iterable
 
@@ -21,8 +21,8 @@ class ContrastOptions(FlipOptions, OptimizerOptions):
     contrast_weight: NonNegativeFloat = 1
     """This is the weight of the contrastive loss."""
     projection_width: Count | None = None
-    """If this is set, a two-layer projection head of this width comes before the contrast; the
-    authors use 128, except on DomainNet-126."""
+    """If this is set, the features pass through a two-layer projection head of this width before
+    the contrastive loss. The authors use 128, except on DomainNet-126."""
 
 
 def projection_head(model: Classifier, width: int | None) -> nn.Module:

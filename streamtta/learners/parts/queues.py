@@ -13,11 +13,11 @@ from streamtta.models.classifier import Classifier, Prediction
 _BLOCK = 512
 """A search on the CPU takes the queue in whole blocks of this many entries."""
 _SPARE_NEIGHBOURS = 8
-"""A key lists this many more neighbours than it needs, so that evictions seldom force a search."""
+"""Each key's list has this many spare neighbours, so that evictions seldom force a new search."""
 
 
 class RingBuffer(Stateful):
-    """This does the bookkeeping of a first-in first-out queue in tensors of a fixed size.
+    """A ring buffer tracks the slots of a first-in first-out queue in tensors of a fixed size.
 
     Slots 0 to `size` - 1 are filled. Once all are, `next_slot` holds the oldest entry.
     """
@@ -29,7 +29,7 @@ class RingBuffer(Stateful):
         self.next_slot = 0
 
     def allocate(self, *columns: Tensor) -> tuple[Tensor, ...]:
-        """Take slots for a batch of entries. Return them, and the rows of each column that fit."""
+        """Return the slots for a batch, and each column cut to its last `capacity` rows."""
         columns = tuple(column[-self.capacity :] for column in columns)
         count, start = len(columns[0]), self.next_slot
         self.size = min(self.size + count, self.capacity)
@@ -39,7 +39,7 @@ class RingBuffer(Stateful):
 
 
 class FeatureBank(RingBuffer):
-    """This holds the features and probabilities of earlier samples, to search for neighbours.
+    """This bank holds the features and probabilities of earlier samples, for neighbour searches.
 
     It starts as an empty queue. After `fill`, it is a bank with one entry for each target sample.
     """
@@ -99,7 +99,7 @@ class FeatureBank(RingBuffer):
         return self.probabilities[similarity.topk(min(count, available), sorted=False).indices]
 
     def vote(self, features: Tensor, neighbours: int) -> Tensor:
-        """Soft-vote: return the class with the highest mean probability among the neighbours."""
+        """Return the class with the highest mean probability among the neighbours (soft voting)."""
         return self.nearest(features, neighbours).mean(1).argmax(1)
 
     def prototypes(self) -> Tensor:
@@ -108,7 +108,7 @@ class FeatureBank(RingBuffer):
 
 
 class KeyQueue(RingBuffer):
-    """This queue holds the keys that instance contrast takes its negatives from.
+    """This queue holds the keys that `instance_contrast` uses as negatives.
 
     A key has unit length, and is marked with the pseudo-labels of its nearest keys, itself
     included. Comparing all keys with each other at every step would cost more than the network, so
@@ -169,7 +169,7 @@ class KeyQueue(RingBuffer):
         self._mark(rows, self.near_slots[rows, : last_needed + 1])
 
     def _merge(self, rows: Tensor, slots: Tensor, similarity: Tensor) -> None:
-        """Offer the keys in `slots` to the lists of `rows`."""
+        """Merge the keys in `slots` into the neighbour lists of the keys in `rows`."""
         floor = self.floor[rows]
         offered = similarity.masked_fill(similarity <= floor[:, None], -torch.inf)
         best, picks = torch.cat([self.near_similarity[rows], offered], 1).topk(self._listed)

@@ -146,7 +146,7 @@ class Packer:
         return tagged("record", pack_values(fields_of(value)))
 
     def _pack_separately(self, state: Any) -> Any:
-        """Pack the state that an object hands out, with no alias to anything outside it."""
+        """Pack an object's own state dict or generator state, with no alias to anything outside."""
         return Packer({}, self._attributes_of).pack(state, ())
 
     def _attributes_outside_state_dict(self, value: Any) -> dict[str, Any]:
@@ -174,7 +174,7 @@ class Unpacker:
         path, _, attribute = name.rpartition(".")
         owner = root.get_submodule(path) if path else root
         value = self.unpack(saved, getattr(owner, attribute, None), location)
-        object.__setattr__(owner, attribute, value)  # This gets past a frozen dataclass.
+        object.__setattr__(owner, attribute, value)  # This works on a frozen dataclass too.
 
     def unpack(self, saved: Any, current: Any, location: Location) -> Any:
         """Return the value that `saved` was packed from, which shares no memory with `saved`.
@@ -297,8 +297,8 @@ def _unpack_weight(content: tuple[Tensor, bool], class_name: str, current: Any) 
 def _is_record(kind: type) -> bool:
     """Return whether an object of this class is fully described by its attributes.
 
-    Our own helpers and the standard library's are left out, and so is an object that holds a
-    resource, which its `__del__` shows.
+    Apart from dataclasses and `SimpleNamespace`, the classes of streamtta and the standard library
+    do not count. Nor does a class with a `__del__`, since its objects hold a resource.
     """
     if kind is SimpleNamespace or is_dataclass(kind):
         return True
@@ -341,7 +341,7 @@ def _find_class(name: str) -> Any:
     """Find a class among the modules already imported, so that a stored state imports nothing."""
     module, _, path = name.partition(":")
     candidates = [module]
-    if module.startswith(_PLUGIN_MODULE):  # The rest of its name depends on where the file lies.
+    if module.startswith(_PLUGIN_MODULE):  # The rest of its name depends on the file's path.
         candidates += [other for other in reversed(sys.modules) if other.startswith(_PLUGIN_MODULE)]
     for candidate in candidates:
         found: Any = sys.modules.get(candidate)

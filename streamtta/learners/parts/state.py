@@ -51,10 +51,10 @@ _Container = nn.ModuleList | nn.ModuleDict | nn.ParameterList
 
 
 class Stateful(nn.Module):
-    """This module also saves its plain attributes, so that a method needs no code to be resumed.
+    """A `Stateful` also saves its plain attributes, so a method needs no code of its own to resume.
 
-    It saves those of the modules and other objects inside it too, and any gradients. Create each
-    attribute in `__init__`, and start its name with `_` if it never changes.
+    It saves any gradients too, and the attributes of the modules and other objects inside it.
+    Create each attribute in `__init__`, and start its name with `_` if it never changes.
     """
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class Stateful(nn.Module):
         container._modules = modules
 
     def _check_same_parts(self, saved: dict[str, Any]) -> None:
-        """Refuse a module, parameter or buffer that only the state has, or that it lacks."""
+        """Raise an error unless the state and this module have the same children and weights."""
         saved_names = {key.split(".")[0] for key in saved} - {"_extra_state"}
         for name in saved_names:
             if getattr(self, name, None) is None:
@@ -202,8 +202,8 @@ def saved_checksums(module: Stateful) -> dict[str, int]:
 def unsaved_checksums(module: Stateful) -> dict[str, int]:
     """Return a checksum of each attribute that the state dict leaves out, by its name.
 
-    Those are the private attributes, and the constants with whatever they enclose. Our own parts
-    inside `module` are trusted, and are skipped.
+    Those are the private attributes, and the constants with their contents, such as a closure's
+    variables. streamtta's own parts inside `module` are trusted, and are skipped.
     """
     checksums: dict[str, int] = {}
     for path, part in module.named_modules():
@@ -245,8 +245,8 @@ def _attributes(root: nn.Module) -> dict[str, Any]:
     found = {}
     for prefix, module in _own_modules(root):
         original = vars(module).get(_ORIGINAL)
-        # A layer of torch's or ours, outside the model, has only its settings as attributes. They
-        # do not change, but a learner may have added something like an optimiser.
+        # Outside the model, the attributes of a torch or streamtta layer are settings, which do not
+        # change. Only what has a state dict is saved, such as an optimiser that a learner added.
         holds_settings = (
             original is None
             and _is_from(module, "torch", "streamtta")
@@ -265,7 +265,7 @@ def _attributes_outside_state_dict(module: nn.Module) -> dict[str, Any]:
 
 
 def _own_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield `root` and each module in it with its prefix. An inner `Stateful` saves itself."""
+    """Yield `root` and each module in it with its prefix. Skip a `Stateful`, which saves itself."""
     pending, seen = [("", root)], {id(root)}
     for prefix, module in pending:
         yield prefix, module
@@ -295,7 +295,7 @@ def _is_from(value: Any, *packages: str) -> bool:
 
 
 def _entries_under(prefix: str, state: dict[str, Any]) -> dict[str, Any]:
-    """Return the entries whose keys start with `prefix`, with that taken off."""
+    """Return the entries whose keys start with `prefix`, without that prefix."""
     return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
@@ -324,7 +324,7 @@ def _needs_saved_weights(part: nn.Module | Tensor | None) -> bool:
     return isinstance(part, Tensor) or bool(list(part.parameters()))
 
 
-# The next functions serve the checksums.
+# The next functions compute the checksums.
 
 
 def _pack_unsaved(root: Stateful) -> dict[str, Any]:

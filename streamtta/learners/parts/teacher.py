@@ -24,7 +24,7 @@ def frozen_copy(model: Network) -> Network:
 
 
 def update_ema(teacher: nn.Module, student: nn.Module, momentum: float) -> None:
-    """Keep a teacher's parameters an exponential moving average of a student's.
+    """Update a teacher's parameters, which are an exponential moving average of a student's.
 
     Args:
         teacher: A `frozen_copy` of the student. It keeps BatchNorm statistics of its own.
@@ -47,7 +47,6 @@ def move_towards(moved: Iterable[Tensor], goals: Iterable[Tensor], momentum: flo
 
 
 def snapshot(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Return detached copies of the tensors."""
     return [tensor.detach().clone() for tensor in tensors]
 
 
