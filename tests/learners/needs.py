@@ -5,15 +5,16 @@ from pathlib import Path
 import torch
 
 import streamtta
-from streamtta.learners.registry import learner_class
+from streamtta.learners.registry import learner_class, methods
 from streamtta.models import architectures
 from streamtta.models.checkpoints import Checkpoint, write_checkpoint
 from streamtta.seeding import derive_seed
 from streamtta.vision.preprocessing import Preprocessing
 
+BUILT_IN = {name: kind for name, kind in methods().items() if "streamtta." in kind.__module__}
 VIT = ("foa", "dpcore")
 NETWORKS = dict.fromkeys(VIT, "vit") | {"tda": "zero-shot"}
-"""These learners cannot use the usual tiny network, and need the one of this `norm`."""
+"""These learners cannot use the default tiny network. Each value is the `norm` that one needs."""
 
 
 def save_tiny_vit(path="vit.pt"):

@@ -14,7 +14,7 @@ CONV, NORM, BOTTLENECK, LAST_NORM = "encoder.0.0", "encoder.0.1", "encoder.0.4",
 
 
 class Network:
-    """It has a convolution, BatchNorm, tanh, a normalised bottleneck and a weight-norm head."""
+    """The layers are a convolution, BatchNorm, tanh, a bottleneck and a weight-normalised head."""
 
     def __init__(self, state):
         self.state = {
@@ -179,7 +179,7 @@ def min_max(values):
 
 
 def two_gaussians(values):
-    """Fit as scikit-learn does, and return the posterior of the higher component."""
+    """Fit two Gaussians as scikit-learn does, and return the posterior of the higher one."""
     threshold = fmean(values)
     for _ in range(10):  # k-means
         groups = [[x for x in values if (x >= threshold) == high] for high in (False, True)]

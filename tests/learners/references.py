@@ -246,7 +246,7 @@ class Cotta(Bn):
 
 
 class Rotta(Source):
-    shares = CLASSES
+    class_quotas = CLASSES
 
     def start(self, bank_size, update_every):
         self.adam, self.capacity, self.every = Adam(self.norms, 1e-3), bank_size, update_every
@@ -269,7 +269,7 @@ class Rotta(Source):
 
     def add(self, new):
         counts = [sum(entry.label == label for entry in self.bank) for label in range(CLASSES)]
-        if counts[new.label] >= self.capacity / self.shares:
+        if counts[new.label] >= self.capacity / self.class_quotas:
             rivals = [entry for entry in self.bank if entry.label == new.label]
         elif len(self.bank) >= self.capacity:
             rivals = [entry for entry in self.bank if counts[entry.label] == max(counts)]

@@ -37,7 +37,7 @@ class SourceFree(Source):
             self.offline, self.steps, self.bank = True, steps, self.frozen_pass(images)
 
     def remember(self, ids, new):
-        """Return the indices of the new entries."""
+        """Store new entries in the bank, and return their indices."""
         if not self.offline:
             self.bank = [*self.bank, *new][-self.capacity :]
             return range(len(self.bank) - len(new), len(self.bank))
@@ -146,7 +146,7 @@ class UconSfda(Aad):
         return {"uncertain": uncertain, "consistency_weight": self.weight, **self.automatic}
 
     def settle(self, batches, probabilities):
-        """Fix the automatic settings, at the first chance."""
+        """Replace `auto` and `percentile` by numbers, as soon as they can be measured."""
         if self.weight == "auto":
             views = [(self.views.weak(part), self.views.strong(part)) for part in batches]
             weak, strong = (self.predict(torch.cat(x)).argmax(1) for x in zip(*views, strict=True))

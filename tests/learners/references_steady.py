@@ -8,20 +8,20 @@ from learners.references import CLASSES, Rotta
 
 
 class Drifting(Network):
-    rates = leaning = ()
+    rates = blended = ()
 
     def drift(self, images, mode, rate, *layers):
         self.rates = dict.fromkeys(layers, rate)
         seen, self.rates = self.frozen(images, mode), ()
         return seen
 
-    def lean(self, images, *layers):
-        self.leaning = layers
-        seen, self.leaning = self.frozen(images, "eval"), ()
+    def blend(self, images, *layers):
+        self.blended = layers
+        seen, self.blended = self.frozen(images, "eval"), ()
         return seen
 
     def _normalise(self, x, layer, mode):
-        if layer in self.leaning:
+        if layer in self.blended:
             keys = "running_mean", "running_var", "weight", "bias"
             centre, variance, scale, shift = (
                 self.state[f"{layer}.{k}"][:, None, None] for k in keys
@@ -44,7 +44,7 @@ def alignments(logits, features):
 
 
 class Steady(Rotta):
-    shares = 1
+    class_quotas = 1
 
     def start(self, bank_size, update_every, lr):
         self.model, self.quick = Drifting(self.source.state), Drifting(self.source.state)
@@ -57,7 +57,7 @@ class Steady(Rotta):
         members = [
             self.source.frozen(images, "eval"),
             quick.drift(images, "eval", rate, NORM),
-            quick.lean(images, NORM),
+            quick.blend(images, NORM),
             self.model.frozen(images, "eval"),
         ]
         keep, records = math.exp(-len(images) / 64), []

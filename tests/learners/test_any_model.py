@@ -9,7 +9,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from learners.needs import NETWORKS
+from learners.needs import BUILT_IN, NETWORKS
 from pydantic import ValidationError
 from torch import nn
 from torch.fx.experimental import _config
@@ -20,12 +20,10 @@ from streamtta import Batch, InputError, Target
 from streamtta.learners import Sar, norm_parameters
 from streamtta.learners.base import studies_labelled_source
 from streamtta.learners.contract import random_batch, tiny_network
-from streamtta.learners.registry import methods
 from streamtta.models.classifier import Classifier
 from streamtta.vision.preprocessing import Preprocessing
 from streamtta.vision.views import to_device
 
-BUILT_IN = {name: kind for name, kind in methods().items() if "streamtta." in kind.__module__}
 SHORT = {"queue_size": 12, "warmup": 8, "update_every": 8, "rounds": 2, "key_neighbours": 2}
 SHORT |= {"population": 4, "new_steps": 2, "entropy_margin": 1}
 with torch.random.fork_rng([]):
@@ -111,14 +109,14 @@ def test_absurd_sizes_are_refused(name):
     options = BUILT_IN[name].Options
     for key, field in options.model_fields.items():
         whole = field.annotation is int or key in ("partial_classes", "projection_width")
-        if whole and key not in ("horizon", "update_every"):  # these two hold nothing
+        if whole and key not in ("horizon", "update_every"):  # These two take no memory.
             with pytest.raises(ValidationError, match=key):
                 options(**{key: 10_000_000_000})
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_float64_as_the_default_dtype_changes_little(name):
-    options = {"restore_share": 0} if name == "cotta" else {}  # it draws in the weights' dtype
+    options = {"restore_share": 0} if name == "cotta" else {}  # Its draws depend on the dtype.
     torch.manual_seed(1)
     usual = two_steps_online_and_one_offline(build(name, **options))
     torch.set_default_dtype(torch.float64)
@@ -142,7 +140,7 @@ def shape_depends_on_values(operation, args):
 
 
 class OneDevice(TorchDispatchMode):
-    """This rejects what a GPU would. `meta` tensors have no values, so reading one gives 1."""
+    """This mode rejects mixed devices, as a GPU does. Reading a `meta` tensor's value gives 1."""
 
     waits = 0
     """This counts how often the host would have had to wait for a GPU."""
@@ -180,7 +178,7 @@ def test_no_learner_mixes_devices_or_waits_without_need(name, options, monkeypat
     with OneDevice() as device, _config.patch(meta_nonzero_assume_all_nonzero=True):
         assert two_steps_online_and_one_offline(learner).is_meta
         if (waits := 0 if options else WAITS.get(name, 0)) is not None:
-            assert device.waits // 3 == waits  # studying the source may add one
+            assert device.waits // 3 == waits  # Studying the source may add one wait.
         with pytest.raises(AssertionError, match="mm"):
             torch.ones(2, 2) @ torch.ones(2, 2, device="meta")
 

@@ -7,15 +7,13 @@ from types import MappingProxyType
 import pytest
 import torch
 from helpers import REPOSITORY, tiny_network, write
-from learners.needs import NETWORKS, scenario_for
+from learners.needs import BUILT_IN, NETWORKS, scenario_for
 from torch import nn
 
 import streamtta
-from streamtta.learners.registry import methods
 from streamtta.learners.source import Source
 from streamtta.plugins import load_plugins
 
-BUILT_IN = [name for name, kind in methods().items() if kind.__module__.startswith("streamtta.")]
 SHORT = {
     "queue_size": 36,
     "warmup": 16,
@@ -39,7 +37,7 @@ SHORT = {
 )
 def test_every_learner_keeps_the_contract(name, norm):
     options = {
-        key: value for key, value in SHORT.items() if key in methods()[name].Options.model_fields
+        key: value for key, value in SHORT.items() if key in BUILT_IN[name].Options.model_fields
     }
     if (name, norm) == ("bn", "layer"):
         with pytest.raises(streamtta.InputError, match="no BatchNorm"):
@@ -208,7 +206,7 @@ def test_a_subclass_of_a_built_in_learner_runs_under_its_own_name(scenario):
 
 def test_the_namespace_has_every_built_in_learner():
     public = [getattr(streamtta.learners, name) for name in streamtta.learners.__all__]
-    assert all(methods()[name] in public for name in BUILT_IN)
+    assert all(method in public for method in BUILT_IN.values())
 
 
 def test_the_pseudo_labels_example_keeps_the_contract_and_runs(scenario):

@@ -1,4 +1,4 @@
-"""A method's defaults are its authors', and follow the model where theirs do."""
+"""A method's defaults are its authors', and depend on the model where the authors' do."""
 
 import json
 from pathlib import Path

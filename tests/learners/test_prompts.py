@@ -72,7 +72,7 @@ def test_five_steps_of_foa():
 
 @pytest.mark.usefixtures("double_precision")
 def test_dpcore_on_new_and_known_domains():
-    torch.manual_seed(3)  # a network in which two prompts can undo a shift
+    torch.manual_seed(3)  # This seed gives a network in which two prompts can undo a shift.
     learner, reference = learner_and_reference(DpCore, new_steps=4, coreset_size=2)
     dark, bright, known = (0, 60), (200, 256), []
     for step, domain in enumerate([dark, dark, bright, dark, (0, 256), bright, dark]):
@@ -80,7 +80,7 @@ def test_dpcore_on_new_and_known_domains():
         expected = assert_same_answer_after_a_step(learner, reference, batch, step)
         known.append(reference.known)
         assert torch.allclose(before, expected) == reference.known
-    assert 2 <= sum(known) <= 4  # so both kinds came, and the coreset overflowed
+    assert 2 <= sum(known) <= 4  # New and known domains came, and the coreset overflowed.
 
 
 def test_the_search_finds_the_bottom_of_a_narrow_valley():

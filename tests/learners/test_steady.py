@@ -1,4 +1,4 @@
-"""`steady`'s committee believes the right member, and its BatchNorm hooks are exact."""
+"""`steady`'s committee favours the right member, and its BatchNorm hooks are exact."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ BALANCED, ONE_CLASS = torch.arange(64) % 4, torch.zeros(64, dtype=torch.long)
 
 
 def member(classes, alignment, length=1):
-    """Its alignments scatter by 0.1 about the given one."""
+    """Return a prediction whose alignments alternate 0.1 above and below `alignment`."""
     leads = alignment + 0.1 * (-1) ** torch.arange(64)
     logits = nn.functional.one_hot(classes, 4) * leads[:, None] * 4 / 3
     return Prediction(length * logits, length * torch.ones(64, 1))

@@ -5,12 +5,12 @@ from functools import cache, partial
 import pytest
 import torch
 from learners import references, references_source_free, references_steady
-from learners.needs import NETWORKS
+from learners.needs import BUILT_IN, NETWORKS
 from learners.plain import FixedViews
 from torch import nn
 
 from streamtta import Batch, Target
-from streamtta.learners.registry import learner_class, methods
+from streamtta.learners.registry import learner_class
 from streamtta.models.classifier import Classifier
 from streamtta.models.networks import BottleneckNet
 from streamtta.vision.preprocessing import Preprocessing
@@ -20,7 +20,7 @@ QUEUE = {"lr": 0.003, "queue_size": 20}
 VOTING = QUEUE | {"warmup": 16, "neighbours": 3}
 CNG = VOTING | {"key_neighbours": 2}
 AUTOMATIC = {"consistency_weight": "auto", "partial_classes": "auto"}
-# Rates are high, so that a wrong term shows; queues are short, so that they wrap around.
+# Learning rates are high, so that a wrong term shows. Queues are short, so that they wrap around.
 ONLINE = [
     ("source", {}),
     ("bn", {}),
@@ -92,7 +92,7 @@ def learner_and_reference(name, options):
     reference = reference(model.network.state_dict(), **options)
     learner = method(model, method.Options(**options))
     learner.views = FixedViews()
-    if "projection_width" in options:  # its weights start at random
+    if "projection_width" in options:  # The projection head's weights start at random.
         reference.add_projection(*learner.projection.parameters())
     return learner, reference
 
@@ -117,12 +117,12 @@ def assert_same_step(learner, reference, batch, seed):
 
 @pytest.mark.parametrize(("name", "options"), ONLINE)
 def test_five_online_steps(name, options):
-    """The learners that vote warm up for two of them."""
+    """The learners that use soft voting spend the first two steps on their warm-up."""
     learner, reference = learner_and_reference(name, options)
     source = [images(BATCH, seed) for seed in (50, 51, 52)]
     if learner.needs_source_data or "warmup_samples" in options:
         for each in learner, reference:
-            torch.manual_seed(0)  # one class has no sample
+            torch.manual_seed(0)  # Below, class 0 gets no sample.
             each.study_labelled_source([(part, torch.arange(BATCH) % 3 + 1) for part in source])
     if "fisher_weight" in options:
         learner.study_source(Batch(part, torch.arange(BATCH)) for part in source)
@@ -148,6 +148,6 @@ def test_two_offline_epochs(name, options):
 
 
 def test_no_built_in_learner_is_left_out():
-    ours = {name: kind for name, kind in methods().items() if "streamtta." in kind.__module__}
-    assert {name for name, _ in ONLINE} == set(ours) - set(NETWORKS)  # which have own files
-    assert {name for name, _ in OFFLINE} == {name for name in ours if "survey" in vars(ours[name])}
+    offline = {name for name, method in BUILT_IN.items() if "survey" in vars(method)}
+    assert {name for name, _ in ONLINE} == set(BUILT_IN) - set(NETWORKS)  # Other files test those.
+    assert {name for name, _ in OFFLINE} == offline

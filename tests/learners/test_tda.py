@@ -1,4 +1,4 @@
-"""TDA answers a batch as a slow calculation does that takes one image at a time."""
+"""TDA's answers for a batch equal those of a slow reference that takes one image at a time."""
 
 import math
 from functools import cache, partial
@@ -53,7 +53,7 @@ def test_whole_batches_are_answered_as_if_their_images_came_one_by_one():
         expected = torch.stack(list(map(reference.answer, plain.logits, plain.features)))
         torch.testing.assert_close(current().logits, expected)
         ours.adapt(Batch(images, torch.arange(count)), current)
-    assert len(reference.sure) == 12  # full, so samples were pushed out
+    assert len(reference.sure) == 12  # The cache is full, so it has evicted samples.
     assert len(reference.unsure) >= 6
 
 

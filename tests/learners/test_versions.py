@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
+from learners.needs import BUILT_IN
 
 from streamtta.learners import Sar, norm_parameters
-from streamtta.learners.registry import learner_class, methods
+from streamtta.learners.registry import learner_class
 from streamtta.migrate.methods import (
     METHOD_VERSIONS,
     built_in_method,
@@ -94,10 +95,9 @@ def test_a_plugin_is_upgraded_only_where_it_inherits_a_built_in_methods_options(
     assert upgrade_options("mine", own) == own
     inherited = upgrade_options("mine", record_of("cng-sfda")["settings"]["options"])
     assert (inherited["strong_view"], "refresh" in inherited) == ("authors", False)
-    for name, method in methods().items():
-        if method.__module__.startswith("streamtta."):
-            found = built_in_method("mine", method.Options.model_fields)
-            assert found == (name if name in (*METHOD_VERSIONS, "cmf") else "mine")
+    for name, method in BUILT_IN.items():
+        found = built_in_method("mine", method.Options.model_fields)
+        assert found == (name if name in (*METHOD_VERSIONS, "cmf") else "mine")
 
 
 @pytest.mark.parametrize(("saved_loss", "loss"), [(None, math.inf), (3.0, 3.0)])

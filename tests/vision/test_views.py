@@ -49,7 +49,7 @@ def test_the_equalised_view_stretches_a_fifth_of_dull_images():
     dull = torch.randint(100, 120, (400, 3, 32, 32), dtype=torch.uint8)
     view = Views((32, 32)).strong(dull, light=True, jitter=(0, 0, 0, 0), equalise=True)
     assert (view.amax((1, 2, 3)) > 0.5).float().mean() == pytest.approx(0.2, abs=0.05)
-    assert view[:, :, 0, 0].min() < 0.3  # the turn brings black into the corners
+    assert view[:, :, 0, 0].min() < 0.3  # The rotation brings black into the corners.
 
 
 def test_brightness_jitter_scales_each_image_by_its_own_factor():

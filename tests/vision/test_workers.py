@@ -41,7 +41,7 @@ def test_a_process_returns_the_error_of_an_unreadable_image():
     assert isinstance(problem, UnreadableImageError)
 
 
-def test_images_that_were_left_do_not_reach_the_next_caller():
+def test_unread_images_do_not_reach_the_next_caller():
     next(render_in_process(CALLS[2:5]))
     assert agrees()
 
@@ -66,7 +66,7 @@ def test_a_process_outlasts_the_signals_that_a_run_defers():
     assert worker.is_alive
 
 
-def test_other_code_on_disk_is_not_used(monkeypatch):
+def test_a_worker_refuses_code_that_changed_after_the_program_started(monkeypatch):
     monkeypatch.setattr(workers, "_idle", [])
     monkeypatch.setattr(workers, "renderer_version", lambda: "as it was on import")
     with pytest.raises(InputError, match="has changed since this program started, so restart it"):
@@ -81,7 +81,7 @@ def test_a_process_that_cannot_start_is_an_error(monkeypatch):
         agrees()
 
 
-def test_an_unclear_range_stops_the_run_and_is_no_image_to_skip():
+def test_an_unclear_range_stops_the_run_instead_of_skipping_the_image():
     file = io.BytesIO()
     Image.fromarray(np.full((4, 4), 3000, np.uint16)).save(file, "PNG")
     with pytest.raises(InputError, match=r"`pixel_range: \[0, 4095\]`"):
