@@ -61,7 +61,7 @@ def register_architecture(name: str, features: str | None = None) -> Callable[[B
 
 
 def features_of(arch: str) -> str | None:
-    """Return the layer that a plugin registered as the architecture's features, if it did."""
+    """Return the name of the layer that a plugin registered as `features`, or None."""
     return _FEATURES.get(arch)
 
 
@@ -151,7 +151,7 @@ def load_zero_shot(
 
 
 def library_preprocessing_of(network: nn.Module) -> LibraryPreprocessing:
-    """Return the preprocessing that a live network's library publishes for it."""
+    """Return the preprocessing that a library publishes for a network that the user built."""
     if config := getattr(network, "pretrained_cfg", None):
         return check_input_size(LibraryPreprocessing(timm_preprocessing(config)), network)
     if name := getattr(network, "name_or_path", None):
@@ -206,7 +206,7 @@ def _building(arch: str, given: Arguments | None, verb: str = "build") -> Iterat
             f"`arguments` cannot hold {first_few(forbidden)}; `checkpoint` names weights"
         )
     if arch in _BUILDERS and not arguments:
-        # Any error must be a bug in the builder, whose author needs the traceback.
+        # With no arguments to blame, an error is a bug in the builder, and needs its traceback.
         yield arguments
         return
     try:
@@ -216,7 +216,7 @@ def _building(arch: str, given: Arguments | None, verb: str = "build") -> Iterat
 
 
 def _hub_name(name: str) -> str:
-    """Return the name, after checking that it is a Hugging Face repository or a folder."""
+    """Return the name, after checking that it is a folder or has the form ORG/NAME."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not Path(name).is_dir():
         raise InputError(f"{name!r} is neither ORG/NAME on Hugging Face nor a folder")
     return name

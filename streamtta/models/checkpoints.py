@@ -28,7 +28,7 @@ from streamtta.errors import InputError, first_few, under_keys
 from streamtta.files import atomic_write, check_format, read_text
 from streamtta.migrate.small_formats import upgrade_checkpoint
 from streamtta.models import architectures, huggingface
-from streamtta.models.copies import Weights
+from streamtta.models.copies import Weights, load_weights
 from streamtta.models.library_preprocessing import LibraryPreprocessing, timm_preprocessing
 from streamtta.models.networks import BottleneckNet, replace_head
 from streamtta.models.position_embeddings import adapt_to_image_size, stored_image_size
@@ -37,7 +37,7 @@ from streamtta.vision.views import Size
 
 FORMAT = 3
 _PLAIN_KEYS = ("arch", "class_names", "arguments", "config", "features", "labels", "subset")
-"""These fields of `Checkpoint` are stored as they are."""
+"""These fields of `Checkpoint` are stored without conversion."""
 
 _SHOT_FILES = ("source_F.pt", "source_B.pt", "source_C.pt")
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -77,7 +77,7 @@ _PLACEHOLDER_CLASSES = 1000
 class Checkpoint:
     """A checkpoint holds weights, and whatever else its file says about the model.
 
-    `SourceModel` explains the fields that the two share.
+    The fields without a docstring here are explained in `SourceModel`.
     """
 
     weights: Weights
@@ -97,10 +97,7 @@ class Checkpoint:
 
 
 def read_checkpoint(path: Path, key: str | None = None, arch: str | None = None) -> Checkpoint:
-    """Read a file or folder.
-
-    `key` is the model's `weights`, which chooses among several sets of weights in a file.
-    """
+    """Read a file or folder. `key` is the setting `weights`, which chooses one set in a file."""
     if key is not None and path.is_dir():
         raise InputError(f"`weights` chooses within a file, and {path} is a folder")
     if path.name in _SHOT_FILES:
@@ -125,8 +122,8 @@ def load_network(
     """Build `arch` and load the checkpoint's weights into it.
 
     Return the network, its library's preprocessing, and the arguments that it was built with.
-    `size` is that of the images, if it is known, and `key` is the model's `weights`. `path` is used
-    only in messages.
+    `size` is the size of the images, if it is known, and `key` is the setting `weights`. `path` is
+    used only in messages.
     """
     arguments = dict(checkpoint.arguments)
 
@@ -174,10 +171,7 @@ def load_network(
             "torchvision/NAME",
             at=("checkpoint",),
         )
-    # The network's own state dict carries the layers' version numbers, which MNASNet requires.
-    state = network.state_dict()
-    state.update(weights)
-    network.load_state_dict(state)
+    load_weights(network, weights)
     if isinstance(network, BottleneckNet) and published.preprocessing.resize:
         reason = f"{path} has a bottleneck head, so it was not trained by {arch}'s library"
         published = published.requiring(f"{reason}, and it does not say at what size", "resize")
@@ -265,7 +259,7 @@ def _why_unreadable(path: Path, error: Exception) -> str:
 
 
 def _kind_of_graph(path: Path) -> str | None:
-    """Return a phrase for the kind of exported graph that the file holds, if it holds one."""
+    """Describe the kind of exported graph in the file, or return None if it holds no graph."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             members = {name.rpartition("/")[2] for name in archive.namelist()}
@@ -278,7 +272,7 @@ def _kind_of_graph(path: Path) -> str | None:
 
 
 def _find_weights(content: dict[str, Any], path: Path, key: str | None = None) -> Weights:
-    """Return the state dict in a file's content. Stop if there are two, unless `key` chooses."""
+    """Return the state dict in a file's content. If it has several, `key` must choose one."""
     sets = [
         name
         for name, value in content.items()
@@ -438,10 +432,9 @@ def _match_names(
             unexplained.append(stored)
     if unexplained:
         raise InputError(
-            f"{path} also holds {first_few(unexplained, 3)}, "
-            "which are no part of this architecture. If "
-            "the model needs them, register its class as an architecture. If not, leave them out "
-            f"with the model's `weights: {_extended_key(key, prefix.rstrip('.'))}`"
+            f"{path} also holds {first_few(unexplained, 3)}, which are no part of this "
+            "architecture. If the model needs them, register its class as an architecture. If not, "
+            f"leave them out with the model's `weights: {_narrowed_key(key, prefix.rstrip('.'))}`"
         )
     if has_bottleneck:
         matched = _with_weight_norm(matched)
@@ -458,12 +451,12 @@ def _choose_prefix(prefixes: list[str], path: Path, key: str | None) -> str:
     hint = f"; `{_TOP_LEVEL}` is the set without a prefix" if "" in prefixes else ""
     raise InputError(
         f"{path} holds several sets of weights that fit: {first_few(choices)}. Choose one, as with "
-        f"the model's `weights: {_extended_key(key, choices[-1])}`{hint}"
+        f"the model's `weights: {_narrowed_key(key, choices[-1])}`{hint}"
     )
 
 
-def _extended_key(key: str | None, part: str) -> str:
-    """Return the value of the model's `weights` that chooses `part` of what `key` chose."""
+def _narrowed_key(key: str | None, part: str) -> str:
+    """Return the `weights` setting that narrows the user's `key` down to the prefix `part`."""
     return part if key in (None, _TOP_LEVEL) else f"{key}.{part}"
 
 
@@ -483,7 +476,7 @@ def _best_prefixes(names: set[str], weights: Weights) -> list[str]:
 
 def _is_training_state(name: str, prefix: str) -> bool:
     """Return whether a tensor stored beside the network at `prefix` is needed only in training."""
-    # Only the first part of the name that differs from the prefix is judged.
+    # Split both at their dots, and look only at the first part in which the name differs.
     parts = zip_longest(name.split("."), prefix.split("."), fillvalue="")
     branch = next((part for part, prefix_part in parts if part != prefix_part), "")
     return bool(_TRAINING_STATE_NAME.search(branch.lower()))
@@ -511,7 +504,7 @@ def _adds_bottleneck(weights: Weights, network: nn.Module) -> bool:
 
 def _stored_classes(network: nn.Module, weights: Weights) -> int:
     """Return the stored number of classes, given a network built with `_PLACEHOLDER_CLASSES`."""
-    if _adds_bottleneck(weights, network):  # The backbone's head is replaced, so any number does.
+    if _adds_bottleneck(weights, network):  # The backbone's head will be replaced anyway.
         return _PLACEHOLDER_CLASSES
     for name, built in reversed(network.state_dict().items()):
         if name in weights and hasattr(built, "shape"):
@@ -524,7 +517,7 @@ def _stored_classes(network: nn.Module, weights: Weights) -> int:
 def _match_structure(network: nn.Module, weights: Weights, classes: int) -> nn.Module:
     """Repeat the changes that users make to a network by hand, as far as the weights show them.
 
-    These are a first layer for grey images, a bottleneck, and replacing only one of two heads.
+    A user may have made the first layer grey, added a bottleneck, or replaced one of two heads.
     """
     prefix = _BACKBONE_PREFIX if _adds_bottleneck(weights, network) else ""
     layers = {
@@ -541,7 +534,7 @@ def _match_structure(network: nn.Module, weights: Weights, classes: int) -> nn.M
             layer.in_channels, layer.weight = 1, nn.Parameter(layer.weight[:, :1].detach().clone())
     if prefix:
         classes, width = weights["fc.weight_v"].shape
-        # The bottleneck is a layer that has `width` outputs in the file, but not as it was built.
+        # The bottleneck has `width` outputs in the file, and another number in the built network.
         wide = [name for name, (_, stored) in layers.items() if len(stored) == width]
         heads = [name for name in wide if len(layers[name][0].weight) != width]
         return BottleneckNet(network, classes, width, heads or wide[-1:] or list(layers)[-1:])
@@ -574,8 +567,8 @@ def _with_stored_normalization(
 ) -> LibraryPreprocessing:
     """Apply the normalisation constants that were stored beside the network.
 
-    Only RobustBench's can be used. How any other wrapper applied its constants is not known, so the
-    user must then set `normalize`.
+    Only RobustBench's constants can be applied. For any other wrapper the formula is unknown, so
+    the user must set `normalize`.
     """
     values = {
         name: tuple(round(value, 7) for value in tensor.flatten().tolist())

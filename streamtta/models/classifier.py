@@ -118,14 +118,14 @@ class Classifier(nn.Module):
 
     @property
     def has_features(self) -> bool:
-        """Return whether features were found. If not, the logits stand in for them."""
+        """Return whether features were found. If not, the logits are used as the features."""
         return self._head.has_features
 
     def forward(self, images: Tensor, mode: Mode = "eval") -> Prediction:
         """Classify a batch of uint8 images, or augmented views of them as floats from 0 to 1.
 
         `mode` sets what BatchNorm does: `eval` uses the running statistics, `batch` uses the
-        batch's own and keeps no trace of them, and `train` also updates the running ones and
+        batch's own and leaves the running ones alone, and `train` also updates the running ones and
         turns dropout on.
         """
         inputs = self._prepare_inputs(images)
@@ -220,7 +220,7 @@ class Classifier(nn.Module):
         """Move or convert every tensor of the network. `to`, `cuda` and `cpu` call this."""
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         convert_plain_tensors(self.network, fn)
-        if self.device.type == "mps":  # There, channels-last gives BatchNorm wrong gradients.
+        if self.device.type == "mps":  # On MPS, channels-last gives BatchNorm wrong gradients.
             self._layout = torch.contiguous_format
             self.network.to(memory_format=self._layout)
         return self
@@ -235,6 +235,6 @@ def _has_own_train(module: nn.Module) -> bool:
 
 
 def _use_running_statistics_on_one_value(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    """Make BatchNorm use its running statistics on one value a channel, which has no variance."""
+    """Make BatchNorm use its running statistics if the batch has only one value per channel."""
     if norm.training and inputs[0].numel() == inputs[0].shape[1]:
         norm.training = False

@@ -1,4 +1,4 @@
-"""This module copies, converts and hashes a network's tensors, in any state that it comes in."""
+"""This module copies networks, and loads, converts and hashes their tensors."""
 
 import copy
 import hashlib
@@ -36,8 +36,15 @@ def private_copy(network: nn.Module) -> nn.Module:
     return network
 
 
+def load_weights(network: nn.Module, weights: Weights) -> None:
+    # The network's own state dict carries the layers' version numbers, which MNASNet requires.
+    state = network.state_dict()
+    state.update(weights)
+    network.load_state_dict(state)
+
+
 def convert_plain_tensors(network: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Convert the tensors that `Module.to` misses, since they are neither weights nor buffers."""
+    """Convert the tensors that `Module.to` misses, which are neither parameters nor buffers."""
     for module in network.modules():
         for name in vars(module).keys() - _MODULE_ATTRIBUTES:
             vars(module)[name] = _converted(vars(module)[name], convert)
@@ -61,7 +68,7 @@ def weights_digest(weights: Weights) -> str:
 
 
 class _Unwrapped(nn.Module):
-    """This module replaces DataParallel or torch.compile, so the weights keep their names."""
+    """This plain wrapper replaces DataParallel or torch.compile, and keeps the weights' names."""
 
     def __init__(self, name: str, inner: nn.Module) -> None:
         super().__init__()

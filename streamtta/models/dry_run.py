@@ -1,4 +1,4 @@
-"""This module runs a network on two made-up images, to see what it takes and what it returns.
+"""This module runs a network on two dummy images, to see what it takes and what it returns.
 
 Such a dry run shows the network's number of input channels, the memory layout that it accepts, the
 form of its output, and which of its layers score the classes.
@@ -23,18 +23,18 @@ BAD_INPUT_ERRORS = (RuntimeError, AssertionError, ValueError, TypeError, IndexEr
 
 
 def find_working_input(network: nn.Module, size: Size) -> tuple["DryRun", torch.memory_format]:
-    """Find the channels and the fastest memory layout that work, and return that dry run.
+    """Find a number of channels that works. Return its dry run and the fastest working layout.
 
     Colour is tried before grey. The network must be on the CPU and in evaluation mode. It is left
     in the layout that was found, and is adapted to `size` if it was built for another.
     """
     try:
-        return _first_that_runs(network, size)
+        return _try_inputs(network, size)
     except BAD_INPUT_ERRORS as error:
         failure = error
     with suppress(*BAD_INPUT_ERRORS):
         if adapt_to_image_size(network, size):
-            return _first_that_runs(network.eval(), size)
+            return _try_inputs(network.eval(), size)
     raise InputError(
         f"the model cannot take images of {size[1]} x {size[0]} ({failure}); check `resize` and "
         "`crop`"
@@ -52,7 +52,7 @@ class OutputForm:
     def logits(self, output: Any, samples: int, dtype: torch.dtype) -> Tensor:
         """Return the logits in an output.
 
-        A single score is that of class 1 against class 0, so it becomes two logits.
+        A binary classifier's single score becomes two logits, with 0 for class 0.
         """
         scores = class_scores(output, samples, self.index).to(dtype)
         binary = scores.shape[1] == 1
@@ -82,7 +82,7 @@ class LayerCall:
 
 
 class DryRun:
-    """A dry run is one forward pass, with a record of the calls of the layers that have weights.
+    """A dry run is one forward pass that records the input and output of each layer with weights.
 
     `heads` and `subset_head` work only if the network is in evaluation mode.
     """
@@ -107,7 +107,7 @@ class DryRun:
         classes = self.scores.shape[1]
         candidates = [call for call in self.calls.values() if call.scores.shape[-1] == classes]
         flat = [call for call in candidates if call.is_flat]
-        # Usually, the output of one layer is returned as it is.
+        # Usually, the network returns the output of one layer unchanged.
         if len(flat) == 1 and flat[0].output.data_ptr() == self.scores.data_ptr():
             return flat
         found: list[LayerCall] = []
@@ -138,10 +138,9 @@ class DryRun:
         return any(torch.equal(output.sigmoid(), scores) for output in outputs)
 
     def _is_head(self, call: LayerCall, later_heads: list[LayerCall]) -> bool:
-        """Return whether a layer is a head, by raising its output for the lowest-scoring class.
+        """Test whether a layer is a head, by increasing its output for the lowest-scoring class.
 
-        For a head, that class's score rises the most, and the inputs of `later_heads` stay the
-        same.
+        It is a head if that class gains the most, and the inputs of `later_heads` do not change.
         """
         weakest = self.scores.argmin(1)
 
@@ -161,12 +160,11 @@ class DryRun:
     def _index_of_scores(self, output: Any) -> int:
         """Return the index of the logits, if the output is a tuple.
 
-        They come first, unless the first item is their features, probabilities or predicted
-        classes.
+        It is 0, unless the first item holds the features, probabilities or predicted classes.
         """
         if isinstance(output, tuple | list):
             for index, member in enumerate(output):
-                if _is_made_from(output[0], member) or any(
+                if _is_derived_from(output[0], member) or any(
                     call.input is output[0] and call.output is member
                     for call in self.calls.values()
                 ):
@@ -233,7 +231,7 @@ def working_dtype() -> torch.dtype:
     return torch.promote_types(torch.get_default_dtype(), torch.float32)
 
 
-def made_up_images(channels: int, size: tuple[int, int]) -> Tensor:
+def dummy_images(channels: int, size: tuple[int, int]) -> Tensor:
     """Return two fixed images, which are made without using any random generator."""
     count = 2 * channels * size[0] * size[1]
     return torch.arange(count, dtype=working_dtype()).sin().view(2, channels, *size)
@@ -245,7 +243,7 @@ def weight_matrices(layer: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in own if tensor.ndim > 1 and tensor.is_floating_point()}
 
 
-def _first_that_runs(network: nn.Module, size: Size) -> tuple[DryRun, torch.memory_format]:
+def _try_inputs(network: nn.Module, size: Size) -> tuple[DryRun, torch.memory_format]:
     """Try each number of channels and each layout, and return the first dry run that succeeds."""
     # Channels-last is faster, but a network that calls `view` may need the contiguous layout.
     layouts = [torch.channels_last, torch.contiguous_format]
@@ -253,7 +251,7 @@ def _first_that_runs(network: nn.Module, size: Size) -> tuple[DryRun, torch.memo
         del layouts[0]
     failures = {}
     for channels in 3, 1:
-        images = made_up_images(channels, size)
+        images = dummy_images(channels, size)
         for layout in layouts:
             try:
                 network.to(memory_format=layout)
@@ -266,7 +264,7 @@ def _first_that_runs(network: nn.Module, size: Size) -> tuple[DryRun, torch.memo
 def _crashes_with_channels_last(layer: nn.Module) -> bool:
     """Return whether this is a narrow, strided 1 x 1 convolution.
 
-    On some CPUs, torch 2.14 corrupts memory in its backward pass if the channels come last.
+    On some CPUs, torch 2.14 corrupts memory in such a layer's backward pass with channels-last.
     """
     return (
         isinstance(layer, nn.Conv2d)
@@ -276,7 +274,7 @@ def _crashes_with_channels_last(layer: nn.Module) -> bool:
     )
 
 
-def _is_made_from(first: Any, logits: Any) -> bool:
+def _is_derived_from(first: Any, logits: Any) -> bool:
     """Return whether `first` holds the probabilities or the predicted classes of these logits."""
     if not (isinstance(first, Tensor) and isinstance(logits, Tensor)):
         return False

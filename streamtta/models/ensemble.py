@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from streamtta.models.copies import Weights, private_copy
+from streamtta.models.copies import Weights, load_weights, private_copy
 
 
 class Ensemble(nn.ModuleList):
@@ -20,13 +20,11 @@ def members_of(network: nn.Module) -> list[nn.Module]:
     return list(network) if isinstance(network, Ensemble) else [network]
 
 
-def with_weights(network: nn.Module, members: Sequence[Weights]) -> nn.Module:
-    """Return a copy of `network` with each set of weights. Several copies form an ensemble."""
+def copies_with_weights(network: nn.Module, members: Sequence[Weights]) -> nn.Module:
+    """Load each set of weights into a copy of `network`. Return the only copy, or an ensemble."""
     copies = [private_copy(network) for _ in members]
     for copy, weights in zip(copies, members, strict=True):
-        state = copy.state_dict()  # The state dict also carries the layers' version numbers.
-        state.update(weights)
-        copy.load_state_dict(state)
+        load_weights(copy, weights)
     return copies[0] if len(copies) == 1 else Ensemble(copies)
 
 

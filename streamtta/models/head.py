@@ -19,7 +19,7 @@ class Head:
     """A `Head` finds a network's head in a dry run, and captures its input in later passes.
 
     The head is one layer, two layers whose logits are averaged, or a matrix product that is written
-    out in `forward`. The last kind is called inline.
+    out in `forward`. This module calls the last kind an inline head.
 
     If `features` names a layer, that layer's output is captured instead.
     """
@@ -148,7 +148,7 @@ def _capture_output(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor
 
 
 def _pooled(values: Tensor, channels_last: bool) -> Tensor:
-    """Average maps or tokens over their positions."""
+    """Average feature maps or tokens over their positions."""
     if values.ndim <= 2:
         return values
     if channels_last or values.ndim == 3:

@@ -87,7 +87,7 @@ def load_config(name: str) -> dict[str, Any]:
 
 
 def config_of(network: nn.Module) -> dict[str, Any] | None:
-    """Return the configuration that builds a `transformers` network again, or None for others."""
+    """Return the configuration of a `transformers` network, or None for any other network."""
     for module in network.modules():
         if isinstance(module, TransformersClassifier):
             return config_to_dict(module.model.config)

@@ -1,4 +1,4 @@
-"""This module knows ImageNet's classes, whose folders are named by WordNet ids like n01440764."""
+"""This module lists ImageNet's classes, whose folders are named by WordNet ids like n01440764."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def are_ids(names: Sequence[str]) -> bool:
 
 
 def are_words(names: Sequence[str]) -> bool:
-    """Return whether these are ImageNet's classes in words, in order.
+    """Return whether these are the English names of ImageNet's classes, in their usual order.
 
     Libraries reword some classes, so it is enough that more than half of the names match.
     """
@@ -27,7 +27,7 @@ def are_words(names: Sequence[str]) -> bool:
 
 
 def word_for(name: str) -> str | None:
-    """Return the first word for a WordNet id of ImageNet, or None for any other name."""
+    """Return the English name for an ImageNet class's WordNet id, or None for any other name."""
     return _words().get(name) if re.fullmatch(r"n\d{8}", name) else None
 
 

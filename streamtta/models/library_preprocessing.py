@@ -13,11 +13,11 @@ from streamtta.vision.preprocessing import Preprocessing, Sides, Triple, pair
 
 @dataclass(frozen=True)
 class LibraryPreprocessing:
-    """A library's preprocessing may be incomplete, and the user must then supply the rest."""
+    """This is the preprocessing that a library publishes, with the keys that it leaves unknown."""
 
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     unknown: Mapping[str, str] = field(default_factory=dict)
-    """The user must set these keys of the model. Each maps to the reason."""
+    """This maps each key that the user must set under `model` to the reason why."""
 
     def requiring(self, reason: str, *keys: str) -> "LibraryPreprocessing":
         """Return a copy in which the user must also set these keys, for this reason."""
@@ -75,7 +75,7 @@ def transformers_preprocessing(processor: Any) -> LibraryPreprocessing:
         return float(np.abs(ours - theirs).mean()) if ours.shape == theirs.shape else np.inf
 
     nearest = min(_candidates(processor, colours, theirs.shape[:2]), key=distance)
-    if distance(nearest) <= 1:  # The mean error is within one level of 255.
+    if distance(nearest) <= 1:  # The mean error is at most 1, where pixels go up to 255.
         return LibraryPreprocessing(nearest)
     return LibraryPreprocessing(nearest).requiring(
         f"{type(processor).__name__} resizes in a way of its own. The nearest is resize "

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from streamtta.errors import InputError
-from streamtta.models.dry_run import DryRun, class_scores, made_up_images
+from streamtta.models.dry_run import DryRun, class_scores, dummy_images
 
 BOTTLENECK_WIDTH = 256
 
@@ -143,7 +143,7 @@ def _find_head_names(network: nn.Module) -> list[str]:
     """Return the names of the head's layers, when the size of the images is not known."""
     if type(network) is nn.Sequential and isinstance(network[-1], nn.Linear):
         return [*network._modules][-1:]  # The layers run in order, so the last one is the head.
-    return head_names(DryRun(network.eval(), made_up_images(3, (224, 224))))
+    return head_names(DryRun(network.eval(), dummy_images(3, (224, 224))))
 
 
 class _WideBlock(nn.Module):
@@ -165,7 +165,7 @@ class _WideBlock(nn.Module):
 
 
 class _Centred(nn.Sequential):
-    """These layers first move pixels from [0, 1] to [-1, 1].
+    """This sequence of layers first rescales pixels from [0, 1] to [-1, 1].
 
     The two constants are not saved, so a checkpoint may hold them or leave them out.
     """

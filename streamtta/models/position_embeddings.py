@@ -22,7 +22,7 @@ def stored_image_size(network: nn.Module, weights: Weights) -> Size | None:
     patches = next((m for m in network.modules() if isinstance(m, nn.Conv2d)), None)
     for name, embeddings in weights.items():
         if patches and "pos" in name and embeddings.ndim == 3:
-            # Rounding the square root down discounts the class tokens.
+            # Rounding the square root down leaves out the class tokens.
             side = math.isqrt(embeddings.shape[1]) * patches.stride[0]
             return side, side
     return None

@@ -14,7 +14,7 @@ from streamtta.models.checkpoints import Checkpoint, load_network, read_checkpoi
 from streamtta.models.classifier import Classifier
 from streamtta.models.config import Model
 from streamtta.models.copies import private_copy, unwrapped, weights_digest
-from streamtta.models.ensemble import members_of, with_weights
+from streamtta.models.ensemble import copies_with_weights, members_of
 from streamtta.models.library_preprocessing import LibraryPreprocessing
 from streamtta.models.networks import BottleneckNet
 from streamtta.models.zero_shot import ZeroShot
@@ -35,21 +35,21 @@ class SourceModel:
     preprocessing: Preprocessing
     arch: str | None = None
     class_names: tuple[str, ...] | None = None
-    """The outputs have these names, which `train` or the user gave them."""
+    """These are the names that `train` or the user gave to the outputs."""
     subset: tuple[int, ...] | None = None
     """The model answers only with these outputs, in this order."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """These keyword arguments build `arch` again. They include those inferred from the weights."""
     features: str | None = None
-    """The output of this layer is the features. If it is None, they are the head's input."""
+    """The features are this layer's output, or the head's input if this is None."""
     labels: tuple[str, ...] | None = None
-    """The network's library gives these class names. The data may spell them differently."""
+    """These class names come from the network's library. The data may spell them differently."""
     given_settings: dict[str, Any] = field(default_factory=dict)
-    """The user or the checkpoint gave these `arguments` and `prompts`."""
+    """These are the `arguments` and `prompts` from the user or the checkpoint, for `identity`."""
     origin_digest: str | None = None
-    """A zero-shot model's `digest` is this one, of what it was made from.
+    """This digest of a zero-shot model's published weights and prompts serves as its `digest`.
 
-    Its head is computed on loading, so the last bits of its weights vary between machines.
+    A hash of its own weights would vary between machines, since its head is computed on loading.
     """
 
     def classifier(self, image_size: Size) -> Classifier:
@@ -60,8 +60,8 @@ class SourceModel:
     def for_image_sizes(self, domains: Iterable[set[Size]]) -> Self:
         """Return the model with `if_crop_size` decided from the image sizes found in each domain.
 
-        Images count as already cropped if all those of some domain have the crop's size. `domains`
-        is read only if the model's sizes come from its library.
+        The images count as already cropped if one domain has only images of the crop's size.
+        `domains` is iterated only if the model's `resize` comes from its library.
         """
         preprocessing = self.preprocessing
         if preprocessing.if_crop_size != "pad":
@@ -114,8 +114,8 @@ class SourceModel:
 def open_model(settings: Model, network: nn.Module | None = None) -> SourceModel:
     """Open the model that a scenario's `model` describes.
 
-    The caller may pass a `network` that it has built, in place of `checkpoint` and `arch`. Such a
-    network is called live.
+    The caller may pass a `network` that it has built, in place of `checkpoint` and `arch`. The code
+    calls this a live network.
     """
     if settings.prompts:
         model = _open_zero_shot(settings, network)
@@ -236,7 +236,7 @@ def _open_checkpoint(checkpoint: Checkpoint, path: Path, settings: Model) -> Sou
         preprocessing = settings.applied_to(saved)
     features = None if isinstance(network, BottleneckNet) else architectures.features_of(arch)
     if checkpoint.answering and settings.weights != "state_dict":
-        network = with_weights(network, checkpoint.answering)
+        network = copies_with_weights(network, checkpoint.answering)
     return SourceModel(
         network,
         preprocessing,
@@ -255,8 +255,8 @@ def _resolve_preprocessing(
 ) -> Preprocessing:
     """Return the library's preprocessing with the user's keys applied.
 
-    Stop if a value is given by neither. `retrained` means that the user trained the weights. A
-    `resize` of theirs then replaces all of the library's resizing, including its interpolation.
+    Stop if neither gives a value that is needed. `retrained` means that the user trained the
+    weights. The user's `resize` then replaces all the library's resizing, even its interpolation.
     """
     default = published.preprocessing
     has_other_crop = settings.crop and pair(settings.crop) != pair(default.crop)

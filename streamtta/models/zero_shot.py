@@ -23,7 +23,7 @@ _TEXTS_AT_ONCE = 64
 
 
 class ZeroShot(nn.Module):
-    """This network is the image tower and a fixed head, which takes embeddings of unit length."""
+    """This network is an image encoder and a fixed head, which takes embeddings of unit length."""
 
     def __init__(self, config: Mapping[str, Any], tower: Any, classes: int) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class ZeroShot(nn.Module):
 def build_untrained(
     config: Mapping[str, Any], classes: int, arguments: Mapping[str, Any]
 ) -> ZeroShot:
-    """Build a network for a checkpoint to fill. `config` describes the image tower."""
+    """Build a network to load a checkpoint into. `config` describes the image encoder."""
     settings = huggingface.config_from_dict(config, arguments)
     settings.dtype = None
     transformers = huggingface.import_transformers()
@@ -97,16 +97,15 @@ def _in_words(class_names: Sequence[str]) -> list[str]:
 def _require_distinct(class_names: Sequence[str], ids: Tensor) -> None:
     """Stop if two classes get the same tokens, since they would tie on every image."""
     first: dict[tuple[int, ...], int] = {}
-    twins = []
+    clashes = []
     for number, row in enumerate(ids.reshape(len(class_names), -1).tolist()):
-        twin = first.setdefault(tuple(row), number)
-        if twin != number:
-            twins.append(f"{class_names[twin]!r} from {class_names[number]!r}")
-    if twins:
+        earlier = first.setdefault(tuple(row), number)
+        if earlier != number:
+            clashes.append(f"{class_names[earlier]!r} from {class_names[number]!r}")
+    if clashes:
         raise InputError(
-            f"the model's tokeniser cannot tell {first_few(twins)}; "
-            "list all the classes in the model's "
-            "`class_names`, in the data's order and in words that differ"
+            f"the model's tokeniser cannot tell {first_few(clashes)}; list all the classes in the "
+            "model's `class_names`, in the data's order and in words that differ"
         )
 
 

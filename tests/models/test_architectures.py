@@ -166,7 +166,7 @@ def test_a_processor_that_resizes_in_its_own_way_stops_until_the_size_is_stated(
     assert open_model(Model(checkpoint="saved", resize=None)).preprocessing.size is None
 
 
-def test_an_adapter_answers_on_an_image_of_the_crops_size_as_it_is():
+def test_an_adapter_does_not_resize_an_image_of_the_crops_size():
     network = timm.create_model("test_resnet", num_classes=3).eval()
     cropped = Image.fromarray(pixels(0, 160))
     expected = network(2 * transforms.ToTensor()(cropped)[None] - 1)

@@ -175,7 +175,7 @@ def test_the_two_files_of_ucon_sfda_load(tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["net.", "model.module.", "learner.net._orig_mod."])
-def test_a_wrappers_prefix_is_dropped_with_what_only_training_needs(prefix, caplog):
+def test_a_wrappers_prefix_and_training_state_are_dropped(prefix, caplog):
     network = small_cnn(3).eval()
     torch.save({"state_dict": prefixed(prefix, network) | {"loss.weight": torch.ones(3)}}, "m.pt")
     assert_close(opened()(IMAGES).logits, network(IMAGES))

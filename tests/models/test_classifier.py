@@ -162,7 +162,7 @@ def test_one_input_channel_gets_the_grey_of_pillow():
 
 
 @pytest.mark.parametrize("passes_it_on", [True, False])
-def test_a_networks_own_train_is_honoured(passes_it_on):
+def test_a_network_that_overrides_train_keeps_its_frozen_layers(passes_it_on):
     class Frozen(Net):
         def train(self, mode=True):
             if passes_it_on:
@@ -177,7 +177,7 @@ def test_a_networks_own_train_is_honoured(passes_it_on):
 
 
 @pytest.mark.parametrize("head", ["plain", "inline cosine"])
-def test_it_can_be_exported_for_any_batch(head):
+def test_a_classifier_can_be_exported_for_any_batch_size(head):
     model = wrapped(Net(HEADS[head]), crop=10, bgr=True, subset=[2, 0])
 
     class Logits(nn.Sequential):
@@ -214,7 +214,7 @@ def test_a_live_model_in_any_state_works_and_is_left_alone(change):
     assert not any(module._forward_hooks for module in live.modules())
 
 
-def test_it_runs_in_double_precision_if_that_is_torchs_default():
+def test_a_classifier_uses_float64_if_that_is_torchs_default():
     network = Net()
     expected = network(VIEWS)
     torch.set_default_dtype(torch.float64)

@@ -108,7 +108,7 @@ def library_output(folder, texts):
 
 
 @pytest.mark.parametrize("family", zero_shot.FAMILIES)
-def test_answers_are_the_librarys_and_outlive_the_text_tower(saved, family):
+def test_answers_match_the_library_and_a_saved_model_needs_no_text_encoder(saved, family):
     shutil.copytree(saved / family, family)
     model = {"checkpoint": family, "prompts": "a photo of a {}", "class_names": NAMES}
     theirs = library_output(saved / family, [f"a photo of a {name}" for name in IN_WORDS])
