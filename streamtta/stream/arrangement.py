@@ -1,6 +1,6 @@
 """This module computes how many samples of each domain and class a segment has, and in what order.
 
-Its functions work on arrays of numbers, and know nothing of shards or settings.
+Its functions take only numbers and arrays, and no shards or settings.
 """
 
 import math

@@ -1,6 +1,6 @@
 """This module defines CCC, the continuously changing corruptions of Press et al. (2023).
 
-One corruption fades out as the next fades in, at severities that hold the source model's accuracy.
+One corruption fades out as the next fades in. The severities keep the source's accuracy constant.
 """
 
 from functools import cached_property, lru_cache
@@ -51,22 +51,22 @@ class Ccc(Settings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        for key, kinds in ("corruptions", self.corruptions), ("paths", self.walked):
+        for key, kinds in ("corruptions", self.corruptions), ("paths", self.kinds_in_paths):
             for kind in kinds:
                 if kind not in EVERY_KIND:
                     raise validation_error(describe_unknown("corruption", kind, EVERY_KIND), key)
         if len(set(self.corruptions)) < len(self.corruptions):
             raise validation_error("a corruption is named twice", "corruptions")
         if (paths := self.paths) is not None:
-            if len(self.walked) < 2:
+            if len(self.kinds_in_paths) < 2:
                 raise validation_error("a walk needs two corruptions or more", "paths")
-            for one, other in combinations(self.walked, 2):
+            for one, other in combinations(self.kinds_in_paths, 2):
                 if other not in paths.get(one, ()) and one not in paths.get(other, ()):
                     raise validation_error(f"there is no path between {one} and {other}", "paths")
         return self
 
     @property
-    def walked(self) -> tuple[str, ...]:
+    def kinds_in_paths(self) -> tuple[str, ...]:
         """Return the corruptions in `paths`, which calibration found strong enough."""
         paths = self.paths or {}
         return tuple(sorted({*paths, *(kind for ends in paths.values() for kind in ends)}))
@@ -82,7 +82,7 @@ class Walk:
         self._ccc, self._seed = ccc, seed
 
     def at(self, position: int) -> tuple[str, list[Corruption]]:
-        """Return the name of the nearer corruption, and both corruptions with their severities."""
+        """Return the corruption at the transition's nearer end, and the two to apply here."""
         number, offset = divmod(position, self._ccc.transition)
         first, second = self._kind_starting(number), self._kind_starting(number + 1)
         progress = offset / self._ccc.transition
@@ -102,7 +102,7 @@ class Walk:
     @cached_property
     def _kinds(self) -> tuple[str, ...]:
         assert self._ccc.paths, "an experiment calibrates its stream before it plays it"
-        return self._ccc.walked
+        return self._ccc.kinds_in_paths
 
     def _kind_starting(self, number: int) -> str:
         """Return the corruption with which transition `number` starts.
@@ -113,7 +113,7 @@ class Walk:
         round_, place = divmod(number, count) if count > 2 else (0, number % 2)
         order = _order_of_round(self._seed, round_, count)
         if round_ and place < 2 and order[0] == _order_of_round(self._seed, round_ - 1, count)[-1]:
-            place = 1 - place  # Swap the first two, since the last round ended with the first.
+            place = 1 - place  # Swap the first two, so that no corruption follows itself.
         return self._kinds[order[place]]
 
 

@@ -39,15 +39,14 @@ _MAX_FINGERPRINT_BYTES = 1e9
 
 
 class StreamData:
-    """A stream's data are its definition together with the samples of its domains.
+    """This holds a stream's definition together with the samples of its domains.
 
     Only the domains that the sequence uses are opened.
     """
 
     def __init__(self, stream: Stream, cache: "DomainCache | None" = None) -> None:
         self.stream, self._cache = stream, cache or DomainCache()
-        owners = {name: stream.lineage(name)[0] for name in stream.used_domains}
-        self._owners = owners
+        self._owners = owners = {name: stream.lineage(name)[0] for name in stream.used_domains}
         """This maps each played domain to the one that has its shards, which may be itself."""
         self.packed = {owner: self._open(owner) for owner in dict.fromkeys(owners.values())}
         """These are the samples of each domain that has shards of its own."""
@@ -74,7 +73,7 @@ class StreamData:
             self._empty_log = columns.concatenate(headers) if headers else None
         for at, entry, _ in stream.segments():
             with under_keys(*at):
-                self._check(entry)
+                self._check_segment(entry)
 
     @cached_property
     def digest(self) -> str:
@@ -90,19 +89,19 @@ class StreamData:
 
     @cached_property
     def content_fingerprints(self) -> dict[str, str]:
-        """Return fingerprints of the content of remote shards, of which `digest` has only URLs.
+        """Return fingerprints of the content of remote shards. `digest` covers only their URLs.
 
-        The data have changed if two such dicts have different values under the same key.
+        The data have changed if a key that was recorded earlier now has a different value.
         """
         budget = min(_MAX_FINGERPRINT_BYTES, cache_limit()) / len(self.packed)
         return {
-            f"domain {name!r}: {kind}": mark
+            f"domain {name!r}: {kind}": fingerprint
             for name, samples in self.packed.items()
-            for kind, mark in samples.content_fingerprints(budget).items()
+            for kind, fingerprint in samples.content_fingerprints(budget).items()
         }
 
     def only(self, numbers: NDArray[np.int64]) -> "StreamData":
-        """Return a copy of this one-domain stream, with only the samples of these numbers."""
+        """Return a copy of this one-domain stream, with only the samples at these indices."""
         chosen = copy.copy(self)
         ((owner, samples),) = self.packed.items()
         chosen.packed = {owner: samples.only(numbers)}
@@ -134,7 +133,7 @@ class StreamData:
             log, rows = self.samples[name].log, [numbers[place] for place in own]
             parts.append(log.take(rows) if log else columns.empty_rows(len(rows)))
             places += own
-        return columns.concatenate(parts).take(np.argsort(places)).drop_columns(columns.KEY)
+        return columns.concatenate(parts).take(np.argsort(places)).drop_columns(KEY)
 
     @property
     def size(self) -> int | None:
@@ -162,14 +161,14 @@ class StreamData:
 
     def is_sequential(self, entry: Entry) -> bool:
         """Return whether a segment reads one domain from front to back."""
-        if self.imbalance_of(entry) or self.is_endless(entry):
+        if self.imbalance_of(entry) or self.wraps_around(entry):
             return False
         return self.order_of(entry) == "stored" and len(entry.domains) == 1
 
-    def is_endless(self, entry: Entry) -> bool:
+    def wraps_around(self, entry: Entry) -> bool:
         """Return whether a segment starts a new pass whenever a domain runs out.
 
-        Markov walks and CCC do, unless there is an imbalance.
+        Markov walks and CCC do so, unless there is an imbalance.
         """
         walks = entry.markov or any(name in self.walks for name in entry.domains)
         return bool(walks) and not self.imbalance_of(entry)
@@ -192,7 +191,7 @@ class StreamData:
         spreads = {}
         for name, samples in self.packed.items():
             if not (samples.is_remote or self.stream.domains[name].pixel_range):
-                # Most domains have only 8-bit images, and a look at 16 of them shows that.
+                # Look at 256 images only if one of 16 has more than 8 bits, which is rare.
                 spreads[name] = _sample_spreads(samples, 16) and _sample_spreads(samples, 256)
         return infer_pixel_ranges(spreads)
 
@@ -214,7 +213,7 @@ class StreamData:
         with under_keys("domains", name, "domain_column"):
             return text_column(self.packed[name].log, column)
 
-    def _check(self, entry: Entry) -> None:
+    def _check_segment(self, entry: Entry) -> None:
         """Stop if the domains cannot supply what the segment asks for."""
         if not self.is_sequential(entry):
             for name in entry.domains:
@@ -232,12 +231,12 @@ class StreamData:
         if isinstance(order, Markov):  # A chain reuses samples, so it can have any length.
             self._check_chain(entry, order.markov, imbalance.ratio if imbalance else 1)
             return
-        if entry.samples is None or self.is_endless(entry):
+        if entry.samples is None or self.wraps_around(entry):
             return
         for name, count in zip(entry.domains, self.counts(entry), strict=True):
             if self.samples[name].size_is_known and count > (held := self._capacity(entry, name)):
                 condition = " at this imbalance" if imbalance else ""
-                raise too_few(name, count, f"{held:,}{condition}")
+                raise too_few_samples_error(name, count, f"{held:,}{condition}")
 
     def _check_chain(self, entry: Entry, stay: float, ratio: float) -> None:
         """Stop unless a Markov chain over the classes is possible in this segment."""
@@ -252,7 +251,7 @@ class StreamData:
 
 
 class DomainCache:
-    """This cache opens each set of shards once, for a run's stream, probes and sweep together."""
+    """This cache lets a stream, its probes and a sweep's points share the shards that they open."""
 
     def __init__(self) -> None:
         self._whole: dict[object, Samples] = {}
@@ -277,7 +276,7 @@ class DomainCache:
         return self._selected[selection]
 
 
-def too_few(domain: str, wanted: int, held: str) -> InputError:
+def too_few_samples_error(domain: str, wanted: int, held: str) -> InputError:
     """Return the error for a segment that wants more samples than its domain holds."""
     return InputError(
         f"this takes {wanted:,} samples of {domain!r}, which holds {held}; lower `samples`, or "
@@ -286,7 +285,7 @@ def too_few(domain: str, wanted: int, held: str) -> InputError:
 
 
 def text_column(table: pa.Table | None, name: str) -> pa.ChunkedArray:
-    """Return the log's column of this name, or stop with the names that it does have."""
+    """Return the log's column of this name. If it has none, the error lists its columns."""
     if table is None:
         raise InputError("these shards have no columns; pack them from a log")
     names = [column for column in table.column_names if column not in (KEY, "time")]
@@ -326,10 +325,10 @@ def _is_one_of(column: pa.ChunkedArray, name: str, values: tuple[str, ...]) -> p
         raise InputError(describe_unknown(name, absent[0], present))
     # Values that differ only in case are probably one value, typed in two ways.
     wanted = {value.casefold(): value for value in values}
-    if twins := [cell for cell in present if cell.casefold() in wanted and cell not in values]:
+    if similar := [cell for cell in present if cell.casefold() in wanted and cell not in values]:
         raise InputError(
-            f"the log has both {wanted[twins[0].casefold()]!r} and {twins[0]!r}; list both if they "
-            "are one, or else give them different names in the log"
+            f"the log has both {wanted[similar[0].casefold()]!r} and {similar[0]!r}; list both if "
+            "they are one, or else give them different names in the log"
         )
     return pc.is_in(cells, pa.array(values))
 
@@ -343,7 +342,7 @@ def _filled_times(table: pa.Table | None) -> pa.ChunkedArray:
 
 
 def _in_zone_of(times: pa.ChunkedArray, bound: datetime) -> pa.Scalar:
-    """Convert `since` or `before` to the type of the log's times, by default in the log's zone."""
+    """Convert `since` or `before` to the log's type of time. One without a zone gets the log's."""
     if bound.tzinfo and not times.type.tz:
         raise InputError("the log's times have no zone; write this as 2024-03-01 14:30:00")
     if times.type.tz and not bound.tzinfo:
@@ -352,7 +351,7 @@ def _in_zone_of(times: pa.ChunkedArray, bound: datetime) -> pa.Scalar:
 
 
 def _sample_spreads(samples: Samples, count: int) -> list[ValueSpread]:
-    """Return the value spreads of the high-bit-depth images among `count` evenly spaced ones.
+    """Read `count` evenly spaced images, and return the spreads of those with more than 8 bits.
 
     Images that were packed with a pixel range are skipped.
     """

@@ -66,8 +66,8 @@ class Domain(Settings):
     224 ImageNet-C's. By default, each image's own size decides.
     """
     ccc: Ccc | None = None
-    """The corruptions change continuously along the stream, and hold the source model at one
-    accuracy. This needs a `base`, and takes the place of `corrupt`.
+    """The corruptions change continuously along the stream, and keep the source model's accuracy
+    constant. This needs a `base`, and takes the place of `corrupt`.
     """
     keys: Path | None = None
     """Only the samples that this file lists are kept. Each line is the key or image path of one
@@ -154,7 +154,7 @@ class Markov(Settings):
     """This order draws the classes from a Markov chain, and reuses samples as needed."""
 
     markov: Annotated[float, Field(ge=0, lt=1)]
-    """A sample has the class of the one before it with this probability."""
+    """This is the probability that a sample has the same class as the one before it."""
 
     @property
     def name(self) -> str:
@@ -184,7 +184,7 @@ class Imbalance(Settings):
     classes between them fall geometrically.
     """
     shift: bool = False
-    """`true` draws a new ranking of the classes for each segment."""
+    """`true` chooses anew for each segment which classes are frequent and which are rare."""
 
 
 def _expand_bare_name(entry: Any) -> Any:
@@ -224,7 +224,7 @@ class Entry(Settings):
     equal.
     """
     stay: Annotated[float, Field(ge=0, le=1)] | None = None
-    """A `markov` walk stays in its domain with this probability, each time that it could move."""
+    """After every `dwell` samples, a `markov` walk keeps its domain with this probability."""
     dwell: PositiveInt = 1
     """A `markov` walk or `cdc` can change domain only after each block of this many samples."""
     lengths: Literal["dirichlet", "uniform"] = "dirichlet"
@@ -356,12 +356,12 @@ class Stream(Settings):
         return [step for link in self.lineage(name) for step in self.domains[link].corruptions]
 
     def ccc_of(self, name: str) -> Ccc | None:
-        """Return the `ccc` settings of a domain or of one of its bases, if any has them."""
+        """Return the `ccc` settings of a domain or of one of its bases, or None."""
         chain = (self.domains[link] for link in self.lineage(name))
         return next((domain.ccc for domain in chain if domain.ccc), None)
 
     def segments(self) -> Iterator[tuple[KeyPath, Entry, int]]:
-        """Yield each segment as it is written, as (its key path, its entry, how often it plays)."""
+        """Yield (key path, entry, times played) for each segment, without unrolling repeats."""
         return _segments_in(self.sequence, (), 1)
 
     def only(self, domain: str, samples: int | None) -> "Stream":
@@ -376,9 +376,9 @@ class Stream(Settings):
         )
 
     def with_default_order(self, is_log: Callable[[str], bool]) -> "Stream":
-        """Return the stream with `order` filled in: `stored` for logs, and else `shuffled`.
+        """Return the stream with `order` filled in: `stored` for logs, and otherwise `shuffled`.
 
-        `is_log` takes a domain's name.
+        `is_log` takes a domain's name, and returns whether that domain is a log.
         """
         if self.order:
             return self

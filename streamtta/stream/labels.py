@@ -1,7 +1,7 @@
 """This module matches the data's classes with the model's outputs.
 
 The labels in the shards are renumbered to suit the model. The model's outputs are never reordered
-or masked to suit the data. Where two matchings are plausible, it stops and does not guess.
+or masked to suit the data. If two matchings are plausible, an error asks the user to choose.
 docs/data.md gives the rules.
 """
 
@@ -17,8 +17,7 @@ from unicodedata import normalize
 import numpy as np
 from natsort import natsorted
 
-from streamtta import errors
-from streamtta.errors import InputError, first_few
+from streamtta.errors import InputError, describe_unknown, first_few
 from streamtta.shards.class_names import are_numbers, common_class_names, is_split
 from streamtta.shards.index import NO_LABEL
 from streamtta.shards.samples import Samples
@@ -35,12 +34,12 @@ _NAME_THE_OUTPUTS = "list the names of the model's outputs, in order, in its `cl
 
 @dataclass(frozen=True)
 class ModelOutputs:
-    """The model's outputs are counted and named here, after its `subset` has been applied."""
+    """These are the number and the names of the model's outputs, after its `subset` is applied."""
 
     count: int
     names: Names | None = None
     may_be_reworded: bool = False
-    """Names may differ from the data's if the user has listed the outputs in the data's order."""
+    """If this is true, the data's classes may be matched by position where their names differ."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +51,7 @@ class ClassMap:
     tables: dict[Names | None, dict[int, int]] = field(default_factory=dict)
     """Each table maps labels to outputs. Shards with the same class names share one."""
     is_assumed: bool = False
-    """The map is assumed if some classes were matched by order or number, and not by name."""
+    """This is true if some classes were matched by order or number, and not by name."""
 
     def outputs_for(self, samples: Samples) -> dict[int, int]:
         """Return the output, or `UNKNOWN`, for each label of these samples that must change."""
@@ -70,14 +69,14 @@ class ClassList:
 
     domains: Domains
     known: dict[int, str]
-    """Each label has its name here, unless the stream lists it as `unknown`."""
+    """This maps labels to class names, without the classes that the stream lists as `unknown`."""
 
     def __str__(self) -> str:
         return f"domain {self.domains[0][0]!r}"
 
     @property
     def packed(self) -> Names | None:
-        """Return the class names as the shards store them, with the stream's `unknown` ones."""
+        """Return the class names as the shards store them, including the `unknown` ones."""
         return self.domains[0][1].class_names
 
     @property
@@ -98,7 +97,7 @@ class ClassList:
     def is_complete(self) -> bool:
         """Return whether the names cover every class.
 
-        A log names only the classes that occur in it, unless it was packed with a list.
+        A log names only the classes that occur in it, unless it was packed with `--classes`.
         """
         return self.has_chosen_order or any(samples.log is None for _, samples in self.domains)
 
@@ -181,17 +180,16 @@ def _output_names(outputs: ModelOutputs, data: ClassList) -> tuple[Names | None,
 
 
 def _names_from_data(data: ClassList, count: int) -> Names:
-    """Name the outputs after the data's classes, for a model whose own names are of no use."""
+    """Name the outputs after the data's classes, if the model's names are missing or reworded."""
     if all(map(is_split, data.names)) and not data.has_chosen_order:
         raise InputError(
-            f"the classes of {data} are {first_few(data.names)}, which look like splits; "
-            "pack it with "
-            f"--unlabelled --depth 1, or if they are classes, {_NAME_THE_OUTPUTS}"
+            f"the classes of {data} are {first_few(data.names)}, which look like splits; pack it "
+            f"with --unlabelled --depth 1, or if they are classes, {_NAME_THE_OUTPUTS}"
         )
     spellings = Counter(map(_normalized, data.names))
-    if not data.is_complete and (twins := [n for n in data.names if spellings[_normalized(n)] > 1]):
+    if not data.is_complete and (alike := [n for n in data.names if spellings[_normalized(n)] > 1]):
         raise InputError(
-            f"the labels {first_few(twins)} of {data} may or may not be one class; "
+            f"the labels {first_few(alike)} of {data} may or may not be one class; "
             f"{_NAME_THE_OUTPUTS}"
         )
     if not (orders := _orders_by_position(data, count) | _orders_by_number(data, count)):
@@ -204,9 +202,9 @@ def _names_from_data(data: ClassList, count: int) -> Names:
 
 
 def _orders_by_position(data: ClassList, count: int) -> dict[str, Names]:
-    """Return the possible orders of the outputs if there is one for each class, by description.
+    """Return the possible orders of the outputs, if the model has one output for each class.
 
-    Two orders are possible, because training scripts differ on whether `c10` comes before `c2`.
+    Training scripts differ on whether `c10` comes before `c2`. The keys are phrases for errors.
     """
     if len(data.names) != count:
         return {}
@@ -217,9 +215,9 @@ def _orders_by_position(data: ClassList, count: int) -> dict[str, Names]:
 
 
 def _orders_by_number(data: ClassList, count: int) -> dict[str, Names]:
-    """Return the possible orders of the outputs if the class names are numbers, by description.
+    """Return the possible orders of the outputs, if the class names are numbers.
 
-    A name such as `7` is read as the number of an output, counting from 0 or from 1.
+    The name `7` means output 7, counting from 0 or from 1. The keys are phrases for errors.
     """
     if not are_numbers(data.names):
         return {}
@@ -271,10 +269,10 @@ def _table_for_names(
     if data.is_complete:  # A log's labels are typed by people, who may spell a class in two ways.
         first: dict[int, int] = {}
         for label in needed:
-            twin = first.setdefault(table[label], label)
-            if twin != label:
+            earlier = first.setdefault(table[label], label)
+            if earlier != label:
                 raise InputError(
-                    f"{data.known[twin]!r} and {data.known[label]!r} of {data} both match the "
+                    f"{data.known[earlier]!r} and {data.known[label]!r} of {data} both match the "
                     f"model's {names[table[label]]!r}; make them one class, or {_NAME_THE_OUTPUTS}"
                 )
     return table, not lacking
@@ -304,7 +302,7 @@ def _table_for_numbers(
 ) -> dict[int, int]:
     """Return the outputs for labels that have no names.
 
-    The decision rests on all the samples in the shards, and not only on those that are played.
+    Whether they count from 0 or 1 is decided from all samples in the shards, played or not.
     """
     table = {int(name): UNKNOWN for name in unknown if name.isdecimal()}
     labels = (_labels_in(samples.unfiltered for _, samples in data.domains) or set()) - set(table)
@@ -365,9 +363,7 @@ def _check_unknown(
                 "`unknown`, or out of the model with `subset` and named classes"
             )
         if not (is_number or _is_among(name, names)):
-            problem = (
-                errors.describe_unknown("class", name, names) if names else "the labels are numbers"
-            )
+            problem = describe_unknown("class", name, names) if names else "the labels are numbers"
             raise InputError(f"`unknown` lists {name!r}, which the data lack: {problem}")
 
 

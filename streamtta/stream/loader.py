@@ -29,7 +29,7 @@ from streamtta.vision.workers import RenderArguments, render_in_process
 
 @dataclass
 class LoadStats:
-    """These say where the time went while some samples were loaded."""
+    """These statistics say how long it took to load some samples."""
 
     seconds: float = 0
     file_seconds: float = 0
@@ -43,7 +43,7 @@ class LoadStats:
 
 @dataclass(frozen=True)
 class LoadedSamples:
-    """These are the readable samples among some picks. Each list has one item for each."""
+    """These are the picks that could be read. Each list has one item for each sample."""
 
     images: NDArray[np.uint8]
     """The pixels have the shape (samples, height, width, 3)."""
@@ -54,7 +54,7 @@ class LoadedSamples:
     kept: list[int]
     """These are the samples' indices among the picks that were asked for."""
     shards: list[str]
-    """A shard's file name identifies a sample where keys repeat."""
+    """These are the shards' file names, which tell apart samples that have the same key."""
     domains: list[str]
     """A domain is named as in the results, so the name may come from a log's column."""
     log: pa.Table | None
@@ -171,7 +171,7 @@ class Loader:
 
 
 def image_size(data: StreamData, preprocessing: Preprocessing) -> tuple[int, int]:
-    """Return the height and width after resizing, or else those that the first images share."""
+    """Return the height and width after resizing. Without resizing, the first images decide."""
     if preprocessing.size:
         return preprocessing.size
     size = None

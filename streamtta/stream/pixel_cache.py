@@ -1,8 +1,8 @@
 """This module caches a stream's pixels on disk, so that only its first learner renders them.
 
 A file holds consecutive positions of the stream: first a checksum for each, and then their pixels.
-The checksum covers the pixels and what they were made from. If a kill, a full disk or two writers
-leave an entry half written, it therefore counts as missing, and nothing needs a lock.
+The checksum covers the pixels and what they were made from. A killed process, a full disk or two
+writers may leave an entry half written. That entry counts as missing, so nothing needs a lock.
 """
 
 import errno
@@ -24,7 +24,7 @@ _FILE_BYTES = 64 << 20
 _FILE_SAMPLES = 4096
 _SPARE_BYTES = 2e9
 """This much disk space is left free, because the runs' results may need it."""
-_SUM = np.dtype("<u8")
+_SUM = np.dtype("<u8")  # Checksums are stored in this type.
 
 Images = NDArray[np.uint8]
 Slot = tuple[int, int]
@@ -54,7 +54,7 @@ class PixelCache:
                     continue
                 file.seek(self._offset(first))
                 length = file.readinto(images[indices.start : indices.stop].data)
-                whole = indices[: length // self._image_bytes]  # The file may have been cut.
+                whole = indices[: length // self._image_bytes]  # The file may be truncated.
                 pairs = zip(whole, sums, self._checksums(slots, images, whole), strict=False)
                 found.update(index for index, stored, actual in pairs if stored == actual)
                 if number not in self._used:
@@ -66,7 +66,7 @@ class PixelCache:
         """Store the images at these indices, if there is room."""
         for number, first, run in self._adjacent_runs(slots, indices):
             try:
-                if not self._has_room(number):
+                if not self._reserve(number):
                     continue
                 sums = np.array(self._checksums(slots, images, run), _SUM)
                 with open(self._path(number), "r+b") as file:
@@ -79,8 +79,8 @@ class PixelCache:
             except OSError as error:
                 self._stop(delete_files=error.errno in (errno.ENOSPC, errno.EDQUOT))
 
-    def _has_room(self, number: int) -> bool:
-        """Reserve this file if that is still to be done, and tell whether it may be written.
+    def _reserve(self, number: int) -> bool:
+        """Reserve space for this file on its first use, and return whether it may be written.
 
         A file has its full size from the start, so that several writers need not coordinate.
         """
@@ -92,8 +92,8 @@ class PixelCache:
             with path.open("ab") as file:
                 if file.tell() < size:
                     file.truncate(size)
-            # A stream that is too long keeps its start. If its later files replaced the earlier
-            # ones, the next learner would find nothing.
+            # If a stream does not fit, only its start is cached. If its later files evicted the
+            # earlier ones, the next learner would find none of its images.
             if make_room([PIXELS], spared=self._stem.name, at_least=size - self._disk_room()):
                 self._reserved.add(number)
             else:
@@ -106,7 +106,7 @@ class PixelCache:
         return disk.free - min(_SPARE_BYTES, disk.total / 10)
 
     def _stop(self, delete_files: bool) -> None:
-        """Stop writing. A quota is reached without warning, so the results may need the space."""
+        """Stop writing. With `delete_files`, free the space too, since the results may need it."""
         reserved, self._reserved = self._reserved, set()
         self.is_full = True
         for number in list(reserved) if delete_files else ():
@@ -130,7 +130,7 @@ class PixelCache:
             yield *divmod(slots[start][0], self._per_file), range(start, stop)
 
     def _checksums(self, slots: Sequence[Slot], images: Images, indices: range) -> list[int]:
-        """Return a checksum for each index. It is never 0, as an unwritten one is."""
+        """Return a checksum for each index. None of them is 0, which marks an unwritten entry."""
         flat, size = images.data.cast("B"), self._image_bytes
         return [
             (slots[index][1] << 32 | zlib.crc32(flat[index * size : (index + 1) * size])) or 1

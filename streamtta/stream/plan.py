@@ -5,7 +5,7 @@ segments, one for each entry of the sequence once repeats are unrolled. A segmen
 samples, counted from 0. Nothing is computed until it is asked for, so a run can resume far into a
 stream.
 
-Each domain is played in passes, and no sample comes twice in one pass.
+Each domain is played in passes, which are like epochs: no sample comes twice in one pass.
 """
 
 import math
@@ -22,7 +22,7 @@ from streamtta.seeding import rng_for
 from streamtta.stream import arrangement
 from streamtta.stream.arrangement import IntArray
 from streamtta.stream.ccc import CCC, Walk
-from streamtta.stream.data import StreamData, too_few
+from streamtta.stream.data import StreamData, too_few_samples_error
 from streamtta.stream.definition import Dirichlet, Entry, Imbalance, Markov
 from streamtta.vision.corruptions import Corruption
 
@@ -47,15 +47,15 @@ class Pick(NamedTuple):
     """A sample's number is its index in its domain's stored order."""
     corruptions: list[Corruption]
     segment: int = 0
-    """The segment with this number holds the sample."""
+    """This is the number of the sample's segment."""
     nearest: str | None = None
-    """In CCC, this names the nearer of the sample's two corruptions."""
+    """In CCC, this names the first corruption until a transition is half done, then the second."""
 
 
 def segments(data: StreamData, seed: int) -> Iterator["Segment"]:
     """Yield the segments in order.
 
-    A segment continues the pass where the last one left each domain, if enough samples remain.
+    In each domain, a segment continues the current pass if enough samples remain in it.
     """
     cursors = dict.fromkeys(data.samples, Cursor())
     start = 0
@@ -68,7 +68,7 @@ def segments(data: StreamData, seed: int) -> Iterator["Segment"]:
             pass_number, offset = starts[name]
             if data.imbalance_of(entry):
                 cursors[name] = Cursor(pass_number + 1)
-            elif data.is_endless(entry):
+            elif data.wraps_around(entry):
                 passes, offset = divmod(offset + count, len(data.samples[name]))
                 cursors[name] = Cursor(pass_number + passes, offset)
             else:
@@ -134,7 +134,7 @@ class Segment:
         # The first two cases are shortcuts, which need not arrange the whole segment.
         if self.data.is_sequential(self.entry):
             domains, numbers = np.zeros_like(rows), rows + self.cursors[names[0]].offset
-        elif len(names) == 1 and self._ignores_classes and self.data.is_endless(self.entry):
+        elif len(names) == 1 and self._ignores_classes and self.data.wraps_around(self.entry):
             domains, numbers = np.zeros_like(rows), self._draw_rows(names[0], rows)
         else:
             domains, numbers = (column[rows] for column in self._arranged)
@@ -151,7 +151,7 @@ class Segment:
         offset, wanted = self.cursors[name].offset, min(rows, limit or rows)
         reached = self.data.samples[name].count_up_to(offset + wanted) - offset
         if limit and reached < wanted:
-            raise too_few(name, limit, f"{offset + reached:,}")
+            raise too_few_samples_error(name, limit, f"{offset + reached:,}")
         return reached
 
     def _pick(self, row: int, name: str, number: int) -> Pick:
@@ -237,11 +237,10 @@ class Segment:
     def _samples_with_labels(self, name: str, wanted: IntArray) -> IntArray:
         """Return a sample for each wanted label. A class that runs out reuses its samples."""
         labels = self.data.samples[name].labels
-        deck = rng_for(self.seed, "deck", name, self.number).permutation(len(labels))
-        deck = deck[labels[deck].argsort(kind="stable")]
-        # The deck is now grouped by class, and shuffled within each class.
-        first, end = (np.searchsorted(labels[deck], wanted, side) for side in ("left", "right"))
-        return deck[first + arrangement.rank_in_class(wanted) % (end - first)]
+        shuffled = rng_for(self.seed, "deck", name, self.number).permutation(len(labels))
+        by_class = shuffled[labels[shuffled].argsort(kind="stable")]
+        first, end = (np.searchsorted(labels[by_class], wanted, side) for side in ("left", "right"))
+        return by_class[first + arrangement.rank_in_class(wanted) % (end - first)]
 
     def _draw(self, name: str, count: int) -> IntArray:
         """Return the numbers of the domain's next `count` samples, before any sorting by class."""
@@ -317,7 +316,7 @@ def _starting_cursors(
     """
     imbalanced = data.imbalance_of(entry)
     # Return early where possible, since `counts` may have to download the segment's shards.
-    if data.is_endless(entry) or not any(offset for _, offset in cursors.values()):
+    if data.wraps_around(entry) or not any(offset for _, offset in cursors.values()):
         return cursors
     starts = dict(cursors)
     for name, count in zip(entry.domains, data.counts(entry), strict=True):

@@ -89,7 +89,7 @@ def test_a_domain_based_on_ccc_adds_its_corruption_last(world):
     assert picks(world, "worse")[5].corruptions == expected
 
 
-def test_a_stream_of_millions_seeks(world):
+def test_a_pick_far_into_a_long_stream_is_computed_directly(world):
     ccc = Ccc(accuracy=0.4, transition=10, paths=PATHS)
     (last,) = picks(world, {"domain": "ccc", "samples": 100_000_000}, rows=[99_999_999])
     assert (last.nearest, last.corruptions) == Walk(ccc, 0).at(99_999_999)
@@ -134,7 +134,7 @@ def test_a_run_holds_the_accuracy_and_its_images_can_be_made_again(predictions):
     assert [image[0, 0].argmax() for image in images] == predictions["prediction"].to_pylist()[:20]
 
 
-def test_the_cache_or_else_the_results_folder_spares_a_second_calibration(
+def test_calibration_is_reused_from_the_cache_or_the_results_folder(
     noisy, predictions, monkeypatch
 ):
     monkeypatch.delattr(calibration, "_Grader")

@@ -26,10 +26,17 @@ def small_cache(in_a_fresh_folder, monkeypatch):
 
 
 @pytest.fixture
-def play(monkeypatch):
-    """This function returns a stream's pixels, and how many images were decoded for them."""
+def decoded(monkeypatch):
+    """Return a list that grows by one for each decoded image. A run's label check is skipped."""
+    monkeypatch.setattr("streamtta.launch.run.refuse_permuted_labels", lambda *_: None)
     decode, decoded = render.decode, []
     monkeypatch.setattr(render, "decode", lambda *given: decoded.append(1) or decode(*given))
+    return decoded
+
+
+@pytest.fixture
+def play(decoded):
+    """Return a function that gives a stream's pixels, and how many images it had to decode."""
 
     def play(seed=0, domain=(), **settings):
         domains = {"d": {"shards": "d", "corrupt": "gaussian_noise", **dict(domain)}}
@@ -39,15 +46,6 @@ def play(monkeypatch):
         return torch.cat([batch.images for batch in batches]).tolist(), len(decoded)
 
     return play
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """This list gets an item for each image that a run decodes. The label check is skipped."""
-    monkeypatch.setattr("streamtta.launch.run.refuse_permuted_labels", lambda *_: None)
-    decode, calls = render.decode, []
-    monkeypatch.setattr(render, "decode", lambda *given: calls.append(1) or decode(*given))
-    return calls
 
 
 def files():
@@ -60,16 +58,16 @@ def test_a_stream_is_decoded_once_at_any_batch_size(play):
     assert play(batch_size=7) == (pixels, 0)
 
 
-def test_later_learners_epochs_and_probes_decode_nothing_again(scenario, calls):
+def test_later_learners_epochs_and_probes_decode_nothing_again(scenario, decoded):
     more = {"learners": ["source", "bn"], "epochs": 2, "probes": {"domains": ["c"]}, "workers": 0}
     streamtta.run(scenario | more, "out")
-    assert len(calls) == 40 + 25 + 60
+    assert len(decoded) == 40 + 25 + 60
 
 
-def test_a_table_decodes_once_a_seed_in_a_cache_that_holds_one_seed(scenario, calls, monkeypatch):
+def test_each_seed_is_decoded_once_if_the_cache_holds_only_one(scenario, decoded, monkeypatch):
     monkeypatch.setenv("STREAMTTA_CACHE_GB", str(9.5 * FILE_BYTES / 1e9))
     streamtta.run(scenario | {"learners": ["source", "bn"], "seeds": [0, 1], "workers": 0}, "out")
-    assert len(calls) == 2 * (40 + 25)
+    assert len(decoded) == 2 * (40 + 25)
 
 
 @pytest.mark.parametrize(
@@ -100,13 +98,13 @@ def test_the_digest_of_the_code_covers_every_module_that_rendering_imports():
     assert {f"{module.replace('.', '/')}.py" for module in modules} <= set(render._SOURCE_FILES)
 
 
-def test_a_position_serves_only_what_it_was_made_from():
+def test_an_entry_is_missing_if_its_input_checksum_changed():
     cache, images = pixel_cache.PixelCache("stream", (2, 2)), np.ones((2, 2, 2, 3), np.uint8)
     cache.write([(7, 1), (8, 2)], images, [0, 1])
     assert cache.read([(7, 3), (8, 2)], images) == [0]
 
 
-def test_what_a_kill_left_half_written_is_made_again(play):
+def test_half_written_entries_are_rendered_again(play):
     pixels, _ = play()
     cut, holed, _ = files()
     cut.write_bytes(cut.read_bytes()[:-1000])
@@ -115,7 +113,7 @@ def test_what_a_kill_left_half_written_is_made_again(play):
     assert play() == (pixels, 0)
 
 
-def test_a_long_stream_keeps_its_start_and_a_new_one_takes_the_room(play, monkeypatch):
+def test_a_full_cache_keeps_a_streams_start_and_evicts_older_streams(play, monkeypatch):
     monkeypatch.setenv("STREAMTTA_CACHE_GB", str(2.5 * FILE_BYTES / 1e9))
     for seed in 0, 1:
         pixels, _ = play(seed)

@@ -65,7 +65,7 @@ def test_counts_are_exact_and_no_segment_repeats_a_sample(world, sequence, order
 
 
 @given(sequences, orders, seeds, st.integers(1, 30), st.integers(0, 20))
-def test_starting_anywhere_equals_iterating_there(world, sequence, order, seed, size, start):
+def test_starting_at_a_later_step_gives_the_same_picks(world, sequence, order, seed, size, start):
     data = opened(world, sequence, order=order)
     whole = steps(data, seed, size)
     assert steps(opened(world, sequence, order=order), seed, size, start) == whole[start:]

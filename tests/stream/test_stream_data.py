@@ -9,7 +9,7 @@ from streamtta.scenario.load import load_points
 from streamtta.vision.corruptions import KINDS
 
 
-def test_the_shard_traces_a_sample_whose_key_repeats(scenario):
+def test_the_shard_column_tells_apart_samples_with_the_same_key(scenario):
     for n in range(2):
         write_tar(f"d/{n}.tar", {"sample_0.png": encoded(n), "sample_0.cls": b"1"})
     scenario["stream"] = {"domains": {"d": {"shards": "d"}}, "sequence": "d", "order": "stored"}
