@@ -54,7 +54,7 @@ def main(parts: tuple[str, ...], device: str, learners: tuple[str, ...], compile
                 for rows in logs.SIZES:
                     click.echo(f"{isolated(logs.pack, rows)}; {isolated(logs.start, rows)}")
             elif part == "plot":
-                isolated(scale.make_up_rows, 10_000_000)
+                isolated(scale.write_long_run, 10_000_000)
                 click.echo(isolated(scale.plot))
             elif part == "loading":
                 for line in loading.measure():

@@ -30,7 +30,7 @@ class Files(NamedTuple):
     """This describes a set of synthetic image files."""
 
     side: int
-    """This is an image's side after resizing, and `size` is that of its file."""
+    """Images are stored at `size`, and resized to a square of this side."""
     size: tuple[int, int]
     suffix: str
     count: int
@@ -48,54 +48,54 @@ LARGE, SMALL = Files(224, (500, 375), "jpg", 96, 16), Files(32, (32, 32), "png",
 _PASSES = 3
 
 Work = Callable[[], float]
-"""Such a function does some work, and returns the seconds that it took per image."""
+"""A function of this type does some work, and returns the seconds that it took per image."""
 
 
 def measure() -> Iterator[str]:
     for files in LARGE, SMALL:
         _write(files)
-        _seconds(files, "zoom_blur", 2)  # This starts the workers.
-    yield _corruptions()
-    for part in _second_learner, _beside_webdataset, _workers:
+        _streamtta_seconds(files, "zoom_blur", 2)  # This starts the workers.
+    yield _corruption_costs()
+    for part in _second_learner, _beside_webdataset, _worker_speedups:
         yield from map(part, (LARGE, SMALL))
 
 
-def _corruptions() -> str:
+def _corruption_costs() -> str:
     plain = partial(_render_seconds, [])
     costs = {
         kind: _ratio(partial(_render_seconds, [Corruption(kind, 5)]), plain, 5) for kind in KINDS
     }
     return (
-        f"at 224 px, against decoding alone: {_listed(costs, reverse=True)}; decoding and "
+        f"at 224 px, against decoding alone: {_format_ratios(costs, reverse=True)}; decoding and "
         f"shot_noise's random numbers alone {1 + _ratio(_poisson_seconds, plain, 5):.2f}"
     )
 
 
-def _workers(files: Files) -> str:
+def _worker_speedups(files: Files) -> str:
     gains = {
-        kind or "none": _ratio(*(partial(_seconds, files, kind, n) for n in (1, 2)), 3)
+        kind or "none": _ratio(*(partial(_streamtta_seconds, files, kind, n) for n in (1, 2)), 3)
         for kind in (None, *KINDS)
     }
-    return f"at {files.side} px, two workers against one: {_listed(gains)}"
+    return f"at {files.side} px, two workers against one: {_format_ratios(gains)}"
 
 
 def _second_learner(files: Files) -> str:
     """Compare a second learner, which reads the cache, with the first.
 
-    Any other corruption costs the first learner more, and the second the same.
+    Gaussian noise is enough: a slower corruption would slow down only the first learner.
     """
     shares = {}
     for kind in None, "gaussian_noise":
-        first = partial(_seconds, files, kind, 1, _PASSES)
+        first = partial(_streamtta_seconds, files, kind, 1, _PASSES)
         shares[kind or "none"] = 1 / _ratio(first, partial(first, cached=True), 3)
-    return f"at {files.side} px, a second learner against the first: {_listed(shares)}"
+    return f"at {files.side} px, a second learner against the first: {_format_ratios(shares)}"
 
 
 def _beside_webdataset(files: Files) -> str:
     rounds = []
     for _ in range(3):
         theirs = [_webdataset_seconds(files, workers) for workers in (1, 2)]
-        ours = [_seconds(files, None, workers, _PASSES) for workers in (1, 2)]
+        ours = [_streamtta_seconds(files, None, workers, _PASSES) for workers in (1, 2)]
         rounds.append([*np.divide(theirs, ours), theirs[0] / _pillow_seconds(files), 1 / ours[0]])
     one, two, pillow, speed = np.median(rounds, 0)
     return (
@@ -109,12 +109,12 @@ def _ratio(first: Work, second: Work, rounds: int) -> float:
     return statistics.median(first() / second() for _ in range(rounds))
 
 
-def _listed(ratios: dict[str, float], reverse: bool = False) -> str:
+def _format_ratios(ratios: dict[str, float], reverse: bool = False) -> str:
     names = sorted(ratios, key=ratios.__getitem__, reverse=reverse)
     return ", ".join(f"{name} {ratios[name]:.2f}" for name in names)
 
 
-def _seconds(
+def _streamtta_seconds(
     files: Files, kind: str | None, workers: int, passes: int = 1, cached: bool = False
 ) -> float:
     """Return the seconds to load an image. Unless `cached`, the cache starts empty."""
@@ -151,7 +151,7 @@ def _pillow_seconds(files: Files) -> float:
 
 
 def _render_seconds(corruptions: list[Corruption]) -> float:
-    """Time rendering alone, since the cost of shards and the cache would flatter the ratios."""
+    """Time rendering alone. Counting shards and the cache would make corruptions look cheaper."""
     sizing = Preprocessing(resize=224), (224, 224)
     rendered = render_in_process(
         [(file, None, corruptions, 0, *sizing) for file in LARGE.contents()[:8]]

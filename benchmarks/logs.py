@@ -1,4 +1,4 @@
-"""This benchmark packs and starts a long log. It counts CPU time, since other work may run too."""
+"""This benchmark times packing and opening a long log, in CPU time as the machine may be busy."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from benchmarks.common import peak_gb
 
 SIZES = 100_000, 1_000_000
 _IMAGES = 1000
-"""Each folder of the log is a link to the same images, which spares the disk a million files."""
+"""Each folder of the log links to the same images, so that a million files need not be written."""
 
 
 def pack(rows: int) -> str:
@@ -21,23 +21,23 @@ def pack(rows: int) -> str:
     logging.disable(logging.WARNING)
     import webdataset  # noqa: F401  (This keeps the import out of the measurement.)
 
-    floor, began = peak_gb(), time.process_time()
+    gb_before, began = peak_gb(), time.process_time()
     pack(log, f"shards-{rows}")
-    return f"a log of {rows:,} rows packs in {_cost(began, floor)}"
+    return f"a log of {rows:,} rows packs in {_cost(began, gb_before)}"
 
 
 def start(rows: int) -> str:
     """Time the wait for the first batch twice. The first wait includes indexing the shards."""
     scenario, batches = {"stream": f"shards-{rows}/stream.yaml"}, streamtta.batches
-    floor, began = peak_gb(), time.process_time()
+    gb_before, began = peak_gb(), time.process_time()
     next(batches(scenario))
-    first, began = _cost(began, floor), time.process_time()
+    first, began = _cost(began, gb_before), time.process_time()
     next(batches(scenario))
     return f"starts in {first}, and again in {time.process_time() - began:.1f} s"
 
 
-def _cost(began: float, floor: float) -> str:
-    return f"{time.process_time() - began:.1f} s and {peak_gb() - floor:.2f} GB"
+def _cost(began: float, gb_before: float) -> str:
+    return f"{time.process_time() - began:.1f} s and {peak_gb() - gb_before:.2f} GB"
 
 
 def _write_log(folder: Path, rows: int) -> Path:

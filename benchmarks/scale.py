@@ -17,16 +17,16 @@ from streamtta.bundled import DATA
 from streamtta.store.folder import find_runs
 from streamtta.store.tables import SCHEMAS, PartWriter
 
-_ROUND = 10_000
-_STEPS_TO_FILL = 16_384 // 64
+_DOMAIN_SIZE = 10_000
+_STEPS_TO_FILL = 16_384 // 64  # CNG-SFDA's queues are full after this many batches.
 
 
-def _repeated(samples: int, learner: str = "source") -> dict[str, object]:
+def _long_scenario(samples: int, learner: str = "source") -> dict[str, object]:
     domains = {"clean": {"shards": str(DATA / "fashion-mnist")}}
     return {
         "stream": {
             "domains": domains,
-            "sequence": {"domain": "clean", "repeat": samples // _ROUND},
+            "sequence": {"domain": "clean", "repeat": samples // _DOMAIN_SIZE},
         },
         "model": {"checkpoint": str(DATA / "fashion-mnist/model.pt")},
         "learners": learner,
@@ -34,13 +34,13 @@ def _repeated(samples: int, learner: str = "source") -> dict[str, object]:
 
 
 def long_run(samples: int) -> str:
-    results = streamtta.run(_repeated(samples), f"out-{samples}", progress=False)
+    results = streamtta.run(_long_scenario(samples), f"out-{samples}", progress=False)
     peak, seconds = peak_gb(), results.steps()["seconds"].to_numpy().sum()
     return f"{samples:,} samples: {1e6 * seconds / samples:.0f} µs a sample, peak {peak:.3f} GB"
 
 
 def time_late() -> str:
-    results = streamtta.run(_repeated(100_000, "cng-sfda"), "out", progress=False)
+    results = streamtta.run(_long_scenario(100_000, "cng-sfda"), "out", progress=False)
     milliseconds = 1000 * results.steps()["seconds"].to_numpy()
     early, late = milliseconds[_STEPS_TO_FILL : 2 * _STEPS_TO_FILL], milliseconds[-_STEPS_TO_FILL:]
     return (
@@ -49,16 +49,16 @@ def time_late() -> str:
     )
 
 
-def make_up_rows(count: int) -> None:
-    """Stretch a real run's folder to `count` predictions."""
-    results = streamtta.run(_repeated(_ROUND), "out", progress=False)
+def write_long_run(count: int) -> None:
+    """Repeat the rows of a real run until its folder has `count` predictions."""
+    results = streamtta.run(_long_scenario(_DOMAIN_SIZE), "out", progress=False)
     (run,) = find_runs(Path("out"))
     for name, table in {"predictions": results.predictions(), "steps": results.steps()}.items():
         table = table.select(SCHEMAS[name].names)
         writer = PartWriter(run.folder / name, SCHEMAS[name], 0)
-        for part in range(count // _ROUND):
+        for part in range(count // _DOMAIN_SIZE):
             columns = dict(zip(table.column_names, table.columns, strict=True))
-            columns["position"] = table["position"].to_numpy() + part * _ROUND
+            columns["position"] = table["position"].to_numpy() + part * _DOMAIN_SIZE
             columns["segment"] = np.full(len(table), part // 10, np.int32)
             writer.write(part, pa.table(columns))
         run.record.rows[name] = run.count_rows(name)
@@ -76,7 +76,7 @@ def time_plan() -> str:
     image = io.BytesIO()
     Image.new("RGB", (8, 8)).save(image, "PNG")
     with tarfile.open("0.tar", "w") as tar:
-        for number in range(_ROUND):
+        for number in range(_DOMAIN_SIZE):
             for kind, data in {"png": image.getvalue(), "cls": b"%d" % (number % 10)}.items():
                 member = tarfile.TarInfo(f"{number}.{kind}")
                 member.size = len(data)

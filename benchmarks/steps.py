@@ -43,7 +43,7 @@ SETUPS = {
     "resnet50": Setup(256, 224, 40),
 }
 PASSES = {"source": (0, 1), "tent": (1, 0), "cng-sfda": (3, 4), "ucon-sfda": (2, 1)}
-"""Each learner makes this many passes in a step with gradients, and this many without."""
+"""In one step, each learner makes this many passes (with gradients, without gradients)."""
 _WARM_STEPS = 2
 
 

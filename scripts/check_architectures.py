@@ -57,7 +57,7 @@ _STAGES = {"hidden_sizes": [8, 16, 24, 32], "depths": [1, 1, 1, 1]}
 _SWIN = {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2]}
 _SLIM = {"width_coefficient": 0.25, "depth_coefficient": 0.1, "hidden_dim": 320}
 _LEVIT = {"hidden_sizes": [32, 48, 64], "depths": [1, 1, 1], "num_attention_heads": [2, 2, 2]}
-# Each name maps to the model's class and config, and then its processor's class and settings.
+# Each name maps to (model family, config, processor family, processor settings).
 TRANSFORMERS: dict[str, tuple[str, dict[str, Any], str, dict[str, Any]]] = {
     "vit": ("ViT", _VIT, "ViT", {}),
     "resnet": ("ResNet", _STAGES, "ConvNext", {"size": {"shortest_edge": 224}}),

@@ -3,8 +3,8 @@
     python scripts/pin_results.py /tmp/pinned
 
 The first call runs a few short scenarios, which together use every learner and rule, and keeps
-their results. A later call runs them again, and compares every table but its times. It also
-reports on the kept runs again, and compares the reports.
+their results. A later call runs them again, and compares the tables without their timings. It
+also writes the reports of the kept runs again, and compares them with the kept reports.
 """
 
 import shutil

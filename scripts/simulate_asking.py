@@ -1,8 +1,8 @@
-"""Measure how often the interval from drawn labels holds the gain that all labels would give.
+"""Measure how often the interval from a few labels covers the gain that all labels would give.
 
     python scripts/simulate_asking.py [TRIALS] [DIR]
 
-DIR is a folder of fully labelled runs with a `source`. It is tried after the made-up streams.
+DIR is a folder of fully labelled runs with a `source`. It is tried after the synthetic streams.
 """
 
 import sys
@@ -23,7 +23,7 @@ class Labelling(NamedTuple):
     """A labelling says how a simulated person fills in the table."""
 
     rounds: list[range]
-    """Each round has the rows that the person reaches in it."""
+    """These are the rows of the table that the person looks at in each round."""
     skips_losses: bool = False
     stops_when_clear: bool = False
 
@@ -57,7 +57,7 @@ STREAMS = {
         (500, 12_000, 3500),
     ],
 }
-"""A learner is given by how many samples it fixes, breaks, and gets wrong in another way."""
+"""Each tuple counts the samples that one learner fixes, breaks, and gets wrong in another way."""
 
 
 class Stream(NamedTuple):
@@ -102,7 +102,7 @@ def label_one_draw(stream, labelling, rng):
     images, clocks = random_order(weights, rng)
     reached, too_hard, gains = np.zeros(len(images), bool), np.zeros(len(images), bool), {}
     if labelling.skips_losses:
-        # Skipping only the images that a learner breaks is what flatters it most.
+        # The worst case is a person who skips only images that a learner breaks.
         too_hard = (stream.errors_saved[:, images] < 0).any(0) & (np.arange(len(images)) % 2 == 1)
     for rounds, rows in enumerate(labelling.rounds, 1):
         if rows.start >= len(images):

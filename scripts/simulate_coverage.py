@@ -1,4 +1,4 @@
-"""Measure how often the 95% interval covers the true gain, and how often bold type misleads.
+"""Measure how often the 95% interval covers the true gain, and how often equal learners tie.
 
     python scripts/simulate_coverage.py [TRIALS]
 
@@ -80,7 +80,7 @@ def simulate(case, seeds, rng, learners=1):
             errors.append(hardness[learner, image] < 0.6 - gain - chance)
             own_gains.append(gain.mean())
         wrong.append(errors)
-    # One seed's interval is for that run, and several seeds' is for the mean over all seeds.
+    # With one seed, the interval is for that run's gain. With more, it is for the mean over seeds.
     truth = own_gains[0] if seeds == 1 else DOMAIN_GAINS.mean() - case.drift / 2
     return Samples(*np.concatenate(columns, axis=1)), np.concatenate(wrong, axis=1), truth
 
@@ -105,7 +105,7 @@ def coverage(case, seeds, trials):
 
 
 def all_bold(learners, seeds, trials):
-    """Return the share of trials in which all of some equally good learners are bold."""
+    """Return the share of trials in which a report would print all the equal learners in bold."""
     rng, found = np.random.default_rng(0), []
     case = Case(seed_spread=0.01 if seeds > 1 else 0, size=2000)
     for _ in range(trials):

@@ -122,7 +122,7 @@ def options_page():
 def options_schema(options):
     """Return the JSON Schema of a method's options.
 
-    A class that changes only a default loses the field's docstring, so this takes its base's.
+    A subclass that changes only a default loses the field's docstring, so the base's is used.
     """
     schema = options.model_json_schema()
     for base in options.__mro__:
