@@ -13,14 +13,14 @@ _worker = threading.local()
 
 
 def is_abandoned() -> bool:
-    """Tell whether this thread's `map_ahead` has ended, in which case a long wait should stop."""
+    """Return whether the `map_ahead` that owns this thread has ended, so that waits can stop."""
     return hasattr(_worker, "ended") and _worker.ended.is_set()
 
 
 def map_ahead(
     work: Callable[[Task], Result], tasks: Iterable[Task], workers: int
 ) -> Generator[Result, None, None]:
-    """Map `work` over the tasks on threads. Unlike `Executor.map`, this runs only a few ahead."""
+    """Yield `work(task)` in order. Unlike `Executor.map`, this starts only a few tasks early."""
     if workers == 0:
         yield from map(work, tasks)
         return

@@ -17,7 +17,7 @@ _GROUPS = {
     "on corruption benchmarks": ("cifar", "imagenet-c", "ccc"),
     "on other data": ("",),
 }
-"""Each scenario belongs to the first group that has a prefix of its name."""
+"""A scenario belongs to the first group that lists a prefix of the scenario's name."""
 
 
 def scenarios() -> dict[str, Path]:
@@ -26,7 +26,7 @@ def scenarios() -> dict[str, Path]:
 
 
 def groups() -> dict[str, list[str]]:
-    """Return the scenarios' names by group. A group's name completes the heading "Scenarios"."""
+    """Return the scenarios' names by group. A group's name follows "Scenarios" in a heading."""
     grouped: dict[str, list[str]] = {heading: [] for heading in _GROUPS}
     for name in scenarios():
         heading = next(heading for heading, starts in _GROUPS.items() if name.startswith(starts))

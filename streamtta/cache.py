@@ -15,7 +15,7 @@ from streamtta.errors import InputError
 from streamtta.files import atomic_write
 
 SHARDS, PIXELS = "shards", "pixels"
-_LIMITED = {SHARDS: "*.tar", PIXELS: "*.pixels"}
+_EVICTABLE = {SHARDS: "*.tar", PIXELS: "*.pixels"}  # Only these files count towards the limit.
 
 
 def cache_file(kind: str, identity: object, suffix: str) -> Path:
@@ -27,7 +27,7 @@ def cache_file(kind: str, identity: object, suffix: str) -> Path:
 
 
 def cached_array(kind: str, identity: object, make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    """Return the cached array, or make and cache it. A faulty cache costs only time."""
+    """Return the cached array, or make and cache it. A failure of the cache is ignored."""
     path = cache_file(kind, identity, ".npy")
     with suppress(OSError, ValueError, EOFError):
         return np.load(path)
@@ -49,10 +49,10 @@ def cache_limit() -> float:
 def make_room(kinds: Sequence[str], spared: str, at_least: float = 0) -> bool:
     """Delete files until the cache is within its limit and `at_least` bytes are freed.
 
-    The kinds are emptied in their order, least recently used files first. Files whose names start
-    with `spared` stay. Return whether enough was freed.
+    Files are deleted from one of the `kinds` after the other, least recently used first. Those
+    whose names start with `spared` stay. Return whether enough was freed.
     """
-    files = {kind: _oldest_first(kind) for kind in _LIMITED}
+    files = {kind: _oldest_first(kind) for kind in _EVICTABLE}
     held = sum(size for sizes in files.values() for size in sizes.values())
     excess = max(held - cache_limit(), at_least)
     for kind in kinds:
@@ -66,7 +66,7 @@ def make_room(kinds: Sequence[str], spared: str, at_least: float = 0) -> bool:
 def _oldest_first(kind: str) -> dict[Path, int]:
     """Return the size of each file of a kind, least recently used first."""
     found = []
-    for path in _folder(kind).glob(_LIMITED[kind]):
+    for path in _folder(kind).glob(_EVICTABLE[kind]):
         with suppress(FileNotFoundError):  # Another process may be making room too.
             stat = path.stat()
             found.append((stat.st_mtime_ns, path, stat.st_size))

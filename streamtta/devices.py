@@ -19,7 +19,7 @@ _GENERATOR_LOCK = threading.RLock()  # Torch has one generator for the whole pro
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """Return the device of this name. Without one, it is a CUDA GPU if torch can use one."""
+    """Return the named device. The default is a CUDA GPU if torch can use one, or else the CPU."""
     if name is None:
         if usable_gpus():
             return choose_device("cuda")
@@ -75,7 +75,7 @@ def _has_code_for(gpu: int) -> bool:
 
 
 def current_device(device: torch.device) -> AbstractContextManager[object]:
-    """Make a GPU the current one, where streams, kernels and `.cuda()` go by default."""
+    """Make a GPU the current device, which CUDA streams, kernels and `.cuda()` use by default."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
@@ -96,7 +96,7 @@ def usable_cores() -> int:
 
 
 def default_workers(device: torch.device) -> int:
-    """Return how many processes load images. On the CPU, they use the cores that torch has."""
+    """Return how many processes load images. On the CPU, there is one for each torch thread."""
     return min(torch.get_num_threads() if device.type == "cpu" else usable_cores(), 8)
 
 
@@ -136,7 +136,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         torch.random.fork_rng(accelerators, device_type=kind),
         torch.inference_mode(False),
         torch.enable_grad(),
-        # Within a caller's autocast, its cache of weights would outlive our updates.
+        # A caller's autocast caches the weights, and would still use them after an update.
         torch.autocast(device.type, enabled=False, cache_enabled=False),
         ExitStack() as undo,
     ):
@@ -153,8 +153,8 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 def compiling() -> AbstractContextManager[None]:
     """Let learners share torch.compile's graphs, which it keeps for the whole process.
 
-    Each mode, batch size and set of trained weights needs a graph, and torch would stop at eight.
-    It would also reuse a graph after a layer has gained a hook, such as that of a prompt.
+    Each mode, batch size and set of trained weights needs a graph. By default, torch stops at eight
+    graphs, and reuses a graph after a layer has gained a hook, such as one that adds a prompt.
     """
     from torch._dynamo import config  # It is slow to import.
 
@@ -175,7 +175,7 @@ def arithmetic(device: torch.device, precision: str, deterministic: bool) -> Ite
         with suppress(RuntimeError):
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("high" if tf32 else "highest")
-        # Benchmarking picks algorithms by the clock, and starts again for every new batch size.
+        # cuDNN's benchmark picks algorithms by timing them, and does so for every new batch size.
         flags = {"allow_tf32": tf32, "benchmark": False} if device.type == "cuda" else {}
         for name, value in flags.items():
             with suppress(RuntimeError):

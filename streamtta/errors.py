@@ -31,7 +31,7 @@ class RunsFailedError(Exception):
 
     Args:
         message: Each run that failed, and why.
-        bad_input: Whether the data alone were to blame.
+        bad_input: Whether all the failures were caused by bad input.
 
     >>> streamtta.RunsFailedError("1 of 3 runs failed").bad_input
     False
@@ -61,7 +61,7 @@ def describe_unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def first_few(names: Sequence[object], limit: int = 5) -> str:
-    """List the first few names. One with a newline or an escape character is quoted and escaped."""
+    """Join the first few names with commas, and escape any that has an unprintable character."""
     shown = ", ".join(
         text if text.isprintable() else repr(text) for text in map(str, names[:limit])
     )

@@ -20,7 +20,7 @@ from streamtta.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
-# The name starts with a dot, so that readers of a Parquet folder skip it.
+# A partial file is an unfinished output. Its leading dot makes readers of a Parquet folder skip it.
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
@@ -85,7 +85,7 @@ def atomic_write(path: Path, private: bool = False) -> Iterator[BinaryIO]:
 def atomic_folder(path: Path, private: bool = False) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `path` once it is complete.
 
-    `path` must be missing or an empty folder. The rest is as for `atomic_write`.
+    `path` must be missing or empty. Links, modes and errors are handled as in `atomic_write`.
     """
     target = Path(os.path.realpath(path))
     with _as_os_error(path), _partial_file(target.parent, 0o600) as (partial, _):
@@ -98,7 +98,7 @@ def atomic_folder(path: Path, private: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def outdated_outputs_removed(paths: Iterable[Path]) -> Iterator[None]:
-    """Delete outdated outputs. Any that the block writes again keep their links and modes."""
+    """Delete these files. If the block writes one again, it keeps its mode and symbolic links."""
     targets = [path.resolve() for path in paths if path.is_file()]
     modes = {target: stat.S_IMODE(target.stat().st_mode) for target in targets}
     for target in targets:
@@ -112,7 +112,7 @@ def outdated_outputs_removed(paths: Iterable[Path]) -> Iterator[None]:
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Delete what killed writers left in `folder` and in the folders below it."""
+    """Delete the partial files that killed processes left in `folder` and its subfolders."""
     for each, _, _ in os.walk(folder):
         _remove_abandoned(Path(each))
 
@@ -127,7 +127,7 @@ def _partial_file(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
             with open(descriptor, "wb") as file:
-                with suppress(OSError):  # Where locks fail, no writer deletes another's file.
+                with suppress(OSError):  # Without working locks, no writer deletes another's file.
                     fcntl.flock(file, fcntl.LOCK_EX)
                 if partial.exists():  # Another writer may have cleared it before it was locked.
                     yield partial, file
@@ -137,7 +137,7 @@ def _partial_file(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Delete the partial files that nobody has locked. The system unlocks a killed writer's."""
+    """Delete the partial files that are not locked. A killed process loses its locks."""
     with suppress(OSError):
         for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):
             with suppress(OSError), (folder / name).open("r+b") as file:
@@ -182,7 +182,7 @@ def _as_os_error(path: Path) -> Iterator[None]:
 
 
 def folder_name(name: str) -> str:
-    """Escape a user's name as a single folder that is neither hidden nor named like our files."""
+    """Escape a name as one folder name, which is not hidden and cannot clash with an output."""
     return re.sub(
         r"^\.|\.(?=(parquet|png|yaml)$)", "%2E", quote(name, " (),+@", errors="surrogateescape")
     )

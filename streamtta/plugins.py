@@ -15,7 +15,7 @@ from pathlib import Path
 from streamtta.errors import InputError
 from streamtta.files import PathLike
 
-_siblings: set[str] = set()
+_sibling_modules: set[str] = set()
 """These are the modules that plugin files imported from their own folders."""
 _folders: list[str] = []
 """These folders were added to `sys.path` for the plugins."""
@@ -25,9 +25,10 @@ def load_plugins(files: Iterable[PathLike] = ()) -> None:
     """Import the plugins as they are on disk now, so that their `register_*` decorators run."""
     _load_installed()
     paths = [Path(file).resolve() for file in files]
-    while paths and _siblings:  # They may have been edited since they were imported.
-        sys.modules.pop(_siblings.pop(), None)
-    if paths:  # An earlier plugin's folder may hold another module of the same name.
+    if paths:
+        while _sibling_modules:  # They may have been edited since they were imported.
+            sys.modules.pop(_sibling_modules.pop(), None)
+        # An earlier plugin's folder may hold another module of the same name.
         sys.path[:] = [folder for folder in sys.path if folder not in _folders]
         _folders.clear()
     for path in paths:
@@ -62,7 +63,7 @@ def _load_file(path: Path) -> None:
         file = Path(getattr(sys.modules[new], "__file__", None) or "/")
         ours = new.partition(".")[0] == "streamtta"  # The folder may hold a clone of streamtta.
         if file.is_relative_to(folder) and not (ours or is_installed(file)):
-            _siblings.add(new)
+            _sibling_modules.add(new)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Every seed is derived from what it is used for, so no checkpoint needs a generator's state."""
+"""Every seed is a hash of its purpose, so a checkpoint need not save a random generator's state."""
 
 import hashlib
 

@@ -10,8 +10,7 @@ from streamtta.errors import describe_unknown
 T = TypeVar("T")
 
 OPTION_NAMES: dict[str, set[str]] = {}
-"""This holds each registered learner's option names, since `scenario` may not import the learners.
-"""
+"""The registry lists each method's option names here, because `scenario` may not import it."""
 
 
 class Settings(BaseModel):
@@ -30,7 +29,7 @@ class Settings(BaseModel):
 
 
 def validation_error(message: str, *keys: str | int) -> PydanticCustomError:
-    """Return an error for a validator to raise. `keys` lead from its value to the fault."""
+    """Return an error for a validator to raise. `keys` locate the mistake inside its value."""
     return PydanticCustomError("mistake", "{message}", {"message": message, "keys": keys})
 
 

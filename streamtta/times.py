@@ -24,7 +24,7 @@ _MONTHS = (
 )
 _MONTH = "|".join([*_MONTHS, "sept", *(name[:3] for name in _MONTHS)])
 _YEAR = r"(?:19|20)\d\d"
-# A last field of two digits must stand apart, or the hour of `Mar 1 14:10:05` would be a year.
+# A two-digit last field must end at a separator, or the 14 of `Mar 1 14:10:05` would be a year.
 _LAST_FIELD = rf"(?:{_YEAR}(?!\d)|\d\d?(?=[,t_]|\.?(?:\s|$)))"
 # The alternatives match `20240301`, `2024-03-01`, `1/3/24`, `1 mar 2024` and `mar 1, 2024`.
 _DATE = rf"""(?P<date>
@@ -66,14 +66,14 @@ _SPREADSHEET_START = datetime(1899, 12, 30)
 
 
 class ParsedTime(NamedTuple):
-    """A parsed time is what one text says, before its date order and its time zone are settled."""
+    """A parsed time holds the possible meanings of a text whose date order or zone may be open."""
 
     dates: dict[DateOrder, date]
     """Each order of day, month and year that fits the text maps to the date that it gives."""
     time_of_day: time
     """The time has a `tzinfo` if the text gives an offset from UTC."""
     zone_name: str | None = None
-    """The name is an abbreviation given without an offset. It may be ambiguous, as `IST` is."""
+    """This is a zone's abbreviation that came without an offset. It may be ambiguous, as IST is."""
 
     def to_datetime(self, order: DateOrder) -> datetime:
         return datetime.combine(self.dates[order], self.time_of_day)
@@ -129,7 +129,7 @@ def localize_time(moment: datetime, zone: tzinfo, name: str | None = None) -> da
 
 
 def unix_ticks_per_second(text: str) -> int | None:
-    """Return the ticks per second at which a number is a Unix time from 1990 to 2039, if any."""
+    """Return the ticks per second that make a number a Unix time from 1990 to 2039, or None."""
     if not _NUMBER.fullmatch(text):
         return None
     whole = int(re.split("[.,]", text)[0])

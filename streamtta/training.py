@@ -105,7 +105,7 @@ def train(
     classes = len(data.class_names or ()) or int(labels.max()) + 1
 
     if head is None and not pretrained:
-        # The head decides the network's number of outputs, so look at a throwaway network first.
+        # The number of outputs depends on the head, so a throwaway network decides the head first.
         with devices.seeded(torch.device("cpu"), 0):
             head = _default_head(architectures.build_untrained(arch, classes)[0])
     with devices.seeded(torch_device, derive_seed(seed, "weights")):
@@ -133,7 +133,7 @@ def train(
         )
         batches = _Batches(data, loader, seed, batch_size, torch_device)
         error = _fit(model, options, Views(model.size, flip), batches, epochs)
-    # If no label is 0, a run could not tell that the labels count from 0. Names settle that.
+    # If no label is 0, a run could not tell whether the labels count from 0. Class names tell it.
     names = data.class_names or None
     if not names and labels.min() > 0:
         names = tuple(map(str, range(classes)))
@@ -184,7 +184,7 @@ def _with_new_head(network: nn.Module, head: str, classes: int, size: Size) -> n
 
 
 class _Batches:
-    """This class holds out a tenth of the samples, and loads batches of both parts."""
+    """This class splits the samples into training and held-out ones, and loads their batches."""
 
     def __init__(
         self, data: StreamData, loader: Loader, seed: int, size: int, device: torch.device

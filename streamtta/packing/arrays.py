@@ -53,8 +53,8 @@ def _items(file: Path, corruption: DomainPath, numbering: Numbering) -> Iterator
 def _split_into_severities(labels: NDArray[Any]) -> NDArray[Any]:
     """Return a row of labels for each severity.
 
-    Five severities of the same images show as five equal runs of labels. Labels of a single class
-    prove nothing, so they stay in one row.
+    If an array holds five severities of the same images, its labels repeat five times. Labels of a
+    single class would repeat anyway, so they stay in one row.
     """
     if len(labels) % _SEVERITIES == 0:
         runs = labels.reshape(_SEVERITIES, -1)

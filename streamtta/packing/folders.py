@@ -73,9 +73,9 @@ def from_folders(
 
     Args:
         trees: The folders that the user gave, as `scan` lists them.
-        numbering: What the user said about the classes.
+        numbering: The user's options for numbering the classes.
         depth: The number of levels of domain folders. If it is None, it is inferred.
-        unlabelled: Whether the folders below a domain are something other than classes.
+        unlabelled: Whether the images have no labels, so that no folder is taken for a class.
     """
     if all(len(parts) == (depth or 0) for tree in trees for parts in tree.images):
         unlabelled = True  # No image lies deep enough to be in a class folder.
@@ -194,7 +194,7 @@ def _find_domains(
 
 
 def _domain_levels(tree: Tree, depth: int | None, unlabelled: bool) -> int:
-    """Return how many levels of folders are domains, and stop if some images lie too high."""
+    """Return how many levels of folders are domains, and stop if images lie above their level."""
     if not tree.images:
         names = [file.name for file in tree.other_files]
         others = f", only {first_few(names)}" if names else ""

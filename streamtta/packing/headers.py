@@ -45,7 +45,7 @@ def find_path_column(columns: dict[str, list[str]], given: str | None) -> str:
 
 
 def find_label_column(names: Collection[str], given: str | None) -> str | None:
-    """Return the column of true labels, if any. A model's predictions are never taken for them."""
+    """Return the column of true labels, if any, and stop if it may hold a model's predictions."""
     if given:
         return _given_column(given, names)
     certain = _matching(_TRUE_LABEL, names)
@@ -56,7 +56,7 @@ def find_label_column(names: Collection[str], given: str | None) -> str | None:
 
     predictions = _matching(_PREDICTION, names)
     likely = _at_most_one(_matching(_LABEL, names), "labels", "--label-column")
-    # A confidence belongs to a prediction. If no other column holds that, `likely` may hold it.
+    # A column of confidences implies predictions. If no other column holds them, `likely` may.
     if likely and (predictions or not _matching(_CONFIDENCE, names)):
         return likely
     possible = (name for name in _matching(_MAYBE_LABEL, names) if name not in predictions)

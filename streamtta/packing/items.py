@@ -40,8 +40,8 @@ class Dataset:
     labels_are_source_numbers: bool = True
     """This is true if the source gave the labels as bare numbers, and false if it named classes."""
     source_orders_classes: bool = False
-    """This is true if the source gave each class name a number, so that `pack` did not sort."""
+    """This is true if the source numbered its class names, so that `pack` did not sort them."""
     log: pa.Table | None = None
-    """The log has a row of columns for each item. A data set with a log plays in stored order."""
+    """This table has a row for each item. A data set that has a log plays in stored order."""
     domain_column: str | None = None
     """This column of the log names each sample's domain."""

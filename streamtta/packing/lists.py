@@ -61,7 +61,7 @@ def from_lists(sources: Sequence[Path], numbering: Numbering, images: Path | Non
 
 
 def _domain_paths(sources: Sequence[Path]) -> list[DomainPath]:
-    """Name each domain after its file, less any `_list`, or else after the file's folder."""
+    """Name each domain after its file, without `_list`. If names clash, use the files' folders."""
     if len(sources) == 1:
         return [()]
     names = [source.stem.removesuffix("_list") for source in sources]

@@ -105,7 +105,7 @@ def from_logs(
 
 
 def _read_part(file: Path, given: LogColumns) -> Sheet:
-    """Read one file, and rename its columns of paths, labels and times `path`, `label` and `time`.
+    """Read one file of a log, and give the usual names `path`, `label` and `time` to its columns.
 
     Any other column that has a reserved name gets the prefix `log.`.
     """
@@ -185,9 +185,9 @@ def _parse_labels(
     classes, labels_of_names = numbering.label_names(names, lambda name: place(first_row[name]))
     if not listed:
         log.info(
-            f"The labels name {first_few(list(map(repr, classes)))}. "
-            "A model that names its classes is "
-            "matched with them by name; for any other, list all its classes in order with --classes"
+            f"The labels name {first_few(list(map(repr, classes)))}. A model that names its "
+            "classes is matched with them by name; for any other, list all its classes in order "
+            "with --classes"
         )
     return listed or classes, labels | labels_of_names
 
@@ -251,7 +251,7 @@ def _time_cells(columns: dict[str, list[str]]) -> list[str]:
 def _time_order(times: pa.ChunkedArray, starts: list[int], place: PlaceOfRow) -> list[int]:
     """Return the row numbers, sorted by time. `starts` gives the bounds of each file's rows.
 
-    A row without a time stays beside its neighbours, but only in a file that is already in order.
+    A row without a time stays beside its neighbours. If its file is not sorted by time, this stops.
     """
     moments = []
     for start, stop in pairwise(starts):

@@ -28,7 +28,7 @@ _MAX_CLASSES = 100_000
 class Numbering:
     """A numbering holds the options `--classes`, `--class-order` and `--first-label`.
 
-    If they leave the numbers of the classes open, a run later settles them against the model.
+    If they do not fix the class numbers, a run later works those out from the model.
     """
 
     classes: Classes | None = None
@@ -76,9 +76,8 @@ class Numbering:
             example = next(name for name in class_of if class_of[name] == unlisted[0])
             prefix = f"{origin_of(example)}: " if origin_of else ""
             raise InputError(
-                f"{prefix}the list given with --classes lacks {first_few(unlisted)}; "
-                "add classes that "
-                "the model lacks at its end, and name them in the stream's `unknown`"
+                f"{prefix}the list given with --classes lacks {first_few(unlisted)}; add classes "
+                "that the model lacks at its end, and name them in the stream's `unknown`"
             )
         return classes, {name: labels[normalize("NFC", class_of[name])] for name in class_of}
 

@@ -34,7 +34,7 @@ _LAYOUT_BY_SUFFIX: dict[str, _Layout] = {
 
 
 class _Source(NamedTuple):
-    """A source is what the user gave, once its layout is known. It has either files or trees."""
+    """A source is the user's input with its layout. It has either files or folder trees."""
 
     layout: _Layout
     files: Sequence[Path] = ()

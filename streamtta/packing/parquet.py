@@ -39,7 +39,7 @@ class ParquetColumns:
 def from_parquet(
     files: Sequence[Path], numbering: Numbering, given: ParquetColumns, root: Path | None
 ) -> Dataset:
-    """Make a domain of each split, and within it of each value in the column of domains.
+    """Make a domain of each split. If there is a column of domains, divide each split by it.
 
     `root` is the data set's folder, if the files lie in subfolders of it.
     """
@@ -78,7 +78,7 @@ def from_parquet(
         classes,
         items(),
         labels_are_source_numbers=not has_names,
-        # Declared names such as `10` may have been sorted as text, so their order proves nothing.
+        # Declared names such as `10` may have been sorted as text, and not as the model has them.
         source_orders_classes=declared is not None and not are_numbers(declared),
     )
 
@@ -182,7 +182,7 @@ def _splits_and_domain_column(
 
 
 def _group_by_split(files: Sequence[Path], root: Path | None) -> dict[DomainPath, list[Path]]:
-    """Group the files by split. If the folders below `root` hold several subsets, by those too."""
+    """Group the files by split, and also by subset if the folders below `root` hold several."""
     places = {}
     for file in files:
         split = _split_of(file)

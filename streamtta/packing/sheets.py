@@ -158,8 +158,8 @@ def _find_header(
 ) -> tuple[str, int] | None:
     """Return the candidate that has the likeliest header, and the number of rows above it.
 
-    A candidate is a worksheet, or a text as one delimiter splits it. The required name beats a
-    synonym. After that the row with the most cells wins, because a title may name the column too.
+    A candidate is a worksheet, or a text file split at one delimiter. A row with the required name
+    beats one with a synonym. Ties go to the row with most cells, since a title may have the name.
     """
     scores = {}
     for candidate, rows in candidates.items():
@@ -191,7 +191,7 @@ def _make_sheet(file: Path, rows: Iterator[tuple[int, list[str]]], delimiter: st
 
 
 def _name_columns(file: Path, header: Sequence[str], columns: _Rows) -> dict[str, list[str]]:
-    """Return the columns by name. One without a name gets its number, or is dropped if empty."""
+    """Return the columns by name. An unnamed one is called `column N`, or dropped if empty."""
     named: dict[str, list[str]] = {}
     for number, (given, cells) in enumerate(zip(header, columns, strict=True), 1):
         name = given.strip() or f"column {number}"

@@ -1,7 +1,7 @@
 """This module parses a log's column of times as a whole.
 
-One cell may leave the order of its date or its time zone open. The other cells or the user's
-options must then settle it, since nothing is guessed. `streamtta.times` parses the single cells.
+A cell's date order or time zone may be ambiguous. The other cells or the user's options must then
+decide it, since nothing is guessed. `streamtta.times` parses the single cells.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -104,7 +104,7 @@ class DomainWriter:
     _samples_per_shard: Counter[str] = field(default_factory=Counter)
     _unlabelled_per_shard: Counter[str] = field(default_factory=Counter)
     _key_uses: dict[str, int] = field(default_factory=dict)
-    """This holds the keys in the order of writing, and counts the items that asked for each."""
+    """This holds the keys in the order of writing, and counts the items that came with each."""
     _log_rows: list[int | None] = field(default_factory=list)
     _changed_keys: list[str] = field(default_factory=list)
     _multi_frame_files: list[str] = field(default_factory=list)
@@ -248,7 +248,7 @@ def _report_unreadable(problems: list[str], may_skip: bool) -> None:
 
 
 def _is_numbering_settled(dataset: Dataset, numbering: Numbering, lowest_label: int) -> bool:
-    """Return whether the labels are known to be the model's numbers. If not, a run decides."""
+    """Return whether the user or the source fixed the class numbers. If not, a run infers them."""
     if not dataset.labels_are_source_numbers:
         return dataset.source_orders_classes or numbering.fixes_order_of(dataset.classes or ())
     may_count_from_1 = lowest_label == 1 and numbering.first_label is None

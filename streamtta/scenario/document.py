@@ -34,7 +34,7 @@ _PATH_KEYS = (
 class Document:
     tree: Node
     bundle: Path | None = None
-    """This is a bundled scenario's folder. Its paths to data start at the current folder."""
+    """A bundled scenario's includes start at this folder, and other paths at the current one."""
 
     def with_value(self, key: str, value: Node) -> "Document":
         return Document(override(self.tree, key, value)).with_includes()
@@ -115,7 +115,7 @@ def read_arguments_tree(values: Mapping[str, Any], where: str) -> Node:
 
 
 def files_of(scenario: ScenarioLike) -> list[Path]:
-    """Return the scenario's path, which no output may overwrite. A mapping has none."""
+    """Return the scenario's file, which no output may overwrite. A mapping has no file."""
     return [] if isinstance(scenario, Mapping) else [Path(scenario).expanduser()]
 
 
@@ -172,7 +172,7 @@ def _absolute(path: str, folder: Path) -> str:
 
 
 def override(tree: Node, key: str, new: Node) -> Node:
-    """Replace one setting. The dotted `key` picks from a list by number, or a learner by name."""
+    """Replace the setting at a dotted `key`, which gives list items by number or learner name."""
     if not key:
         return new
     if isinstance(tree.value, list):
@@ -195,7 +195,7 @@ def override(tree: Node, key: str, new: Node) -> Node:
 
 
 def split_key(key: str, names: list[str]) -> tuple[str, str]:
-    """Split a dotted key after its first part. A known name may hold dots itself."""
+    """Split a dotted key after its first part, which may be one of `names` that has dots."""
     known = [name for name in names if name and f"{key}.".startswith(f"{name}.")]
     head = max(known, key=len, default=key.partition(".")[0])
     return head, key[len(head) + 1 :]

@@ -32,7 +32,7 @@ _CASE_KEYS = ("cases", "case")
 _SET_BY_CASES = ("stream", "model")
 
 Case = dict[str, Node]
-"""A case gives values by their dotted keys."""
+"""A case maps dotted keys, such as `model.checkpoint`, to their values."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Point:
     swept: dict[str, str]
     """These are the swept values as they were written, but without the secrets of URLs."""
     tree: Node
-    """Later errors find their file and line in this tree."""
+    """This tree gives the file and line for errors that are found after loading."""
     case: str | None = None
 
     def swept_for(self, learner: LearnerEntry) -> dict[str, str]:
@@ -127,8 +127,8 @@ def _swept_values(sweep: Node | None, prefix: str = "") -> dict[str, list[Node]]
 def _combinations(axes: dict[str, list[Node]], tree: Node, limit: int) -> Iterator[dict[str, Node]]:
     """Yield the sweep's combinations of values.
 
-    One learner's options do not affect another, so different learners' grids advance together. Only
-    the shared settings are crossed with them.
+    One learner's options do not affect another, so the learners' grids are zipped, and shorter ones
+    repeat. Each step of that zip is combined with every combination of the shared settings.
     """
     listed = tree.child("learners")
     names = (
@@ -153,9 +153,9 @@ def _combinations(axes: dict[str, list[Node]], tree: Node, limit: int) -> Iterat
 
 
 def _distinct_texts(values: list[Node]) -> dict[str, str]:
-    """Name each of a sweep's values, by its `repr`.
+    """Map the `repr` of each swept value to the text that shows it in a label.
 
-    Values that read alike, such as URLs that differ only in their queries, are numbered. They
+    Values with the same text, such as URLs that differ only in their queries, are numbered. They
     would otherwise share a label, and only the first would run.
     """
     texts, uses = {}, Counter[str]()
@@ -174,10 +174,10 @@ def _as_text(node: Node) -> str:
 
 
 def _read_cases(scenario: ScenarioLike, overrides: Mapping[str, Any]) -> dict[str | None, Document]:
-    """Return the scenario as each chosen case has it. Without cases, its one key is None."""
-    own = {key: value for key, value in overrides.items() if key.partition(".")[0] in _CASE_KEYS}
-    others = {key: value for key, value in overrides.items() if key not in own}
-    whole = read_document(scenario, own)
+    """Return a document for each chosen case. If there are no cases, the only key is None."""
+    of_cases = {key: overrides[key] for key in overrides if key.partition(".")[0] in _CASE_KEYS}
+    others = {key: overrides[key] for key in overrides if key not in of_cases}
+    whole = read_document(scenario, of_cases)
     cases = _chosen_cases(_defined_cases(whole.tree), whole.tree)
     if len(cases) > 1:
         _refuse_one_value_for_all(cases, others)
@@ -201,7 +201,7 @@ def _defined_cases(scenario: Node) -> dict[str, Case]:
 
 
 def _flattened(case: Node) -> Case:
-    """Turn `model: {checkpoint: x}` into `model.checkpoint: x`, which keeps the other keys."""
+    """Turn `model: {checkpoint: x}` into `model.checkpoint: x`, so that other keys stay."""
     assert isinstance(case.value, dict)
     values: Case = {}
     for key, node in case.value.items():

@@ -34,8 +34,7 @@ _RESERVED_KEYS = {
     "budget",
     "guard",
 }
-"""These keys of a learner's entry always belong to the engine, even if a plugin has such an option.
-"""
+"""The engine keeps these keys of a learner's entry, even if a plugin has an option of that name."""
 _OPTION_PREFIX = "own "
 """This prefix hides a plugin's option from the engine's key of the same name."""
 
@@ -44,8 +43,8 @@ class Guard(Settings):
     """The guard resets a learner whose predictions collapse onto a few classes."""
 
     diversity: Annotated[float, Field(gt=0, lt=1)] = 0.75
-    """An alarm sounds when the effective number of predicted classes falls below this share of the
-    unadapted learner's.
+    """The guard raises an alarm when the effective number of predicted classes falls below this
+    share of the same number for an unadapted copy of the learner.
     """
     window: PositiveInt = 1000
     """The guard judges by about this many recent samples."""
@@ -79,7 +78,7 @@ class Rules(Settings):
     have arrived.
     """
     full_batches: bool = False
-    """Batches run across the ends of segments, so that no short batch gives a boundary away."""
+    """Batches run across the ends of segments, so that no short batch reveals a boundary."""
 
     @property
     def may_reset(self) -> bool:
@@ -123,7 +122,7 @@ class Tuned(Settings):
     """
 
     by: Name
-    """The settings were chosen by this criterion, which is `labels` or one that needs none."""
+    """The settings were chosen by this criterion, which is `labels` or a label-free one."""
     chose: dict[str, str] = Field(default_factory=dict)
     """These are the swept settings, with the values that won."""
     points: PositiveInt | None = None
@@ -168,11 +167,11 @@ class LearnerEntry(Rules):
     @model_validator(mode="before")
     @classmethod
     def _keep_plugin_options(cls, data: Any) -> Any:
-        """Give a key to the method if it has such an option, so that no new rule breaks it."""
+        """Pass a key to the method if it names an option, so that a new rule breaks no plugin."""
         if not isinstance(data, dict) or not isinstance(data.get("method"), str):
             return data
         own = OPTION_NAMES.get(data["method"], set()) & (cls.model_fields.keys() - _RESERVED_KEYS)
-        return {_OPTION_PREFIX * (key in own) + key: value for key, value in data.items()}
+        return {(_OPTION_PREFIX if key in own else "") + key: value for key, value in data.items()}
 
     def rules_over(self, defaults: Rules) -> Rules:
         """Return the rules that this entry sets, with `defaults` for the rest."""
@@ -193,8 +192,8 @@ class Probes(Settings):
     domains: OneOrMore[str]
     """These domains of the stream are probed."""
     every: Literal["segment", "end"] | PositiveInt = "segment"
-    """A probe follows each `segment`, or this many steps. There is always one at the start and one
-    at the `end`.
+    """A probe runs after each `segment`, or every so many steps. One always runs at the start and
+    one at the end. With `end`, only those two run.
     """
     samples: PositiveInt | None = None
     """A probe grades this many samples of each domain, the same ones every time. By default it
@@ -255,9 +254,9 @@ class Scenario(Rules, Arithmetic):
     random draws.
     """
     probes: Probes | None = None
-    """Probes grade the learner on other domains during the stream."""
+    """Probes grade the learner on fixed images during the stream."""
     source_data: SourceData | None = None
-    """Learners that use source images get these."""
+    """Learners that study images of the source domain get these images."""
     record: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """These outputs are stored for each sample: `logits`, `features`, or one of the learner's own.
     """
@@ -290,7 +289,7 @@ class Scenario(Rules, Arithmetic):
             raise validation_error("a seed is listed twice", "seeds")
         uses = Counter[str]()
         for number, learner in enumerate(self.learners):
-            uses[learner.label.casefold()] += 1  # some file systems ignore case
+            uses[learner.label.casefold()] += 1  # Some file systems ignore case.
             if uses[learner.label.casefold()] > 1:
                 problem = f"two learners are called {learner.label!r}; give each its own `name`"
                 raise validation_error(problem, "learners", number)
@@ -303,7 +302,7 @@ class Scenario(Rules, Arithmetic):
 
     @property
     def side_domains(self) -> dict[str, tuple[str, ...]]:
-        """Return the domains that are read beside the stream, under the key that names them."""
+        """Return the domains that `probes` and `source_data` name, under those two keys."""
         return {
             "probes": self.probes.domains if self.probes else (),
             "source_data": (self.source_data.domain,) if self.source_data else (),

@@ -1,7 +1,6 @@
-"""A template is an entry with the key `each`. It stands for one copy for each value of its
-variables.
+"""A template is an entry with the key `each`, which lists variables and their values.
 
-For example, one entry can define 15 corruptions at 5 severities.
+The entry is copied for each combination of values, such as 15 corruptions at 5 severities.
 """
 
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ def expand_templates(stream: Node) -> Node:
 
 
 class _Expansion:
-    """An expansion counts what it makes, so that a small file cannot fill the memory."""
+    """This class expands templates up to a limit, so that a small file cannot fill the memory."""
 
     def __init__(self) -> None:
         self._cost = 0.0
@@ -70,10 +69,10 @@ def _choices(each: Node) -> dict[str, list[str]]:
     """Return the values of each variable."""
     written = each.plain()
     if isinstance(written, dict):
-        choices = {name: _NAMED_LISTS.get(str(some)) or some for name, some in written.items()}
+        choices = {name: _NAMED_LISTS.get(str(given)) or given for name, given in written.items()}
         if all(
-            isinstance(some, list) and some and all(isinstance(value, str) for value in some)
-            for some in choices.values()
+            isinstance(values, list) and values and all(isinstance(value, str) for value in values)
+            for values in choices.values()
         ):
             return choices
     raise each.error("`each` gives variables their values, as in {kind: all, level: [1, 3, 5]}")

@@ -79,7 +79,7 @@ class Node:
         return InputError(f"{self.where}: {self.without_secrets(message)}")
 
     def without_secrets(self, message: str) -> str:
-        """Remove the secrets of the tree's URLs, however malformed, and of any other URL."""
+        """Remove the secrets of all URLs from a message. The tree's own may even be malformed."""
         for text in sorted(set(secrets_in(self.plain())), key=len, reverse=True):
             for spelling in text, repr(text)[1:-1], str(Path(text)):
                 message = message.replace(spelling, strip_secrets(text))
@@ -180,7 +180,7 @@ class _Builder:
 
 @contextmanager
 def errors_with_line_numbers(tree: Node, *keys: str | int) -> Iterator[None]:
-    """Add the file, line and key to the errors raised inside. Their keys lie under `keys`."""
+    """Add the file, line and key to errors raised inside, whose keys are relative to `keys`."""
     try:
         yield
     except ValidationError as error:
@@ -200,7 +200,7 @@ def _with_place(tree: Node, at: KeyPath, message: str) -> str:
 
 
 def _describe_errors(tree: Node, keys: KeyPath, errors: list[ErrorDetails]) -> str:
-    """Give one line for each setting at fault. Pydantic reports a union once for each member."""
+    """Return one line for each wrong setting, though pydantic reports each member of a union."""
     by_place: dict[KeyPath, list[ErrorDetails]] = {}
     for error in errors:
         at = (*keys, *error["loc"], *error.get("ctx", {}).get("keys", ()))
@@ -221,9 +221,8 @@ def _message(errors: list[ErrorDetails]) -> str:
         names = [f"`{key}`" if isinstance(key, str) else "a value" for key in missing]
         return f"it lacks {' and '.join(dict.fromkeys(names))}"
     found = errors[0]["input"]
-    found = (
-        strip_secrets(found) if isinstance(found, str) else found
-    )  # A shortened URL could not be cleaned.
+    if isinstance(found, str):  # Secrets could not be recognised once the text is cut short.
+        found = strip_secrets(found)
     shown = {list: "a list", dict: "keys and values", type(None): "nothing"}.get(type(found))
     expected = " or ".join(dict.fromkeys(map(_expected, errors)))
     return f"expected {expected}, but found {shown or repr(found)[:60]}"
@@ -231,13 +230,10 @@ def _message(errors: list[ErrorDetails]) -> str:
 
 def _expected(error: ErrorDetails) -> str:
     kind, limits = error["type"], error.get("ctx", {})
-    if kind in ("too_short", "too_long"):
-        bound = (
-            f"at least {limits['min_length']}"
-            if kind == "too_short"
-            else f"at most {limits['max_length']}"
-        )
-        return f"a list of {bound}"
+    if kind == "too_short":
+        return f"a list of at least {limits['min_length']}"
+    if kind == "too_long":
+        return f"a list of at most {limits['max_length']}"
     if kind == "literal_error":
         return str(limits["expected"])
     reworded = (

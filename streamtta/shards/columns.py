@@ -16,7 +16,7 @@ KEY = "__key__"
 
 
 def find_column(name: str, columns: Iterable[str]) -> str | None:
-    """Return the column that has this name in upper or lower case, if there is one."""
+    """Return the column that has this name, ignoring case, or None if there is none."""
     return next((column for column in columns if column.casefold() == name.casefold()), None)
 
 

@@ -38,7 +38,6 @@ from streamtta.shards.urls import Location
 
 log = logging.getLogger(__name__)
 
-
 RETRY_SECONDS = (0.5, 2.0, 8.0)
 UNVERSIONED = "unversioned-"
 """If a server gives neither an ETag nor a date, we make up an ETag that starts with this."""
@@ -52,7 +51,7 @@ _PREFETCH_THREAD = "streamtta-fetch-ahead"
 _ABSENT, _REFUSED = b"", b"\0refused"
 
 _offline_until: dict[str, float] = {}
-"""These servers are not asked for a while, because each request would wait for a timeout."""
+"""Until this time, cached answers stand in for a server, since each request would time out."""
 
 T = TypeVar("T")
 
@@ -75,7 +74,7 @@ def file_version(url: Location) -> Stamp:
 
 
 def read_if_present(url: Location) -> bytes | None:
-    """Return a small file that need not exist. One that the server refuses counts as absent."""
+    """Return a small file's content, or None if it is absent, empty or refused by the server."""
 
     def request() -> bytes:
         return b"".join(transport.read_blocks(url))
@@ -153,7 +152,7 @@ def allow_downloads() -> None:
 
 
 class _Cancellation:
-    """This holds plain values only, because a signal handler that took a lock could deadlock."""
+    """The state of cancellation has no lock, because a signal handler could deadlock on one."""
 
     is_active = False
     count = 0

@@ -151,7 +151,7 @@ def build_index(file: BinaryIO, members: Members, name: object) -> Index:
 
 
 def key_for(path: str) -> str:
-    """Return the key that `pack` gives an image. It drops a usual suffix, and turns dots to `_`."""
+    """Return an image's key, which is its path without a usual suffix and with `_` for dots."""
     stem, _, suffix = path.rpartition(".")
     parts = (stem if suffix.lower() in SUFFIXES else path).replace("\\", "/").split("/")
     return "/".join(part.replace(".", "_") for part in parts if part not in ("", "."))
@@ -233,7 +233,7 @@ def _follow_links(entry: tarfile.TarInfo, by_path: dict[str, tarfile.TarInfo]) -
 def _list_entries(file: BinaryIO, name: object) -> list[tarfile.TarInfo]:
     """List a tar's entries, and stop unless the tar is complete.
 
-    `tarfile` ends silently at a cut, at damage and at zeros, so this checks what follows its end.
+    `tarfile` stops silently where a tar is truncated, damaged or zeroed, so this checks the rest.
     """
     try:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:

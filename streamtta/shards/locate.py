@@ -1,7 +1,7 @@
 """This module turns the folders, files, globs and ranges in a scenario into lists of shards.
 
-A user who names files, or a closed range of them, has chosen those. A folder, a glob or an open
-range such as `{00000..99999}.tar` stands for all the shards that should be there. What it finds is
+Named files and closed ranges are taken as they are. A folder, a glob or an open range such as
+`{00000..99999}.tar` stands for all the shards that should be there. The shards that it finds are
 therefore checked against the folder's manifest, its count file, or the numbers in the files' names.
 """
 
@@ -69,7 +69,7 @@ def locate_local_range(pattern: Location, root: Location) -> list[Location]:
 
 
 def gap_in_range(missing: object, later_shard: str) -> InputError:
-    """Return the error for an open range that lacks a shard, and has a later one."""
+    """Return the error for an open range in which a shard is missing but a later one exists."""
     return InputError(f"{missing}, though {later_shard} is there. {_HOW_TO_PLAY_SOME}")
 
 
@@ -278,7 +278,7 @@ def _shards_in_folder(folder: Location) -> list[Location]:
 
 
 def _names_in(folder: Location) -> list[str]:
-    """Return the names in a folder, less the hidden ones."""
+    """Return the names in a folder that are not hidden."""
     if folder.is_url:
         return [name for name in list_folder(folder) if not name.startswith(".")]
     return glob.glob("*", root_dir=folder.with_secrets)

@@ -24,7 +24,7 @@ class Manifest:
     is_log: bool = False
     """This is true if a table of the samples' columns lies beside the shards."""
     settled: bool | None = None
-    """This is true if the user or the source fixed the class numbers, and None if unrecorded."""
+    """This is true if the user or the source fixed the class numbers. None means not recorded."""
 
     def write(self, folder: Path) -> None:
         content = {

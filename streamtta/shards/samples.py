@@ -100,7 +100,7 @@ class Samples:
         self.settled = _is_numbering_settled(manifests.values())
         """This is true if the class numbers are fixed, and None if the manifests do not say."""
         self.unfiltered = self
-        """A selection made by `only` or `listed_in` keeps all the shards' samples here."""
+        """These are all the shards' samples, even after `only` or `listed_in` selected some."""
         self.class_names = common_class_names(
             {
                 strip_secrets(folder): packed.classes
@@ -156,7 +156,7 @@ class Samples:
     def content_fingerprints(self, budget: float) -> dict[str, str]:
         """Return digests of the remote shards' content, and download at most `budget` bytes.
 
-        They complement `digest`, which knows a remote shard only by its URL.
+        They complement `digest`, which covers only a remote shard's URL.
         """
         shards = [shard for shard in self._shards if shard.is_remote]
         return remote_fingerprints(shards, budget) if shards else {}
@@ -199,16 +199,14 @@ class Samples:
             raise InputError(f"{key_list} lists no key")
         if shared := [line for line, matches in found.items() if len(matches) > 1]:
             raise InputError(
-                f"{key_list} has keys that several samples share: {first_few(shared)}; "
-                "name the shards "
-                "to play, or make the keys distinct with `streamtta pack`"
+                f"{key_list} has keys that several samples share: {first_few(shared)}; name the "
+                "shards to play, or make the keys distinct with `streamtta pack`"
             )
         uses = Counter(found[line][0] for line in lines)
         if repeated := [line for line, (number,) in found.items() if uses[number] > 1]:
             raise InputError(
-                f"{key_list} names a sample more than once: {first_few(repeated)}; "
-                "list each once, and "
-                "use `repeat` to play them again"
+                f"{key_list} names a sample more than once: {first_few(repeated)}; list each once, "
+                "and use `repeat` to play them again"
             )
         return self.only(np.array(list(uses)))
 
@@ -246,7 +244,7 @@ class Samples:
 def _find_shards(
     pattern: Location, root: Location, shard_at: Callable[[Location], Shard]
 ) -> tuple[list[Shard], list[Shard]]:
-    """Return the shards that a pattern finds, and those that stand for it in the digest.
+    """Return the shards that a pattern finds, and the shards that go into the digest.
 
     The two differ only for a remote open range, whose digest covers every URL in the range. It
     therefore does not depend on how many shards the server has.
@@ -287,7 +285,7 @@ def _concatenate_logs(shards: list[Shard]) -> pa.Table | None:
 def _digest(shards: Iterable[Shard], log: pa.Table | None) -> str:
     """Return a digest of the samples and their columns.
 
-    It does not depend on how local samples are split into shards. A remote shard counts by its URL.
+    It does not depend on how local samples are sharded. For a remote shard, only the URL is hashed.
     """
     digest, pixel_range = hashlib.sha256(), None
     for shard in shards:

@@ -22,7 +22,7 @@ from streamtta.shards.transport import MissingError, RefusedError, Stamp
 from streamtta.shards.urls import Location
 
 LONGEST_GAP = 100
-"""A server is asked for this many shards after the last one, to tell the end from a gap."""
+"""After a missing shard, a server is asked for this many more, to tell a range's end from a gap."""
 _REQUESTS_AT_ONCE = 8
 _ASSUMED_SHARD_BYTES = 100_000_000
 
@@ -163,8 +163,8 @@ def existing_in_remote_range(candidates: Sequence[Shard]) -> list[Shard]:
 def remote_fingerprints(shards: Sequence[Shard], budget: float) -> dict[str, str]:
     """Return named digests that change when the content of these remote shards does.
 
-    Shards are downloaded and digested from the first one on, until `budget` bytes are spent or a
-    shard's stamp can be trusted in place of its content. The stamps then cover the rest.
+    Shards are downloaded and hashed in order, until `budget` bytes are spent or a shard after the
+    first has an ETag or a date that can be trusted. Sizes, and ETags or dates, cover the rest.
     """
     versions = list(map_ahead(Shard.version, shards, _REQUESTS_AT_ONCE))
     sizes, etags, dates = zip(*versions, strict=True)

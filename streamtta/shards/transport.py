@@ -36,7 +36,7 @@ _filesystems: dict[tuple[str, bool], Any] = {}
 
 
 class Stamp(NamedTuple):
-    """A stamp identifies a version of a remote file, and a server gives it without the content.
+    """A stamp identifies a version of a remote file by metadata, which needs no download.
 
     Its `repr` is part of a cached shard's name, so renaming anything here empties users' caches.
     """
@@ -51,7 +51,7 @@ class MissingError(InputError):
 
 
 class RefusedError(MissingError):
-    """The server refuses the file. A bucket that may not be listed does so for absent ones too."""
+    """The server refuses the file. A bucket that forbids listing also refuses absent files."""
 
 
 class TransientError(InputError):
@@ -136,7 +136,7 @@ def list_folder(folder: Location) -> list[str]:
 
 
 def forget_listings() -> None:
-    """Make the stores' libraries ask again, so that a long-lived process sees replaced objects."""
+    """Clear fsspec's cached listings, so that a long-lived process sees replaced objects."""
     for filesystem in list(_filesystems.values()):
         filesystem.invalidate_cache()
 
@@ -260,7 +260,7 @@ def _reason(url: Location, error: Exception) -> str:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:
-    """Return the seconds that the server asks for, as a number or as a date."""
+    """Return the seconds to wait. The header `Retry-After` gives a number of them or a date."""
     asked = headers.get("Retry-After", "").strip()
     if asked.replace(".", "", 1).isdecimal():
         return float(asked)

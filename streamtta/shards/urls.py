@@ -1,4 +1,4 @@
-"""This module keeps the secrets in a URL, its login and its query, out of messages and results."""
+"""This module keeps a URL's secrets, which are its login and query, out of messages and results."""
 
 import re
 from typing import Any
@@ -86,7 +86,7 @@ def is_url(text: str) -> bool:
 
 
 def strip_secrets(text: str) -> str:
-    """Remove the login and the query from a URL. Other text is returned as it is."""
+    """Remove the login and the query from a URL. Other text loses only what looks like a query."""
     if not is_url(text):
         return _QUERY_OF_A_PATH.sub("", text)
     scheme = found[0] if (found := _SCHEME.match(text)) else ""
