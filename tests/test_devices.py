@@ -27,7 +27,7 @@ def test_cuda_flags_are_set_for_a_step_and_then_restored(monkeypatch, precision,
         assert cuda_flags() == (rounding, rounding, False)
         assert torch.are_deterministic_algorithms_enabled()
         older = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-        assert older == (precision == "tf32",) * 2  # `torch.export` reads these
+        assert older == (precision == "tf32",) * 2  # `torch.export` reads these flags.
     assert cuda_flags() == usual
     assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (True, False)
     assert not torch.are_deterministic_algorithms_enabled()
@@ -119,8 +119,8 @@ def test_a_run_is_done_with_its_gpu_as_the_current_one(gpus, scenario, monkeypat
     assert events[-3:] == ["cuda:1", "run", "restored"]
 
 
-def test_deterministic_is_deterministic_or_an_error():
-    torch.use_deterministic_algorithms(True, warn_only=True)  # as a caller may have it
+def test_deterministic_refuses_an_operation_without_such_an_algorithm():
+    torch.use_deterministic_algorithms(True, warn_only=True)  # A caller may have set this.
     try:
         with (
             pytest.raises(InputError, match="no deterministic algorithm for put_ on this device"),

@@ -1,4 +1,4 @@
-"""The writer of every output."""
+"""Outputs are written atomically, and never replace a file that streamtta did not write."""
 
 import errno
 import os

@@ -4,9 +4,7 @@ import os
 
 import numpy as np
 from helpers import pixels
-from packing_helpers import (
-    contents,
-)
+from packing_helpers import contents
 
 from streamtta import pack
 from streamtta.vision.decode import decode

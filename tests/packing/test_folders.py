@@ -1,18 +1,11 @@
-"""Folders of images are packed, and no file is dropped without a word."""
+"""Folders of images are packed, and no file is dropped silently."""
 
 import logging
 import os
 
 import pytest
 from helpers import encoded, rows, write
-from packing_helpers import (
-    NOT_UTF8,
-    contents,
-    labels_by_key,
-    played,
-    samples_in,
-    write_images,
-)
+from packing_helpers import NOT_UTF8, contents, labels_by_key, played, samples_in, write_images
 
 import streamtta
 from streamtta import InputError, pack

@@ -2,11 +2,7 @@
 
 import pytest
 from helpers import rows, write
-from packing_helpers import (
-    pack_log,
-    samples_in,
-    write_images,
-)
+from packing_helpers import pack_log, samples_in, write_images
 
 from streamtta import InputError, pack
 

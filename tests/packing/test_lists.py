@@ -2,12 +2,7 @@
 
 import pytest
 from helpers import encoded, write
-from packing_helpers import (
-    contents,
-    labels_by_key,
-    samples_in,
-    write_images,
-)
+from packing_helpers import contents, labels_by_key, samples_in, write_images
 
 from streamtta import InputError, pack
 

@@ -9,11 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import encoded, rows, write
-from packing_helpers import (
-    pack_log,
-    samples_in,
-    write_images,
-)
+from packing_helpers import pack_log, samples_in, write_images
 
 import streamtta
 from streamtta import InputError, pack

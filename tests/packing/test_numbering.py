@@ -1,14 +1,8 @@
-"""No class is renumbered without a word."""
+"""No class is renumbered silently."""
 
 import pytest
 from helpers import write
-from packing_helpers import (
-    labels_by_key,
-    played,
-    samples_in,
-    write_images,
-    write_table,
-)
+from packing_helpers import labels_by_key, played, samples_in, write_images, write_table
 
 import streamtta
 from streamtta import InputError, pack

@@ -9,10 +9,7 @@ from pathlib import Path
 
 import pytest
 from helpers import REPOSITORY, encoded, write, write_tar
-from packing_helpers import (
-    write_images,
-    write_table,
-)
+from packing_helpers import write_images, write_table
 
 from streamtta import InputError, pack
 

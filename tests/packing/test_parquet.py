@@ -9,14 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import encoded
-from packing_helpers import (
-    contents,
-    labels_by_key,
-    played,
-    samples_in,
-    write_images,
-    write_table,
-)
+from packing_helpers import contents, labels_by_key, played, samples_in, write_images, write_table
 
 from streamtta import InputError, pack
 

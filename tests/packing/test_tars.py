@@ -2,10 +2,7 @@
 
 import pytest
 from helpers import encoded, write_tar
-from packing_helpers import (
-    contents,
-    labels_by_key,
-)
+from packing_helpers import contents, labels_by_key
 
 from streamtta import InputError, pack
 

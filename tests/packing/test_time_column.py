@@ -128,7 +128,7 @@ def test_the_option_gives_small_numbers_their_unit():
         ([], {"zone": "Berlin"}, "unknown time zone"),
     ],
 )
-def test_doubtful_times_are_named(cells, options, message):
+def test_doubtful_times_are_refused_with_the_reason(cells, options, message):
     with pytest.raises(InputError, match=message):
         times(*cells, **options)
 

@@ -7,14 +7,7 @@ import os
 import pytest
 import webdataset
 from helpers import encoded, write, write_tar
-from packing_helpers import (
-    NOT_UTF8,
-    contents,
-    played,
-    samples_in,
-    write_images,
-    write_table,
-)
+from packing_helpers import NOT_UTF8, contents, played, samples_in, write_images, write_table
 from PIL import Image
 
 from streamtta import InputError, pack
@@ -48,7 +41,7 @@ def test_all_bad_images_are_named_at_once_and_nothing_is_written():
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "GIF", "PNG", "WEBP"])
-def test_further_frames_are_named(kind, caplog):
+def test_a_file_with_several_frames_gets_a_warning(kind, caplog):
     frames, buffer = [Image.new("L", (12, 12), level) for level in (10, 200)], io.BytesIO()
     frames[0].save(buffer, kind, save_all=True, append_images=frames[1:], lossless=True)
     write(f"d/a/stack.{kind}", buffer.getvalue())

@@ -26,7 +26,7 @@ OFFICE_HOME = ("Art", "Clipart", "Product", "Real_World")
 
 
 def pack_lists(home, name, lists, images, kinds=CLASSES, **options):
-    """`lists` has each list file with the folder that holds its classes."""
+    """Write and pack list files. `lists` maps each file to the folder that holds its classes."""
     root = home / images
     for file, folder in lists.items():
         lines = [f"{folder}/{kind}/1.jpg {label}" for label, kind in enumerate(kinds)]
@@ -80,7 +80,7 @@ def home(tmp_path_factory):
 
 
 def shortened(entry: Entry):
-    """At most two samples and two rounds, and the first three entries of a group."""
+    """Cut an entry down to two samples, two repeats, and the first three entries of a group."""
     short = entry.model_dump(exclude_unset=True, exclude={"sequence"})
     short |= {key: 2 for key in ("samples", "repeat") if key in short}
     if entry.sequence:
@@ -90,7 +90,7 @@ def shortened(entry: Entry):
 
 @cache
 def new_learners():
-    """Scenarios share most of their learners, so each is run only where it first appears."""
+    """Return each scenario's learners that no earlier one has, so that each learner runs once."""
     seen, new = set(), {}
     for name in bundled.scenarios():
         scenario = load_points(name)[0].scenario
@@ -104,7 +104,7 @@ def new_learners():
 
 
 def tiny_models(points):
-    """Puts one wherever the scenario expects a checkpoint, and returns the overrides for it."""
+    """Save a tiny model wherever the scenario expects a checkpoint, and return its overrides."""
     root = str(points[0].scenario.stream.root)
     if points[0].scenario.stream.ccc_of(points[0].scenario.stream.used_domains[0]):
         return {"stream.domains.ccc.ccc.paths": {"fog": {"snow": [[1, 0], [0, 1]]}}}
@@ -121,7 +121,7 @@ def tiny_models(points):
 
 
 @pytest.mark.parametrize("name", bundled.scenarios())
-def test_it_runs(name, home, tmp_path):
+def test_a_bundled_scenario_runs(name, home, tmp_path):
     os.chdir(home)
     points = load_points(name)
     overrides = tiny_models(points) | {"seeds": 0}

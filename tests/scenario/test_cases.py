@@ -1,4 +1,4 @@
-"""`cases`, and the `published` table that a report lays over them."""
+"""Each case runs as a point, and a report compares the cases with the `published` table."""
 
 from pathlib import Path
 
@@ -34,7 +34,7 @@ def test_each_case_is_a_point_and_keeps_its_name_when_it_is_chosen(scenario):
     ]
 
 
-def test_cases_take_each_and_an_override_inside_their_values(scenario):
+def test_cases_may_be_templates_and_an_override_reaches_inside_them(scenario):
     scenario["cases"] = {"to-$name": {"each": {"name": ["b", "c"]}, "stream.sequence": ["$name"]}}
     points = load_points(scenario, {"stream.sequence.0.samples": 5})
     entries = [point.scenario.stream.sequence[0] for point in points]
@@ -58,7 +58,7 @@ def test_cases_take_each_and_an_override_inside_their_values(scenario):
         ),
     ],
 )
-def test_mistakes(scenario, changes, overrides, message):
+def test_a_mistake_in_cases_or_published_is_refused(scenario, changes, overrides, message):
     with pytest.raises(InputError, match=message):
         load_points(scenario | {"cases": CASES} | changes, overrides)
 
@@ -126,6 +126,6 @@ def test_a_report_sets_each_figure_beside_the_published_one():
         ("class accuracy", ["1", "p"], ["70.0", "80.0", "75.0"]),
     ],
 )
-def test_errors_and_classes(metric, columns, ours):
+def test_a_published_table_may_give_errors_or_class_accuracies(metric, columns, ours):
     make_up_case("p", "bn", (1, 3), {"metric": metric, "columns": columns, "rows": {"bn": [50]}})
     assert reported()[1][2:] == ours

@@ -37,7 +37,7 @@ def loaded(text, overrides=None):
     "saved",
     ["\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "  \n\n"), TEXT.rstrip()],
 )
-def test_files_as_people_save_them(saved):
+def test_line_endings_and_a_byte_order_mark_change_nothing(saved):
     scenario = loaded(saved)[0].scenario
     assert scenario == loaded(TEXT)[0].scenario
     assert list(scenario.stream.domains) == ["no", "007"]
@@ -77,7 +77,7 @@ def test_files_as_people_save_them(saved):
         ("size: 8", "size: !!python/object/apply:os.getcwd []", "14: .*no tags"),
     ],
 )
-def test_mistakes_are_told_with_file_and_line_before_anything_runs(world, old, new, message):
+def test_mistakes_are_reported_with_file_and_line_before_anything_runs(world, old, new, message):
     path = write("s.yaml", TEXT.replace(old, new).replace("WORLD", str(world)))
     with pytest.raises(InputError, match=rf"^s\.yaml:{message}"):
         streamtta.run(path, "out")
@@ -104,7 +104,7 @@ def test_mistakes_are_told_with_file_and_line_before_anything_runs(world, old, n
     ],
     ids=range(8),
 )
-def test_limits(text, message):
+def test_an_oversized_or_unreadable_scenario_is_refused(text, message):
     with pytest.raises(InputError, match=message):
         loaded(text)
 

@@ -74,7 +74,7 @@ class Handler(SimpleHTTPRequestHandler):
 
     def copyfile(self, source, output):
         if self.kind == "stamp":
-            with suppress(ConnectionError):  # the client reads only the headers
+            with suppress(ConnectionError):  # The client reads only the headers.
                 output.write(source.read())
             return
         self.server.requested.append(self.name)
@@ -193,7 +193,7 @@ def test_the_cache_keeps_to_its_size(server, monkeypatch):
 
 def test_only_a_stall_times_out(server, monkeypatch):
     monkeypatch.setattr(transport, "STALL_SECONDS", 0.5)
-    server.pause, server.stalls = 0.08, "1.tar"  # ten pauses outlast the timeout
+    server.pause, server.stalls = 0.08, "1.tar"  # Ten pauses outlast the timeout.
     assert len(played(f"{server.url}/0.tar")) == 16
     monkeypatch.setattr(transport, "STALL_SECONDS", 0.1)
     with pytest.raises(streamtta.InputError, match=r"nothing arrived for 0\.1 s"):
@@ -223,7 +223,7 @@ def test_closing_a_stream_does_not_wait_for_a_stalled_download(server):
     assert len(next(stream).keys) == 16
     assert server.stalled.wait(20)
     stream.close()
-    assert server.requested.count("1.tar") == 1  # it did not time out and start again
+    assert server.requested.count("1.tar") == 1  # It did not time out and start again.
 
 
 READER = """
@@ -294,10 +294,10 @@ def test_https_proxy_is_honoured(server, tmp_path, monkeypatch):
 
 
 def differ(one, other):
-    return any(other.get(key, mark) != mark for key, mark in one.items())
+    return any(other.get(key, digest) != digest for key, digest in one.items())
 
 
-def test_marks_tell_other_bytes_from_a_renewed_signature(server):
+def test_fingerprints_change_with_the_content_and_not_with_the_signature(server):
     write_domain("served/v2", 96, label=lambda n: (n + (n == 90)) % 4)
     for path in Path("served").rglob("*.tar"):
         os.utime(path, (5, 5))
@@ -311,23 +311,23 @@ def test_marks_tell_other_bytes_from_a_renewed_signature(server):
 
 def test_a_shard_that_changed_behind_its_url_is_noticed_and_fetched_again(server):
     before = opened(server.shards)
-    marks, labels = before.content_fingerprints, before.samples["d"].labels
+    fingerprints, labels = before.content_fingerprints, before.samples["d"].labels
     write_domain("served/new", 96, label=lambda n: 0)
     os.utime(shutil.copy("served/new/5.tar", "served"), (5, 5))
     after = opened(server.shards)
-    assert differ(marks, after.content_fingerprints)
+    assert differ(fingerprints, after.content_fingerprints)
     assert after.samples["d"].labels.tolist() == [*labels[:80], *[0] * 16]
 
 
 def test_a_server_that_tells_no_version_is_not_trusted_by_size(server, monkeypatch):
     server.withheld = ["Last-Modified"]
-    marks = opened(server.shards).content_fingerprints
+    fingerprints = opened(server.shards).content_fingerprints
     monkeypatch.setattr(download, "_THIS_PROCESS", "second")
-    assert opened(server.shards).content_fingerprints == marks
+    assert opened(server.shards).content_fingerprints == fingerprints
     write_domain("served", 96, label=lambda n: 0 if n >= 80 else n % 4)
     monkeypatch.setattr(download, "_THIS_PROCESS", "third")
     after = opened(server.shards)
-    assert differ(marks, after.content_fingerprints)
+    assert differ(fingerprints, after.content_fingerprints)
     assert after.samples["d"].labels[80:].tolist() == [0] * 16
 
 
@@ -339,22 +339,22 @@ def test_a_shard_that_is_replaced_in_the_middle_of_a_run_is_refused(server):
         len(samples)
 
 
-def test_a_server_without_ranges_gives_the_same_marks(server):
-    marks, server.serves_ranges = opened(server.shards).content_fingerprints, False
-    assert opened(server.shards).content_fingerprints == marks
+def test_a_server_without_ranges_gives_the_same_fingerprints(server):
+    fingerprints, server.serves_ranges = opened(server.shards).content_fingerprints, False
+    assert opened(server.shards).content_fingerprints == fingerprints
 
 
 @pytest.mark.parametrize("pattern", ["", "/?token=T", "/*.tar", "/{0..5}.tar", "/{0..9999}.tar"])
 def test_a_filled_cache_serves_without_the_server(tmp_path, pattern):
     with serving(tmp_path / "served") as server:
         shards = server.url + pattern
-        keys, marks = played(shards), opened(shards).content_fingerprints
+        keys, fingerprints = played(shards), opened(shards).content_fingerprints
         server.shutdown()
         server.socket.close()
-        with socket.socket() as held:  # it refuses connections, and keeps others off the port
+        with socket.socket() as held:  # It refuses connections, and keeps others off the port.
             held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             held.bind(server.server_address)
-            assert (played(shards), opened(shards).content_fingerprints) == (keys, marks)
+            assert (played(shards), opened(shards).content_fingerprints) == (keys, fingerprints)
     assert len(keys) == 96
 
 
@@ -382,7 +382,7 @@ def test_a_refusal_does_not_end_an_open_range(server):
     assert len(played(f"{server.url}/{{0..2}}.tar")) == 48
 
 
-def test_a_count_tells_the_end_on_a_server_that_refuses_what_it_lacks(server):
+def test_nshards_ends_an_open_range_on_a_server_that_refuses_absent_files(server):
     server.forbids = lambda url, path: not path.is_file()
     write("served/nshards.txt", "6")
     samples = Samples(["{0..9999}.tar"], server.url)
@@ -459,7 +459,7 @@ def test_a_run_resumes_on_a_renewed_signature_and_refuses_other_bytes(server, sc
 def test_a_run_that_waits_for_a_stalled_download_saves_and_stops(server, scenario, monkeypatch):
     def interrupt_once_waiting(recorder, outcome):
         add(recorder, outcome)
-        if outcome.task.step == 19:  # the next batch is the first of the stalled shard
+        if outcome.task.step == 19:  # The next batch is the first of the stalled shard.
             threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
 
     scenario |= streaming(server.shards)

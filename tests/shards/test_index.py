@@ -24,7 +24,7 @@ SAMPLES = st.dictionaries(
 
 
 def tar_of(entries, kind=tarfile.PAX_FORMAT):
-    """Each entry is a name, with its bytes or with the fields of a header that has none."""
+    """Return a tar and where its members end. Each entry is a name and bytes or header fields."""
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=kind, encoding="utf-8") as t:
         for name, content in entries:
             info = tarfile.TarInfo(name)
@@ -59,7 +59,7 @@ def tars(draw):
     entries = draw(st.permutations(entries))
     try:
         data, end = tar_of([entry[1:] for entry in entries], draw(FORMATS))
-    except ValueError:  # ustar cannot hold the longest names
+    except ValueError:  # The ustar format cannot hold the longest names.
         assume(False)
     order = dict.fromkeys(key for key, _, _ in entries if key)
     return data, end, [(key, samples[key]) for key in order]

@@ -120,7 +120,7 @@ def relabel_in_place(path):
 def test_a_changed_label_is_noticed_though_size_and_time_are_the_same():
     write_domain("d", 4)
     before = Samples(["d"], ".")
-    time.sleep(0.02)  # past the tick of the file system's clock
+    time.sleep(0.02)  # The file system's clock must tick first.
     relabel_in_place("d/0.tar")
     after = Samples(["d"], ".")
     assert (after.labels[0], before.labels[0]) == (3, 0)

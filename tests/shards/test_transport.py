@@ -85,17 +85,17 @@ def test_a_stores_shards_are_known_by_their_urls(pattern):
     assert samples.digest == hashlib.sha256(urls).hexdigest()
 
 
-def test_an_object_without_a_hash_is_told_by_its_generation(store):
+def test_an_object_without_a_hash_is_versioned_by_its_generation(store):
     store.tags = {"generation": "1"}
     before = Samples(["gs://bucket/d"], ".")
-    marks = before.content_fingerprints(0)
+    fingerprints = before.content_fingerprints(0)
     assert before.labels.tolist() == [0, 1, 2, 3]
     write_domain("bucket/d", 4, shard_size=2, label=lambda n: 3)
     store.tags = {"generation": "2"}
     after = Samples(["gs://bucket/d"], ".")
     assert after.labels.tolist() == [3, 3, 3, 3]
-    assert after.content_fingerprints(0)["sizes"] == marks["sizes"]
-    assert after.content_fingerprints(0)["ETags"] != marks["ETags"]
+    assert after.content_fingerprints(0)["sizes"] == fingerprints["sizes"]
+    assert after.content_fingerprints(0)["ETags"] != fingerprints["ETags"]
 
 
 @pytest.mark.parametrize("error", [PermissionError("Forbidden"), OSError("Forbidden: b/o\nno")])
