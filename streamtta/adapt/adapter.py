@@ -42,11 +42,11 @@ from streamtta.vision.decode import PixelRange
 class Adapter:
     """An adapter is a model that adapts as it answers, for a server or a loop of your own.
 
-    It answers a batch of fewer than 8 images with the statistics of recent ones, and gathers such
-    batches into full ones to learn from, unless the learner's `batch_size` is that small. Apart
-    from that, it gives a run's predictions for that run's batches. It starts again from the source
-    model if its outputs are not finite. It opens no file unless asked, and may be called from
-    several threads. docs/deploying.md is its manual.
+    Given a run's batches, it gives that run's predictions, with two exceptions. It answers a batch
+    of fewer than 8 images with the statistics of recent images, and gathers such batches into full
+    ones to learn from, unless the learner's `batch_size` is that small. And it starts again from
+    the source model if its outputs are not finite. It opens no file unless asked, and may be called
+    from several threads. docs/deploying.md is its manual.
 
     Args:
         model: A checkpoint's path, a mapping like a scenario's `model`, or an `nn.Module`, which
@@ -72,7 +72,7 @@ class Adapter:
     """
 
     _state: LearnerWithRules
-    """This holds all that changes. It exists once the size of the images is known."""
+    """This holds the learner and all other state. It is built once the image size is known."""
 
     def __init__(
         self,
@@ -113,7 +113,7 @@ class Adapter:
         return self._next_step(self._resized(images), learn=True)
 
     def predict(self, images: Images) -> Answer:
-        """Answer a batch, which is given as for `step`, and learn nothing from it."""
+        """Answer a batch without learning from it. `images` takes the same forms as in `step`."""
         return self._next_step(self._resized(images), learn=False)
 
     def reset(self) -> None:
@@ -124,16 +124,15 @@ class Adapter:
                 self._put_under_rules(self.learner)
 
     def save(self, path: PathLike) -> None:
-        """Write all that `load` needs to `path`. A crash meanwhile leaves the old file whole.
+        """Write all that `load` needs to `path`. A crash during the write leaves the old file.
 
         The file holds no image, unless the method itself keeps a bank of them.
         """
         if self._unsaved_attributes:
             raise InputError(
-                f"the learner keeps what it studied of the source in "
-                f"{first_few(self._unsaved_attributes)}, "
-                "which a leading `_` leaves out of its state; "
-                "rename it"
+                "the learner keeps what it studied of the source in "
+                f"{first_few(self._unsaved_attributes)}, which a leading `_` leaves out of its "
+                "state; rename it"
             )
         with self._lock:
             with self._config.seeded("save"):
@@ -215,9 +214,9 @@ class Adapter:
         exports: bool,
         on_model: Callable[[Classifier], None],
     ) -> Self:
-        """Return an adapter that neither gathers unasked nor recovers from non-finite outputs.
+        """Return the adapter for a simulated run, which measures the learner exactly as it is set.
 
-        A run measures the learner at exactly its batch size, and counts such outputs as errors.
+        It gathers small batches only under `gather`, and is not reset after a non-finite output.
 
         Args:
             config: The model, learner, rules and seed.
@@ -268,7 +267,7 @@ class Adapter:
             return answer
 
     def probe(self, step: int, first_row: int, images: Tensor) -> Answer:
-        """Answer a batch between two steps. Both numbers serve only to seed it."""
+        """Answer a batch without learning. `step` and `first_row` only seed the random numbers."""
         with self._lock, self._config.seeded(step, "probe", first_row):
             return self._state.predict(images) if len(images) else NO_ANSWER
 

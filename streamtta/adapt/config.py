@@ -37,9 +37,9 @@ class AdapterConfig:
 
     @contextmanager
     def seeded(self, *purpose: int | str) -> Iterator[None]:
-        """Set the precision, and seed torch for this purpose, such as one step.
+        """Set the precision, and seed torch from the run's seed and `purpose`, such as a step.
 
-        Since each step has a seed of its own, no checkpoint needs a generator's state.
+        Since each step has its own seed, a checkpoint need not store the state of the generator.
         """
         precision, deterministic = self.arithmetic.precision, self.arithmetic.deterministic
         with (
@@ -53,7 +53,7 @@ class AdapterConfig:
     def source_batch_size(self) -> int:
         """Return the batch size of the source data.
 
-        A learner trains on labelled source data, so that comes in the size that it learns at.
+        A learner trains on labelled source data, so under `gather` those batches have that size.
         """
         if self.rules.gather and studies_labelled_source(learner_class(self.learner.method)):
             return self.rules.gather
@@ -76,7 +76,7 @@ class AdapterConfig:
         return Batch(images, torch.from_numpy(ids).to(self.device, non_blocking=non_blocking))
 
     def compile_networks(self, learner: Learner) -> None:
-        """Compile the learner's networks if asked to. Call this last, since a copy loses it."""
+        """Compile the networks if `compile` is set. Call this last: a deep copy is not compiled."""
         if self.arithmetic.compile:
             for module in learner.modules():
                 if isinstance(module, Classifier):
@@ -91,7 +91,7 @@ class AdapterConfig:
 
 
 def checked_options(learner: LearnerEntry) -> LearnerOptions:
-    """Return the entry's options. An unknown name is an error, and so is unusable source data."""
+    """Validate and return the entry's options. Refuse source data that the method cannot use."""
     options = learner_class(learner.method).Options
     for key in learner.options:
         if key not in options.model_fields and key not in getattr(options, "fixed", ()):

@@ -43,13 +43,13 @@ _LogitsFunction = Callable[[Tensor], Tensor]
 
 
 def check_export_path(path: Path, inputs: Iterable[PathLike]) -> None:
-    """Stop unless `path` is new or an earlier export. A source checkpoint is neither."""
+    """Refuse a `path` that holds anything but an earlier export, or that is one of `inputs`."""
     if path.suffix.lower() == ".safetensors":
         raise InputError(
             "a .safetensors file has no place for the architecture and the preprocessing; "
             "export to .pt, .pt2 or .onnx"
         )
-    if path.suffix.lower() in _GRAPHS:  # A graph names the classes that it was traced from.
+    if path.suffix.lower() in _GRAPHS:  # An exported graph holds this module's name.
         check_output(path, content_matches(rb"streamtta\.adapt\.export"), inputs)
     else:
         check_output(path, is_torch_file_with(_MARK), inputs)
@@ -69,9 +69,9 @@ def export(state: LearnerWithRules, source: SourceModel, size: tuple[int, int], 
 def _checked_content(
     state: LearnerWithRules, source: SourceModel, size: tuple[int, int], path: Path
 ) -> bytes:
-    """Return the bytes of the file, once they are shown to answer as the learner does."""
+    """Return the bytes of the exported file, after checking that its logits are the learner's."""
     learner = state.learner
-    # Noise joins the recent images, which may all be alike, or be gone after a restart.
+    # The check adds noise images, since the recent ones may all be alike, or gone after a restart.
     noise = torch.randint(256, (4, 3, *size), dtype=torch.uint8).to(learner.model.device)
     images = torch.cat([*state.recent, noise])[-16:].contiguous()
     trials = images, images[:1]  # The export must suit a batch and a single image.
@@ -137,7 +137,7 @@ def _answering_networks(learner: Learner, outputs: dict[str, Tensor], wanted: Te
 
 
 def _check_statistics(state: LearnerWithRules, images: Tensor) -> None:
-    """Stop if the learner normalises each batch by itself, and no fixed statistics do as well."""
+    """Refuse a learner that uses batch statistics, if no sound fixed ones can replace them."""
     if state.rules.gather or not measure_statistics(state.learner, [images]):
         return
     if not state.statistics or min(state.samples, state.rules.batch_size) < SMALL_BATCH:
@@ -179,7 +179,7 @@ def _as_checkpoint(source: SourceModel, student: Classifier, answering: list[Cla
 
 
 def _read_back(content: bytes, name: str, size: tuple[int, int]) -> _LogitsFunction:
-    """Open a checkpoint as its user will, and return a function that answers with it."""
+    """Load the exported checkpoint as a user would, and return a function that gives its logits."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, name)
         path.write_bytes(content)
@@ -191,7 +191,7 @@ def _read_back(content: bytes, name: str, size: tuple[int, int]) -> _LogitsFunct
 
 
 class _Graph(nn.Module):
-    """This module crops and normalises resized uint8 images, and returns their logits."""
+    """This network crops and normalises resized uint8 images, and returns their logits."""
 
     def __init__(self, networks: list[Classifier]) -> None:
         super().__init__()
@@ -202,7 +202,7 @@ class _Graph(nn.Module):
 
 
 def _as_graph(graph: _Graph, size: tuple[int, int], suffix: str) -> tuple[bytes, _LogitsFunction]:
-    """Return the file's content, and a function that answers from that content."""
+    """Return the bytes of a .pt2 or .onnx file, and a function that runs the graph in them."""
     example = (torch.zeros(2, 3, *size, dtype=torch.uint8),)
     any_batch = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(graph, example, dynamic_shapes=any_batch)

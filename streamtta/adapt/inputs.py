@@ -32,7 +32,7 @@ Images = Tensor | Sequence[_OneImage] | _OneImage
 _ImagesOrPair = Images | tuple[Images, Tensor | ArrayLike]
 SourceData = _ImagesOrPair | Iterable[_ImagesOrPair]
 SourceBatch = tuple[Batch, Any]
-"""A batch comes with its labels as they were given, or None. A negative label is missing."""
+"""This pairs a batch with its labels as given, or with None. A negative label means no label."""
 
 _IMAGE_TYPES = (Image.Image, str, os.PathLike, bytes, bytearray, memoryview)
 
@@ -57,7 +57,7 @@ def read_arguments(
     settings: Mapping[str, Any],
     has_source_data: bool,
 ) -> Arguments:
-    """Check the arguments. Any of `settings` that is not the adapter's own is the model's."""
+    """Validate the arguments. Keys of `settings` that the adapter lacks are passed to the model."""
     if not isinstance(model, Mapping):
         model = {} if isinstance(model, nn.Module) else {"checkpoint": model}
     entry = dict(learner) if isinstance(learner, Mapping) else {"method": learner}
@@ -165,7 +165,7 @@ def study_source_data(learner: Learner, source_data: Iterable[SourceBatch]) -> N
 
 
 def _batches(given: Any, size: int) -> Iterator[tuple[Any, Any]]:
-    """Yield (images, labels). A tensor or list of images is cut up, and batches stay whole."""
+    """Yield (images, labels). Loose images are cut into batches, and given batches stay whole."""
     images, labels = _images_and_labels(given)
     if isinstance(images, Tensor) or labels is not None:
         _require_one_label_each(images, labels)
@@ -204,7 +204,7 @@ def _is_label(value: object) -> bool:
 
 
 def _labelled(source_data: Iterable[SourceBatch], classes: int) -> Iterator[Labelled]:
-    """Yield the samples that have a label, joining the batches that are left small."""
+    """Yield batches of the labelled samples. Batches that lost unlabelled samples are joined."""
     found = False
     waiting: list[Labelled] = []
 

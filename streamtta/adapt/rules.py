@@ -83,8 +83,8 @@ class LearnerWithRules(Stateful):
     Args:
         learner: The learner, after it has studied any source data.
         rules: The rules.
-        live: Whether this serves a live adapter, which gathers small batches unasked and may be
-            reset at any time. In a run, the batch size is literal.
+        live: Whether this serves a deployed adapter, which gathers small batches even without
+            `gather`, and may be reset at any time. A run gathers only under `gather`.
         exports: Whether to keep the recent images, from which an export takes its statistics.
     """
 
@@ -100,7 +100,7 @@ class LearnerWithRules(Stateful):
         self.steps = 0
         self.samples = 0
         self.updates = 0
-        """This counts the batches offered to the learner. Gathering makes them fewer than steps."""
+        """This counts the batches offered to the learner. Under gathering it is below `steps`."""
         self.recent: list[Tensor] = []
         self.recent_count = 0
         self.waiting: list[list[Tensor]] = []
@@ -122,7 +122,7 @@ class LearnerWithRules(Stateful):
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Answer:
-        """Answer without learning. A batch that would be gathered gets fixed statistics."""
+        """Answer without learning. A batch that `step` would gather uses fixed statistics."""
         if not self._rules.gather and len(images) >= self._gathers_below:
             return self._predict(images)
         self._refresh_statistics()
@@ -181,7 +181,7 @@ class LearnerWithRules(Stateful):
         """
         enough = self.recent_count >= min(self.samples, CHUNK) or not self.statistics
         if self.statistics_are_stale and self.recent and enough and not self._rules.gather:
-            with seeded(self.learner.model.device, 0):  # This keeps the step's random numbers.
+            with seeded(self.learner.model.device, 0):  # The step's generator must not advance.
                 images = torch.cat(self.recent)[-_RECENT_IMAGES:]
                 self.statistics = recent_statistics(self.learner, images)
             self.statistics_are_stale = False
@@ -189,7 +189,7 @@ class LearnerWithRules(Stateful):
     def _gathering_step(self, batch: Batch) -> Answer:
         """Answer at once, and learn from each batch that these images fill."""
         answer = self.predict(batch.images)
-        self.statistics_are_stale = False  # They hold until the gathered batch is full.
+        self.statistics_are_stale = False  # They stay in use until the gathered batch is full.
         for full in self._full_batches(batch):
             update = self._update(full)
             self.statistics = measure_statistics(self.learner, [full.images])

@@ -45,7 +45,7 @@ class Budget(Stateful):
         return is_busy
 
     def charge(self, update: Callable[[], T], learner: Learner, images: Tensor) -> T:
-        """Do the update, and add what it cost to the backlog."""
+        """Call `update`, and add its cost to the backlog of batches that will be missed."""
         if self._measured and len(images) not in self._frozen_seconds:
             _warm_up(update, learner)
             self._frozen_seconds[len(images)] = min(_time_pass(learner, images) for _ in range(3))
@@ -112,7 +112,7 @@ class CollapseGuard(Stateful):
 class ContractCheck:
     """This stops a plugin whose `predict` learns, or whose state would not be saved and reset.
 
-    The tests hold the built-in learners to the contract, so those are not checked.
+    Built-in learners are not checked at run time, since the test suite checks them.
     """
 
     def __init__(self, learner: Learner) -> None:
@@ -134,7 +134,7 @@ class ContractCheck:
                 return self._call_and_compare(predict, images)
             return predict(images)
         except RuntimeError:
-            # A `predict` that learns fails without gradients. With them, the check can name it.
+            # A `predict` that learns fails under `no_grad`. Retry with gradients to say so.
             if not torch.is_grad_enabled():
                 with torch.enable_grad():
                     self._call_and_compare(predict, images)
@@ -146,10 +146,9 @@ class ContractCheck:
             return
         if changed := changed_names(self._unsaved, unsaved_checksums(self._learner)):
             raise InputError(
-                f"{self._name} has changed {first_few(changed)}, "
-                "which is neither saved nor reset. Keep "
-                "what changes in an attribute without a leading `_`, and not in a function or an "
-                "iterator; or give its class `state_dict` and `load_state_dict`"
+                f"{self._name} has changed {first_few(changed)}, which is neither saved nor reset. "
+                "Keep what changes in an attribute without a leading `_`, and not in a function or "
+                "an iterator; or give its class `state_dict` and `load_state_dict`"
             )
 
     def _call_and_compare(
@@ -159,10 +158,9 @@ class ContractCheck:
         prediction = predict(images)
         if changed := changed_names(before, saved_checksums(self._learner)):
             raise InputError(
-                f"the `predict` of {self._name} changed {first_few(changed, 3)}, "
-                "so it would learn from "
-                "probes, and from batches that a budget withholds. `predict` must change nothing, "
-                'nor use the mode "train"; learn in `adapt`'
+                f"the `predict` of {self._name} changed {first_few(changed, 3)}, so it would learn "
+                "from probes, and from batches that a budget withholds. `predict` must change "
+                'nothing, nor use the mode "train"; learn in `adapt`'
             )
         self.check_all_is_saved()
         return prediction

@@ -72,7 +72,7 @@ def saved_model(content: dict[str, Any], network: nn.Module | None, path: Path) 
 
 
 def write_tensors(path: Path, content: dict[str, Any]) -> None:
-    """Write a state. A new file is private, since a learner's bank may hold images."""
+    """Write a state. Only its owner may read a new file, since a learner's bank may hold images."""
     with atomic_write(path, private=True) as file:
         torch.save(content, file)
 
@@ -130,7 +130,7 @@ class StateFile:
 
 @contextmanager
 def explain_out_of_memory(path: Path) -> Iterator[None]:
-    """Say that memory ran out, so that nobody takes the file for damaged and deletes it."""
+    """Report running out of memory as such, so that nobody deletes the file as damaged."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

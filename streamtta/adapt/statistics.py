@@ -48,13 +48,13 @@ def recent_statistics(learner: Learner, images: Tensor) -> Statistics:
     latest = measure_statistics(learner, [images[-CHUNK:]])
     if len(images) <= CHUNK:
         return latest
-    # Each chunk takes from the whole span, so that chunks differ only by chance.
+    # The chunks are interleaved, so that they differ only by chance and not by time.
     count = math.ceil(len(images) / CHUNK)
     chunks = [images[start::count] for start in range(count)]
     pooled = measure_statistics(learner, chunks)
 
     def change(chunk: Tensor, own: Statistics) -> float:
-        """Return how far the chunk's answers move when its own statistics replace the pooled."""
+        """Return how far the chunk's answers move if it uses `own` in place of `pooled`."""
         ours, theirs = (_probabilities(learner, each, chunk) for each in (pooled, own))
         return float((ours - theirs).abs().sum(1).mean())
 
@@ -63,12 +63,12 @@ def recent_statistics(learner: Learner, images: Tensor) -> Statistics:
 
 
 def few_classes_prevail(learner: Learner, statistics: Statistics, images: Tensor) -> bool:
-    """Tell, without labels, whether `statistics` describe a few classes and not just a style.
+    """Tell, without labels, whether `statistics` were measured on images of only a few classes.
 
-    Early layers see an image's style, and late ones its class. Statistics of one class in the late
-    layers spread the answers over all classes, and make them unsure. So this answers once more with
-    the source's statistics in the later half of the layers. The statistics are skewed if those
-    answers are more confident, and fall into fewer than half as many classes.
+    Early layers respond to an image's style, and late ones to its class. If the late layers use the
+    statistics of one class, the answers spread over all classes and lose confidence. So the images
+    are classified again, with the source's statistics in the later half of the layers. `statistics`
+    are skewed if those answers are more confident, and fall into fewer than half as many classes.
     """
     early: Statistics = {}
     for network in networks_of(learner):

@@ -13,7 +13,7 @@ POSITIVE = click.IntRange(min=1)
 
 
 class Commands(click.Group):
-    """This group lists its commands in their own order, and turns errors into messages."""
+    """This group lists commands in the order they were added, and turns errors into messages."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
@@ -56,7 +56,7 @@ def _stop(message: str, status: int) -> NoReturn:
 
 
 def _safe(message: str) -> str:
-    """Remove the secrets of URLs, and escape the characters that would steer a terminal."""
+    """Remove the secrets of URLs, and escape control characters."""
     # These are imported here, since `--help` should import nothing heavy.
     from streamtta.results.text import escape_control_characters
     from streamtta.shards.urls import redact
@@ -65,7 +65,7 @@ def _safe(message: str) -> str:
 
 
 def _without_secrets(message: str, arguments: list[str]) -> str:
-    """Clean one of click's messages, which may quote an argument that is a malformed URL."""
+    """Remove secrets from a message of click's, which may quote a malformed URL as it was typed."""
     from streamtta.shards.urls import strip_secrets
 
     for argument in arguments:

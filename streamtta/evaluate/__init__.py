@@ -1,1 +1,1 @@
-"""This package feeds a stream to an adapter and grades it. It keeps the labels to itself."""
+"""This package feeds a stream to an adapter, and grades its answers against the hidden labels."""

@@ -1,4 +1,4 @@
-"""This module gives a scenario's stream to a loop of the user's own."""
+"""This module defines `batches`, with which a user's own loop iterates over a stream."""
 
 import operator
 from collections.abc import Iterator, Mapping

@@ -42,7 +42,7 @@ _SLACK = 0.05
 
 
 class Calibration:
-    """This finds the paths of a CCC walk. `data` plays the domain that the walk is made from."""
+    """This finds the paths of a CCC walk. `data` is a stream of the walk's `base` domain alone."""
 
     def __init__(
         self, ccc: Ccc, data: StreamData, model: SourceModel, loader: Loader, device: torch.device
@@ -67,8 +67,7 @@ class Calibration:
             if "corruptions" in self._ccc.model_fields_set:
                 raise InputError(
                     f"even at severity 5, {first_few(weak, 20)} cannot bring the model down to "
-                    "this "
-                    "accuracy; choose a higher one, or take them out of `corruptions`"
+                    "this accuracy; choose a higher one, or take them out of `corruptions`"
                 )
             log.info(f"CCC leaves out {first_few(weak, 20)}: too weak even at severity 5")
         return paths

@@ -14,7 +14,7 @@ from streamtta.models.classifier import Classifier, Prediction
 
 
 class CostMeter:
-    """This counts the images that pass through a classifier and its copies, and the waits."""
+    """This counts the images in forward and backward passes, and the time spent awaiting images."""
 
     def __init__(self) -> None:
         self.counts = dict.fromkeys(("samples", "forward", "backward", "waited_seconds"), 0.0)
@@ -34,7 +34,7 @@ class CostMeter:
 
     @contextmanager
     def counting(self, samples: int | None) -> Iterator[None]:
-        """Count the passes made inside as the cost of this many samples, unless that is None."""
+        """Charge the passes in this block to `samples` samples. With None, count nothing."""
         self._is_counting = samples is not None
         self.counts["samples"] += samples or 0
         try:

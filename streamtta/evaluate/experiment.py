@@ -51,7 +51,7 @@ class Experiment:
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
-        """Return the names of the model's outputs, in whose numbering everything is graded."""
+        """Return the names of the model's outputs. Labels are graded in the model's numbering."""
         return self.class_map.names
 
 
@@ -121,7 +121,7 @@ class ExperimentCache:
             return self._once("stream", key, lambda: StreamData(stream, self._domains))
 
     def _side_data(self, stream: Stream, key: str) -> StreamData:
-        """Open the data of the probes or the source. An error in its sequence is put at `key`."""
+        """Open the probes' or the source's data. An error in its sequence is reported at `key`."""
         try:
             return self._data(stream)
         except InputError as error:
@@ -193,7 +193,7 @@ def match_classes(
 
 
 def map_without_model(settings: Model, data: StreamData) -> ClassMap:
-    """Map the classes without opening a model. It has its `class_names`, or else the data's."""
+    """Map the data's classes to the `class_names` of `settings`, or else to the data's own."""
     names = None if settings.class_names is None else settings.read_class_names()
     count = len(names or _first_class_list([data]).names)
     if not count:
@@ -207,7 +207,7 @@ def _first_class_list(all_data: list[StreamData]) -> ClassList:
 
 
 def _names_of_outputs(model: SourceModel, count: int, data: ClassList) -> Names | None:
-    """Name the outputs before any `subset`, in a way that the data's names can be matched with."""
+    """Return the names of all outputs, before any `subset`, to match the data's names against."""
     if names := model.class_names:
         if len(names) != count:
             raise InputError(

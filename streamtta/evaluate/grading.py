@@ -67,7 +67,7 @@ class Outcome:
         return row
 
     def sample_columns(self) -> dict[str, list[Any]]:
-        """Return the columns of a table of samples. A probe's rows say where the stream stood."""
+        """Return the columns of a table of samples. A probe's rows get the stream's position."""
         task, picks = self.task, self.loaded.picks
         in_stream = task.is_step or task.epoch
         return {

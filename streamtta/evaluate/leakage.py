@@ -46,7 +46,7 @@ def without_graded_source_images(experiment: Experiment, seed: int) -> Experimen
 
 def _is_played(source: Samples, data: StreamData, seed: int) -> NDArray[np.bool_]:
     """Return, for each source image, whether the stream plays it."""
-    # Comparing a remote domain downloads all of it, so that is done only if they share a shard.
+    # Comparing a remote domain downloads all of it, so it must share a shard with the source.
     domains = [
         samples
         for samples in data.packed.values()
@@ -75,8 +75,8 @@ def _played(data: StreamData, seed: int) -> Iterator[tuple[Samples, int]]:
 def _image_checksums(samples: Samples, others: list[Samples]) -> NDArray[np.int64]:
     """Return a checksum of each image's bytes, or `_NO_MATCH` if no other image has its size.
 
-    The index holds a CRC of the key followed by the image. A CRC is linear, so the key's share is
-    the CRC of the key followed by as many zeros, and can be taken out without reading the image.
+    The index holds a CRC of the key followed by the image. A CRC is linear, so the key is removed
+    without reading the image, by an XOR with the CRC of the key followed by an image of zeros.
     """
     sizes = samples.checksums >> 32
     has_match = np.isin(

@@ -43,9 +43,9 @@ def load_tasks(
 
     The images are uint8 and on the device. Channels come first in shape, and last in memory.
 
-    With `take_turns`, nothing is loaded while the caller works. A learner on the CPU needs that.
-    Without it, a stream's first run, which renders the images for the later ones, would share its
-    cores with the loader and seem to cost more than they do.
+    With `take_turns`, nothing is loaded while the caller works. That keeps timings on the CPU fair.
+    A stream's first run renders the images for the later runs, so it would otherwise share its
+    cores with the loader, and seem slower than they are.
     """
     # A batch is copied to a GPU on a CUDA stream of its own, while the step before it runs.
     copies = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -99,7 +99,7 @@ def warn_if_loading_is_slow(arrivals: LoadedTasks, workers: int) -> LoadedTasks:
 def _map_in_turns(
     work: Callable[[Item], Result], items: Iterator[Item], workers: int
 ) -> Generator[Result, None, None]:
-    """Let the workers load a few batches each, and keep them idle until those have been used."""
+    """Let each worker load two batches, and then keep the workers idle until all have been used."""
     while turn := list(islice(items, 2 * workers or 1)):
         ready: list[Result] = []
         try:

@@ -1,4 +1,4 @@
-"""This module holds the loop that hands a stream's images to an adapter, and keeps the labels."""
+"""This module holds the loop that hands a stream's images to an adapter, without the labels."""
 
 import time
 from collections.abc import Generator, Iterable, Iterator

@@ -39,7 +39,7 @@ class Task:
     """The step number starts at 0. Probes do not advance it, and use the next step's."""
     segment_number: int = 0
     position: int = 0
-    """With `segment_number`, this says how far the stream has come, even during a probe."""
+    """`position` and `segment_number` say where the stream is, even if the task is a probe."""
     offline_ids: IntArray | None = None
     reset: bool = False
     """If this is true, the learner is reset before the batch."""
@@ -50,7 +50,7 @@ class Task:
     probed: bool = False
     """If this is true, the answers go into the table of probes."""
     epoch: int | None = None
-    """Offline epochs are numbered from 1 here."""
+    """This is the offline epoch, counted from 1. It is None in an online run."""
     later_parts: tuple[tuple[Segment, range], ...] = ()
     """With `full_batches`, these rows of later segments fill the batch."""
 
@@ -158,7 +158,7 @@ class Schedule:
     def _offline(self, segment: Segment) -> Iterator[Task]:
         """Yield each epoch's shuffled steps, and after them a pass that scores the epoch."""
         epochs, spans = self.rules.epochs, list(segment.spans(self.rules.batch_size))
-        # The ids are shuffled, since the stream's order could betray the classes.
+        # The ids are shuffled, since ids in the stream's order could reveal the classes.
         rows = rng_for(self.seed, "ids", segment.number).permutation(segment.size)
         for epoch in range(epochs):
             order = rng_for(self.seed, "epoch", segment.number, epoch).permutation(segment.size)

@@ -129,9 +129,8 @@ def _warn_of_batch_statistics(jobs: list[Job], cache: ExperimentCache) -> None:
             (small if is_small else in_runs).append(job.label)
     if in_runs:
         log.warning(
-            "classes come in runs on this stream, "
-            f"and {first_few(in_runs)} will normalise each batch "
-            "by its own statistics. Expect a high error, often far above the source's"
+            f"classes come in runs on this stream, and {first_few(in_runs)} will normalise each "
+            "batch by its own statistics. Expect a high error, often far above the source's"
         )
     if small:
         log.warning(

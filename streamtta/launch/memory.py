@@ -56,8 +56,8 @@ def _activation_bytes(model: Classifier) -> list[int]:
 def _build_on_meta_device(config: AdapterConfig, size: tuple[int, int]) -> Learner | None:
     """Build the learner on torch's `meta` device, whose tensors take no memory and hold no values.
 
-    A learner that needs values cannot be built there. It is then built on the CPU, which raises
-    any fault that is real.
+    Return None if that fails, as it does for a learner that needs values. The learner is later
+    built on the CPU, which raises any real error.
     """
     config = replace(config, device=torch.device("meta"))
     try:

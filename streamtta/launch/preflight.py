@@ -1,4 +1,4 @@
-"""This module turns a scenario into jobs, and finds what mistakes it can before any job runs."""
+"""This module turns a scenario into jobs, and checks them for mistakes before any of them runs."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -71,10 +71,8 @@ def plan_jobs(
                 _try_building(first, experiment)
                 _check_source_labels(learner, experiment)
             for job in (replace(first, seed=seed) for seed in point.scenario.seeds):
-                if learner.source_data:
-                    with errors_with_line_numbers(
-                        point.tree, "source_data"
-                    ):  # It raises if too few are left.
+                if learner.source_data:  # This raises if too few source images are left.
+                    with errors_with_line_numbers(point.tree, "source_data"):
                         without_graded_source_images(experiment, job.seed)
                 planned.append(Planned(job, record_for(job, experiment)))
     return planned

@@ -89,9 +89,8 @@ def run(
     if len(todo) < len(planned):
         log.info(f"{len(planned) - len(todo)} of {len(planned)} runs have finished already")
 
-    with outdated_outputs_removed(
-        summaries if todo else []
-    ):  # New runs make the old summaries untrue.
+    # New runs make the old summaries out of date.
+    with outdated_outputs_removed(summaries if todo else []):
         failures = run_jobs(todo, cache, jobs, cluster, progress)
         results = _write_summaries(folder)
     if failures:
@@ -125,7 +124,7 @@ def run_jobs(
     todo: list[Job], cache: ExperimentCache, jobs: int | None, cluster: Slurm | None, progress: bool
 ) -> dict[str, Failure]:
     """Run the jobs, and return the failures by the name of the run."""
-    # Runs of one seed go together, because they share their pixels through the cache.
+    # Runs of one seed go together, because they share their images through the pixel cache.
     todo, failures = sorted(todo, key=lambda job: job.seed), {}
     with _ProgressBars(shown=progress) as bars:
         for number, (job, failure) in enumerate(_dispatch(todo, cache, bars, jobs, cluster), 1):
@@ -137,7 +136,7 @@ def run_jobs(
 
 
 def error_for(failures: dict[str, Failure], planned: int) -> RunsFailedError:
-    """Return one error for all failures. Runs that failed alike share a line."""
+    """Return one error for all failures. Runs with the same message share a line."""
     by_message: dict[str, list[str]] = {}
     for name, failure in failures.items():
         by_message.setdefault(failure.message, []).append(name)

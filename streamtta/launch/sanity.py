@@ -77,7 +77,7 @@ def try_source(config: AdapterConfig, experiment: Experiment) -> str:
 
 
 def refuse_permuted_labels(jobs: Iterable[Job], cache: ExperimentCache, device: str | None) -> None:
-    """Stop before the runs if the source model contradicts an order of classes that was assumed."""
+    """Stop if the order of classes was assumed, and the source's predictions contradict it."""
     tried: set[int] = set()
     for job in jobs:
         experiment = cache.open(job.scenario)
@@ -132,10 +132,10 @@ def _check_for_permuted_labels(labels: Array, predictions: Array, experiment: Ex
 
 
 def renumbering(labels: Array, predictions: Array) -> dict[int, int]:
-    """Return, for each label that the model reliably calls another class, that class.
+    """Map each label that the model reliably mistakes for another class to that class.
 
-    A model that is merely bad sends many labels to a few classes. So the matching is one to one,
-    made on half of each label's samples, and must hold on the other half.
+    A model that is merely bad sends many labels to a few classes, so the matching is one to one.
+    It is fitted on half of each label's samples, and must hold on the other half.
     """
     from scipy.optimize import linear_sum_assignment
     from scipy.stats import binomtest
@@ -221,7 +221,7 @@ def _sample_from_shards(experiment: Experiment, segment: Segment) -> _Sample | N
 
 
 def _load(experiment: Experiment, requests: list[tuple[Segment, list[Pick]]]) -> _Sample:
-    loader = replace(experiment.loader, skip_unreadable=True)  # The run reports those.
+    loader = replace(experiment.loader, skip_unreadable=True)  # The run itself reports them.
     parts = [loader.load(segment, picks) for segment, picks in requests]
     return _Sample(
         np.concatenate([part.images for part in parts]),

@@ -86,7 +86,7 @@ def _requeue_if_preempted() -> None:
 def run_on_slurm(
     jobs: list[Job], slurm: Slurm, at_once: int | None
 ) -> Iterator[tuple[Job, Failure | None]]:
-    """Submit an array and wait for it. If the runs need several, one follows the other."""
+    """Submit the jobs as an array, and wait. Too many for one array go in several, in turn."""
     slurm = replace(slurm, gpus=_gpus_for(jobs[0].device, slurm.gpus))
     if not shutil.which("sbatch"):
         raise InputError("there is no `sbatch` here; run this on the cluster's login node")
@@ -145,7 +145,7 @@ def _submit(jobs: list[Job], slurm: Slurm, at_once: int | None) -> list[Any]:
         raise InputError("--cluster slurm needs submitit: install the extra `slurm`") from None
 
     # The pickled jobs hold the scenario's URLs with their secrets. submitit writes them with the
-    # usual mode, and again at each requeue, so it is the folder that keeps them private.
+    # default permissions, and again at each requeue, so the folder itself must be private.
     folder = jobs[0].out / ".slurm"
     folder.mkdir(0o700, parents=True, exist_ok=True)
     folder.chmod(0o700)

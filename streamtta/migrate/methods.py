@@ -7,19 +7,20 @@ change of a default. A plugin that inherits a built-in method's options has that
 from collections.abc import Collection
 from typing import Any
 
+# Each comment says what changed in that version.
 METHOD_VERSIONS: dict[str, int] = {
-    "aad": 2,  # 2 counts the rate's steps from 1.
+    "aad": 2,  # 2 counts the steps of the learning-rate schedule from 1.
     "adacontrast": 2,  # 2 has the authors' strong view.
     "cng-sfda": 2,  # 2 has the authors' strong view, and rebuilds its bank before each epoch.
-    "deyo": 2,  # 2 has the authors' rate on a ViT.
+    "deyo": 2,  # 2 has the authors' learning rate on a ViT.
     "eata": 2,  # 2 has the published settings for the number of classes.
     "rmt": 2,  # 2 averages the logits of its two networks, which 1 added.
     "roid": 2,  # 2 keeps the scale of the logits in its prior correction.
     # 2 finds the top layers in the networks of torchvision and `transformers`. 3 scales the
-    # recovery loss by the number of classes, and has the authors' rate on a ViT.
+    # recovery loss by the number of classes, and has the authors' learning rate on a ViT.
     "sar": 3,
-    "shot": 2,  # 2 counts the rate's steps from 1.
-    "ucon-sfda": 2,  # 2 has the authors' strong view, counts from 1, and seeds its candidates.
+    "shot": 2,  # 2 counts the steps of the learning-rate schedule from 1.
+    "ucon-sfda": 2,  # 2 has the authors' strong view, counts steps from 1, and seeds candidates.
 }
 """A method that is absent has version 1."""
 
@@ -76,7 +77,7 @@ def upgrade_options(method: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def released_options(record: dict[str, Any]) -> dict[str, Any]:
-    """Return all the options of a format-1 run, upgraded, with those that its release lacked."""
+    """Return a format-1 run's upgraded options, and fill in those that its release lacked."""
     method, options = record["settings"]["method"], record["settings"]["options"]
     lacking = _LATER_OPTIONS.get(built_in_method(method, options), {})
     return lacking | upgrade_options(method, options)

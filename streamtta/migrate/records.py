@@ -38,7 +38,7 @@ def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     behaviour = {ENGINE: 1 if _may_have_met_engine_fault(record, folder) else 2}
     if (built_in := built_in_method(method, settings["options"])) in METHOD_VERSIONS:
         behaviour[built_in] = released_version(record)
-    elif "code" not in record["hashes"]:  # only a plugin's record has that hash
+    elif "code" not in record["hashes"]:  # Only a plugin's record has that hash.
         behaviour[method] = 1
     if settings["source_data"]:
         behaviour[SOURCE_DATA] = 1 if _may_have_studied_graded_images(record) else 2
@@ -73,7 +73,7 @@ def _may_have_met_engine_fault(record: dict[str, Any], folder: Path) -> bool:
 
 
 def _may_have_read_model_otherwise(record: dict[str, Any]) -> bool:
-    """Releases guessed at a library model's preprocessing, and misread some heads' outputs."""
+    """Return whether a release may have guessed wrong preprocessing, or misread a head's output."""
     model = record["settings"]["model"]
     arch: str = model["arch"] or ""
     # The bundled scenarios asked for no resizing with these two, which is still right.
@@ -85,15 +85,15 @@ def _may_have_read_model_otherwise(record: dict[str, Any]) -> bool:
         and "transform_input" not in model.get("arguments", {})
         and not model["keep_aspect"]
     )
-    if "corrections" in record:  # only 8e4625a wrote that key
+    if "corrections" in record:  # Only 8e4625a wrote that key.
         misread = "logits taken from the output" in record["corrections"]
-    else:  # d952483 resized images that are not square otherwise
+    else:  # d952483 resized non-square images differently.
         misread = bool(model["keep_aspect"] and model["resize"])
     return was_not_resized or guessed_input_transform or misread
 
 
 def _model_as_used(record: dict[str, Any]) -> dict[str, Any]:
-    """Release 8e4625a rounded a hub model's crop down, as its library does, without saying so."""
+    """Return the model's settings, with the `truncate_crop` that 8e4625a used but did not store."""
     model: dict[str, Any] = record["settings"]["model"]
     is_from_hub = re.fullmatch(r"transformers/[^/]+/.+", model["arch"] or "")
     if is_from_hub and model["keep_aspect"] and model["resize"] and "corrections" in record:
@@ -102,7 +102,7 @@ def _model_as_used(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _may_have_mapped_classes_otherwise(record: dict[str, Any]) -> bool:
-    """Releases masked a library model's other classes, or numbered its classes as the data did."""
+    """Return whether a release may have masked classes unasked, or taken the data's numbering."""
     model, names = record["settings"]["model"], record.get("class_names") or ()
     if "classes matched by name" in record.get("corrections", ()):
         return True
@@ -114,7 +114,7 @@ def _shuffled_a_log_unasked(record: dict[str, Any], folder: Path) -> bool:
     stream = record.get("data")
     if not stream or _states_an_order(stream):
         return False
-    try:  # only the predictions on a log have a column `path`
+    try:  # Only the predictions on a log have a column `path`.
         return "path" in pq.read_schema(folder / "predictions/part-000000000000.parquet").names
     except (pa.ArrowInvalid, OSError):
         return False
@@ -126,7 +126,10 @@ def _states_an_order(entry: dict[str, Any]) -> bool:
 
 
 def _may_have_studied_graded_images(record: dict[str, Any]) -> bool:
-    """Release 8e4625a noted an overlap with the stream but not with probes. d952483 noted none."""
+    """Return whether the source data may have held graded images.
+
+    8e4625a noted an overlap with the stream, but not one with the probes. d952483 noted neither.
+    """
     settings, notes = record["settings"], record.get("notes")
     probed = (settings["probes"] or {}).get("domains", ())
     return (
@@ -137,10 +140,10 @@ def _may_have_studied_graded_images(record: dict[str, Any]) -> bool:
 
 
 def _rows_implied_by_steps(settings: dict[str, Any], folder: Path) -> dict[str, int]:
-    """Release d952483 did not count a run's rows, but its steps tell how many there should be."""
+    """Work out a run's expected row counts from its steps, since d952483 did not store them."""
     try:
         steps = pq.read_table(folder / "steps", columns=["step", "samples"])
-    except (pa.ArrowInvalid, OSError):  # the run is then found to be damaged
+    except (pa.ArrowInvalid, OSError):  # This count makes the run show up as damaged.
         return {"steps": 1}
     passes = settings["epochs"] + 1 if settings["epochs"] else 1 + (settings["score"] == "frozen")
     return {

@@ -1,6 +1,4 @@
-"""This module upgrades manifests, checkpoints, draws and written scenarios, and recognises old
-figures.
-"""
+"""This module upgrades manifests, checkpoints, draws and scenarios, and recognises old figures."""
 
 import hashlib
 import json
@@ -36,8 +34,8 @@ _FIRST_LINES = {
     "tune": r"# Tuned by \S+\. To grade it on another stream, add --set stream=FILE to `run`\.",
 }
 
-# Such figures have our default sizes. A PNG has 160 dpi, or 6,299 dots a metre, and
-# is 1,520 px wide, or 1,064 px for a stress test. A PDF is 3.3 inches wide, and an SVG 9.5 inches.
+# Old figures are recognised by their default sizes. A PNG has 160 dpi (6,299 dots a metre), and is
+# 1,520 px wide, or 1,064 px for a stress test. A PDF is 3.3 inches wide, and an SVG 9.5 inches.
 _UNMARKED_FIGURE = re.compile(
     rb"\x89PNG.{8}IHDR\0\0(\x05\xf0|\x04\x28).{,40}Software\0Matplotlib.{,80}pHYs\0\0\x18\x9b"
     rb"|%PDF.*?/MediaBox \[ 0 0 237\.6 .*/Creator \(Matplotlib"
@@ -62,7 +60,7 @@ def upgrade_checkpoint(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checkpoint_from_format_2(content: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 left out the keys that were empty, and format 1 is format 2 with none of them."""
+    """Add the optional keys. Format 2 left them out if they were empty, and format 1 had none."""
     content = _OPTIONAL_CHECKPOINT_KEYS | content | {"streamtta_format": 3}
     # Unless it was set, `transform_input` was off. The exception is the first release's `train`,
     # which always added a bottleneck, and whose choice is not known.
@@ -85,7 +83,7 @@ def upgrade_draw(about: dict[str, Any], runs: StoredRuns) -> dict[str, Any]:
 
 
 def _format_1_signatures(folder: Path, predictions: np.ndarray) -> Iterator[str]:
-    """Format 1 digested the stream and the model as `run.json` described them then."""
+    """Yield the signatures that a format-1 draw may have stored for the run in `folder`."""
     record = json.loads((folder / "run.json").read_bytes())
     model = record["settings"]["model"]
     # The record may have gained this key since, if it was upgraded and written again.
@@ -128,5 +126,5 @@ def _upgrade_learner(entry: Any) -> Any:
 
 
 def is_unmarked_figure(content: bytes) -> bool:
-    """Return whether this is a figure from a release that did not yet put its name in them."""
+    """Return whether this is a figure that streamtta drew before it put its name in its figures."""
     return _UNMARKED_FIGURE.match(content) is not None

@@ -153,7 +153,7 @@ def _from_format_1(content: dict[str, Any], count_updates: Callable[[int], int])
 def _without_frozen_parameters(saved: dict[str, Any], sar: Any) -> dict[str, Any]:
     """Return SAR's saved optimiser without the parameters that SAR no longer trains.
 
-    It used to hold the frozen layers that match `frozen_layers` only under timm's names.
+    SAR used to match `frozen_layers` only by timm's names, and trained those layers elsewhere.
     """
     trained = [each for group in sar.optimizer.param_groups for each in group["params"]]
     if sum(len(group["params"]) for group in saved["param_groups"]) == len(trained):
@@ -194,7 +194,7 @@ def _with_todays_rate(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -
 
 
 def _add_tags(stored: Any, fresh: Any) -> Any:
-    """Add the tags that the first release left off optimisers and loose weights.
+    """Add the tags that the first release left off optimisers and weights outside a module.
 
     `fresh` is the same value of a new learner, and shows where they belong.
     """

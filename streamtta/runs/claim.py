@@ -20,7 +20,7 @@ from streamtta.store.record import EarlierPart, Record, differences, same_behavi
 from streamtta.store.tables import SCHEMAS, parts_of
 
 REDO_REASON = "it is to be redone"
-"""`--redo` gives this reason in a record's `outdated`. The run is deleted when its turn comes."""
+"""`--redo` gives this reason in a record's `outdated`. The run is deleted when its job starts."""
 MODEL_FILE = "model.pt"
 
 
@@ -79,7 +79,7 @@ def claim(job: Job, experiment: Experiment) -> Record | None:
 def record_resumption(folder: Path, record: Record, step: int) -> None:
     """Write the record of a run that resumes at `step`.
 
-    If the behaviour, device or arithmetic has changed, the record keeps those of the earlier steps.
+    If the behaviour, device or arithmetic has changed, the old values go into `earlier_parts`.
     """
     stored = _stored_record(folder)
     parts = stored.earlier_parts

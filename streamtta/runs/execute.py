@@ -95,7 +95,7 @@ def execute(
 def _deferred_stop_signals() -> Iterator[list[int]]:
     """Collect stop signals in a list, so that a run can stop between steps and not within one.
 
-    The first signal is delivered on leaving. A second Ctrl-C interrupts at once.
+    The first signal is raised again when the block ends. A second Ctrl-C interrupts at once.
     """
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
@@ -143,7 +143,7 @@ def _run_and_mark(
     except DownloadCancelledError:
         ending = {"status": "stopped"}
     except Exception as error:
-        with suppress(OSError):  # On a full disk it stays `running`, which is unfinished too.
+        with suppress(OSError):  # On a full disk the status stays `running`, so unfinished.
             update_record(job.folder, status="failed", error=_failure(error).message)
         raise
     update_record(job.folder, **ending)

@@ -2,8 +2,8 @@
 
 The record holds the settings, and digests of the data, the weights and the code. The digests of
 code keep an edited method from being skipped as finished. They leave libraries out, since an
-upgrade must not outdate a run. Where a digest depends on the version of Python or of a library, so
-does its name, and the digests of two versions are then not compared.
+upgrade must not outdate a run. If a digest depends on the version of Python or of a library, its
+name includes that version. Only digests with the same name are compared.
 """
 
 import ast
@@ -42,8 +42,8 @@ _VERSIONED_PACKAGES = ("streamtta", "torch", "numpy", "pillow", "scipy")
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _BUILT_IN_PACKAGES = ("streamtta.learners.", "streamtta.vision.")
 _EDITION = 3
-"""A release that edits the built-in learners raises this. Their code is compared only within one
-edition, so that a user's edit is noticed and an upgrade is not taken for one."""
+"""Raise this when shipping a change to the built-in learners or `vision`. Their code is compared
+only within one edition, so that a user's edit is noticed and an upgrade is not mistaken for one."""
 
 
 def record_for(job: Job, experiment: Experiment) -> Record:
@@ -97,7 +97,7 @@ def record_for(job: Job, experiment: Experiment) -> Record:
 
 
 def _versioned_parts(method: type, uses_source_data: bool) -> list[str]:
-    """Return the names of what decides a learner's results, apart from the engine.
+    """Return the names under which a learner's behaviour is versioned, apart from the engine.
 
     A plugin's results also depend on the built-in method that it most directly extends.
     """
@@ -109,7 +109,7 @@ def _versioned_parts(method: type, uses_source_data: bool) -> list[str]:
 def _evidence(
     method: type, experiment: Experiment, source_data: StreamData | None
 ) -> dict[str, str]:
-    """Return further digests, each under the name by which a message reports its change."""
+    """Return digests of code, remote data and the class map. Each key is quoted in messages."""
     used = [("stream's", experiment.data), *(("probes'", data) for data in experiment.probe_data)]
     if source_data:
         used.append(("source's", source_data))
@@ -166,7 +166,7 @@ def _plugin_digests(method: type) -> dict[str, str]:
 
 
 def _network_digests(network: nn.Module, versions: dict[str, str]) -> dict[str, str]:
-    """Digest the layers of a network that the user built, since the same weights fit many."""
+    """Digest the layers of a network that the user built, since its weights may also fit others."""
     parts, seen = [], set[int]()
     for name, module in network.named_modules():
         if not _is_built_in(type(module)):
@@ -235,7 +235,7 @@ def _file_of(name: str) -> Path | None:
 
 @lru_cache(maxsize=256)
 def _parse(source: bytes, package: str) -> tuple[str, tuple[str, ...]]:
-    """Return a digest that ignores comments and layout, and the names of possible imports."""
+    """Return a module's digest, which ignores comments and layout, and the names it may import."""
     tree, names = ast.parse(source), []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

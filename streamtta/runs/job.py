@@ -41,7 +41,7 @@ class Job:
     plugins: tuple[Path, ...] = ()
     network: nn.Module | None = None
     heading: str = ""
-    """In messages, this prefix distinguishes the job from the learner's jobs in other folders."""
+    """Messages put this before the job's name, to tell apart jobs in different output folders."""
 
     def __str__(self) -> str:
         return f"{self.heading}{self.label}, seed {self.seed}"

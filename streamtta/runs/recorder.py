@@ -27,7 +27,7 @@ class RunProgress:
 
     tasks: int = 0
     stepped: int = 0
-    """This counts the samples of all steps, in all passes."""
+    """This counts the samples played in steps, over all passes through the stream."""
     graded: int = 0
     errors: int = 0
     first_nonfinite: int | None = None

@@ -1,6 +1,4 @@
-"""This module reads an output folder. `Run` is one run in it, and `Results` joins the finished
-ones.
-"""
+"""This module reads an output folder: one run as a `Run`, and all finished runs as `Results`."""
 
 import json
 import logging
@@ -51,7 +49,7 @@ class Run:
 
     @cached_property
     def damage(self) -> str | None:
-        """Describe what a finished run has lost since, or return None if it has lost nothing."""
+        """Describe what is missing or unreadable in a finished run's tables, or return None."""
         if self.record.status != "finished":
             return None
         try:
@@ -141,9 +139,7 @@ class Results:
         return self._of_all_runs(lambda run: run.table("probes"), SCHEMAS["probes"])
 
     def learned(self) -> pa.Table:
-        """Return a row for each sample that was learnt from and not graded, with its recorded
-        outputs.
-        """
+        """Return the recorded outputs of each sample that was learnt from and not graded."""
         return self._of_all_runs(lambda run: run.table("learned"), SCHEMAS["learned"])
 
     def _of_all_runs(self, read: Callable[[Run], pa.Table], schema: pa.Schema) -> pa.Table:
@@ -218,8 +214,7 @@ def describe_left_out_runs(runs: list[Run]) -> list[str]:
         if fault := run.damage or run.record.outdated:
             sentences.append(
                 f"{'Damaged' if run.damage else 'Outdated'} and left out: {learner}, seed {seed}: "
-                f"{fault}. "
-                f"Run the scenario again with --redo {shlex.quote(learner)}."
+                f"{fault}. Run the scenario again with --redo {shlex.quote(learner)}."
             )
         elif not run.finished:
             state = states.get(status, "failed")

@@ -1,4 +1,4 @@
-"""This module gets a run's images back, by replaying the plan of its stream."""
+"""This module loads a stored run's images again, by replaying the plan of its stream."""
 
 from functools import cached_property
 

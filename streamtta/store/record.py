@@ -20,9 +20,9 @@ FORMAT = 2
 Status = Literal["running", "stopped", "failed", "finished"]
 
 Behaviour = dict[str, int]
-"""This gives the version of each thing that decided a run's results, such as its method.
+"""This maps the engine, a run's method and its use of source data to their version numbers.
 
-A version rises when a release changes the results that the same settings give.
+A version is raised whenever the same settings start to give other results.
 """
 
 _HASHED = {
@@ -35,7 +35,7 @@ _HASHED = {
 
 
 def current_behaviour(*names: str) -> Behaviour:
-    """Return today's versions of the engine and of the named things."""
+    """Return the current versions of the engine and of `names`, such as a method's name."""
     return {name: VERSIONS.get(name, 1) for name in (ENGINE, *names)}
 
 
@@ -44,7 +44,7 @@ def same_behaviour(one: Behaviour, other: Behaviour) -> bool:
 
 
 class RunSettings(Rules):
-    """A run's settings are all that decides its results, with every default filled in."""
+    """These are all the settings that decide a run's results, with every default filled in."""
 
     method: str
     options: dict[str, Any] = Field(default_factory=dict)
@@ -75,12 +75,12 @@ class Hashes(BaseModel):
 
 
 class EarlierPart(BaseModel):
-    """These are the steps that a run made before it resumed with another version or device."""
+    """This describes the steps that a run took before it resumed with another version or device."""
 
     model_config = ConfigDict(frozen=True)
 
     until_step: int
-    """This is the first step of the next part."""
+    """The part ends before this step."""
     behaviour: Behaviour
     versions: dict[str, str]
     device: str
@@ -123,7 +123,7 @@ class Record(BaseModel):
     notes: tuple[str, ...] = ()
     """A report shows these beside the learner's name."""
     outdated: str | None = None
-    """This says why the run is left out of tables until it is redone."""
+    """If this is set, the run is left out of tables until it is redone, and this is the reason."""
     rows: dict[str, int] = {}
     """Once the run has finished, this gives the number of rows in each table."""
     cost: dict[str, float] = {}
@@ -151,7 +151,7 @@ class Record(BaseModel):
 
     @property
     def version_mark(self) -> str | None:
-        """Return the mark of a run that today's code would not repeat, or None if it would."""
+        """Return a note such as `older version` if the current code would give other results."""
         if any(version < VERSIONS.get(name, 1) for name, version in self.behaviour.items()):
             return "older version"
         if any(version > VERSIONS.get(name, 1) for name, version in self.behaviour.items()):
@@ -175,7 +175,7 @@ def can_pool(one: Record, other: Record) -> bool:
 
 
 def differences(old: Record, new: Record, only: Collection[str] | None = None) -> list[str]:
-    """Describe what differs in the settings, data, weights and code. An upgrade is no difference.
+    """Describe how two runs differ in settings, data, weights and code. Versions are ignored.
 
     Args:
         old: The stored run's record.
@@ -206,9 +206,9 @@ def differences(old: Record, new: Record, only: Collection[str] | None = None) -
 
 
 def _chosen_options(old: Record, new: Record) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return both runs' options, without those that both left at their own release's default.
+    """Return both runs' options, without those that each left at the default it was made with.
 
-    A release that changes a default also raises the method's version, which keeps the runs apart.
+    A change of a default also raises the method's version, which keeps such runs apart.
     A run from before an option existed counts as having that option's default.
     """
     old_defaults, new_defaults = new.defaults | old.defaults, old.defaults | new.defaults

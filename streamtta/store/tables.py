@@ -49,7 +49,7 @@ LEARNED = pa.schema([field for field in PROBES if field.name not in ("prediction
 """This table holds the samples that were learnt from and not graded. Recorded outputs follow."""
 SCHEMAS = {"predictions": PREDICTIONS, "steps": STEPS, "probes": PROBES, "learned": LEARNED}
 SHARD = pa.field("shard", pa.string())
-"""This follows the columns of a table of samples. A resumed table that lacks it stays so."""
+"""This column is added to each table of samples, except a resumed one that was begun without it."""
 UNKNOWN = pa.field("unknown", pa.bool_())
 """This column is added if the stream declares unknown classes. Their rows have no label."""
 _OURS = (*PROBES.names, SHARD.name, UNKNOWN.name, "learner", "seed", "logits", "features")
@@ -67,7 +67,7 @@ def log_column(name: str, taken: Iterable[str] = ()) -> str:
 
 
 def is_wrong(rows: pa.Table) -> pa.ChunkedArray:
-    """Return whether each row's prediction is wrong. Every reported error starts here."""
+    """Return whether each row's prediction is wrong. All reported errors are computed from this."""
     return pc.not_equal(rows["label"], rows["prediction"])
 
 
@@ -99,7 +99,7 @@ class PartWriter:
         for part in parts_of(folder):
             if part >= self._path(max(first_task, 1)):
                 part.unlink()
-        # A new column is added to the first part last, so a kill midway leaves the old schema here.
+        # `write` adds a new column to part 0 last, so after a kill midway it has the old schema.
         self._schema = open_table(self._path(0)).schema_arrow
 
     @property

@@ -1,4 +1,4 @@
-"""A collapsed learner is recorded in a run, reset by the guard, and recovers in an adapter."""
+"""A run records a learner's collapse, the guard resets it, and an `Adapter` recovers from it."""
 
 import pytest
 import torch

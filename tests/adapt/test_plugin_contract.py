@@ -1,4 +1,4 @@
-"""A run holds a plugin to the contract, and saves its state wherever that lies."""
+"""A run checks that a plugin's `predict` changes nothing, and saves all of the plugin's state."""
 
 import pytest
 import torch

@@ -22,14 +22,14 @@ def command(line, status=0):
 
 @pytest.fixture
 def folders():
-    """Two domains of 12 images each, in three class folders."""
+    """Write two domains of 12 images each, in three class folders."""
     for n in range(24):
         write(f"raw/{'ab'[n % 2]}/{'xyz'[n % 3]}/{n}.png", encoded(n))
 
 
 @pytest.fixture
 def finished(scenario, monkeypatch):
-    """The runs of `source` and `bn` in the folder `out`."""
+    """Run `source` and `bn` into the folder `out`."""
     monkeypatch.setattr("streamtta.launch.run._draw", lambda *_: None)
     command(f"run {save_scenario(scenario | {'learners': ['source', 'bn']})} --out out")
 

@@ -162,7 +162,7 @@ def test_a_fixed_budget_adapts_on_one_batch_in_k(scenario, cost, pattern):
 
 
 def test_a_measured_budget_follows_the_clock(scenario, monkeypatch):
-    readings = iter([0, 1] * 3 + [0, 2] * 99)  # a frozen pass takes 1, and then each step 2
+    readings = iter([0, 1] * 3 + [0, 2] * 99)  # A frozen pass takes 1, and each step 2.
     monkeypatch.setattr("streamtta.adapt.safeguards._now", lambda _: next(readings))
     scenario["stream"]["sequence"] = ["a"]
     steps = run(scenario | {"learners": ["tent"], "budget": "measured"}).steps()

@@ -1,4 +1,4 @@
-"""`check` warns of the usual causes of nonsense, and of nothing in a healthy scenario."""
+"""`check` warns of the usual mistakes in a set-up, and gives no warning for a sound scenario."""
 
 import io
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What is asked of Slurm, and where a URL's secrets end up. Slurm's commands are stand-ins."""
+"""Runs ask a fake Slurm for the right resources, and a URL's secrets stay in private files."""
 
 import os
 import pickle
@@ -58,7 +58,7 @@ def test_more_runs_than_an_array_holds_go_in_several(scenario, batches, nodes):
 
 
 def test_the_device_cuda_asks_slurm_for_a_gpu(scenario, batches):
-    with pytest.raises(RunsFailedError, match="unfinished"):  # no node does the job
+    with pytest.raises(RunsFailedError, match="unfinished"):  # No node does the job.
         streamtta.run(scenario, device="cuda", cluster=Slurm())
     with pytest.raises(InputError, match="--gpus 0 asks Slurm for none"):
         streamtta.run(scenario, device="cuda", cluster=Slurm(gpus=0))
@@ -80,7 +80,7 @@ class Signed(SimpleHTTPRequestHandler):
 
 @pytest.fixture
 def remote(scenario, world, monkeypatch):
-    """A scenario whose shard needs a password and a signature. Its cache is searched too."""
+    """Make a scenario whose shard needs a password and a signature. Its cache is searched too."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Signed, directory=world))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     monkeypatch.setenv("STREAMTTA_CACHE", str(Path("cache").absolute()))
@@ -157,7 +157,7 @@ def test_the_scenarios_that_stress_and_tune_write_are_private_and_run(remote):
     ],
 )
 def test_a_url_in_the_wrong_place_is_not_repeated(scenario, url):
-    """None of these is ever requested."""
+    """These URLs are never requested."""
     given = save_scenario(scenario, "given.yaml")
     keys = "batch_size stream learners case stream.sequence stream.order"
     for key in *keys.split(), "stream.domains.a.keys", "model.checkpoint", "model.class_names":

@@ -43,7 +43,7 @@ def after_calls(count, function, action):
 
 
 def run_and_die(scenario, writes):
-    """Every lasting write passes through fsync, so this dies at each kind of bad moment."""
+    """Kill the run after this many calls of fsync, which every durable write goes through."""
     os.fsync = after_calls(writes, os.fsync, lambda: os.kill(os.getpid(), signal.SIGKILL))
     run(scenario, "broken")
 
