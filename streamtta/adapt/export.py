@@ -35,7 +35,7 @@ from streamtta.models.ensemble import mean_logits
 from streamtta.models.source_model import SourceModel, open_model
 
 _GRAPHS = (".pt2", ".onnx")
-_MARK = "streamtta_export"
+_EXPORT_KEY = "streamtta_export"
 _TOLERANCE = 1e-3
 """Rounding may move an image's logits by this share of its largest logit."""
 
@@ -52,7 +52,7 @@ def check_export_path(path: Path, inputs: Iterable[PathLike]) -> None:
     if path.suffix.lower() in _GRAPHS:  # An exported graph holds this module's name.
         check_output(path, content_matches(rb"streamtta\.adapt\.export"), inputs)
     else:
-        check_output(path, is_torch_file_with(_MARK), inputs)
+        check_output(path, is_torch_file_with(_EXPORT_KEY), inputs)
 
 
 @torch.no_grad()
@@ -173,8 +173,9 @@ def _frozen_copy(learner: Learner, name: str, measured: str, statistics: Statist
 
 def _as_checkpoint(source: SourceModel, student: Classifier, answering: list[Classifier]) -> bytes:
     checkpoint = source.checkpoint(student.network, [each.network for each in answering])
+    content = {_EXPORT_KEY: True} | checkpoint_to_dict(with_prompted_architecture(checkpoint))
     buffer = io.BytesIO()
-    torch.save({_MARK: True} | checkpoint_to_dict(with_prompted_architecture(checkpoint)), buffer)
+    torch.save(content, buffer)
     return buffer.getvalue()
 
 

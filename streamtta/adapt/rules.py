@@ -14,9 +14,9 @@ from torch import Tensor
 
 from streamtta.adapt.safeguards import Budget, CollapseGuard, ContractCheck
 from streamtta.adapt.statistics import (
-    CHUNK,
+    CHUNK_SIZE,
     Statistics,
-    few_classes_prevail,
+    come_from_few_classes,
     fixed_statistics,
     measure_statistics,
     recent_statistics,
@@ -137,7 +137,7 @@ class LearnerWithRules(Stateful):
             answer = self._update(batch)
             self.statistics_are_stale = True
         if self._exports:
-            self._remember(batch.images)
+            self._add_to_recent(batch.images)
         self.steps += 1
         self.samples += size
         return answer
@@ -168,10 +168,10 @@ class LearnerWithRules(Stateful):
         self._refresh_statistics()
         if self._rules.gather or not self.statistics:
             self.statistics_are_skewed = False
-        elif self.recent_count >= min(self.samples, CHUNK):
+        elif self.recent_count >= min(self.samples, CHUNK_SIZE):
             with seeded(self.learner.model.device, 0):
-                images = torch.cat(self.recent)[-CHUNK:]
-                skewed = few_classes_prevail(self.learner, self.statistics, images)
+                images = torch.cat(self.recent)[-CHUNK_SIZE:]
+                skewed = come_from_few_classes(self.learner, self.statistics, images)
             self.statistics_are_skewed = skewed
 
     def _refresh_statistics(self) -> None:
@@ -179,7 +179,7 @@ class LearnerWithRules(Stateful):
 
         After a restart, the saved statistics stay in use until enough images have arrived.
         """
-        enough = self.recent_count >= min(self.samples, CHUNK) or not self.statistics
+        enough = self.recent_count >= min(self.samples, CHUNK_SIZE) or not self.statistics
         if self.statistics_are_stale and self.recent and enough and not self._rules.gather:
             with seeded(self.learner.model.device, 0):  # The step's generator must not advance.
                 images = torch.cat(self.recent)[-_RECENT_IMAGES:]
@@ -256,8 +256,8 @@ class LearnerWithRules(Stateful):
         if self.guard:
             self.guard.forget()
 
-    def _remember(self, images: Tensor) -> None:
-        limit = min(_RECENT_IMAGES, max(_RECENT_BYTES // images[0].numel(), CHUNK))
+    def _add_to_recent(self, images: Tensor) -> None:
+        limit = min(_RECENT_IMAGES, max(_RECENT_BYTES // images[0].numel(), CHUNK_SIZE))
         self.recent.append(images[-limit:].clone())  # A view would keep its whole batch alive.
         self.recent_count += len(self.recent[-1])
         while self.recent_count - len(self.recent[0]) >= limit:

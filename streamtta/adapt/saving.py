@@ -15,7 +15,7 @@ from streamtta.adapt.config import AdapterConfig
 from streamtta.errors import InputError
 from streamtta.files import atomic_write, check_format, check_output
 from streamtta.learners.parts.state import is_out_of_memory
-from streamtta.migrate.states import upgrade_settings
+from streamtta.migrate.states import upgrade_adapter_settings
 from streamtta.models.checkpoints import checkpoint_from_dict, checkpoint_to_dict
 from streamtta.models.copies import private_copy
 from streamtta.models.source_model import (
@@ -50,7 +50,7 @@ def read_adapter(path: Path) -> "StateFile":
             f"`Adapter.save` did not write {path}; to start from a checkpoint, give it to "
             "`Adapter` as the model"
         )
-    file.content = upgrade_settings(file.content)
+    file.content = upgrade_adapter_settings(file.content)
     if file.content[_FORMAT_KEY] not in range(1, _FORMAT):
         check_format(path, file.content[_FORMAT_KEY], _FORMAT)
     return file

@@ -17,7 +17,7 @@ from streamtta.learners.base import Learner
 from streamtta.models.classifier import BatchNorm, Classifier
 
 BUFFERS = ("running_mean", "running_var")
-CHUNK = 64
+CHUNK_SIZE = 64
 """Statistics are measured on this many images at a time."""
 
 Statistics = dict[str, Tensor]
@@ -45,11 +45,11 @@ def recent_statistics(learner: Learner, images: Tensor) -> Statistics:
     """Return the statistics of all the images, or of the last chunk if the stream just shifted."""
     if not measure_statistics(learner, [images[-2:]]):
         return {}
-    latest = measure_statistics(learner, [images[-CHUNK:]])
-    if len(images) <= CHUNK:
+    latest = measure_statistics(learner, [images[-CHUNK_SIZE:]])
+    if len(images) <= CHUNK_SIZE:
         return latest
     # The chunks are interleaved, so that they differ only by chance and not by time.
-    count = math.ceil(len(images) / CHUNK)
+    count = math.ceil(len(images) / CHUNK_SIZE)
     chunks = [images[start::count] for start in range(count)]
     pooled = measure_statistics(learner, chunks)
 
@@ -59,10 +59,10 @@ def recent_statistics(learner: Learner, images: Tensor) -> Statistics:
         return float((ours - theirs).abs().sum(1).mean())
 
     by_chance = change(chunks[0], measure_statistics(learner, chunks[:1]))
-    return pooled if change(images[-CHUNK:], latest) <= 2 * by_chance else latest
+    return pooled if change(images[-CHUNK_SIZE:], latest) <= 2 * by_chance else latest
 
 
-def few_classes_prevail(learner: Learner, statistics: Statistics, images: Tensor) -> bool:
+def come_from_few_classes(learner: Learner, statistics: Statistics, images: Tensor) -> bool:
     """Tell, without labels, whether `statistics` were measured on images of only a few classes.
 
     Early layers respond to an image's style, and late ones to its class. If the late layers use the

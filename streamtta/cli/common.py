@@ -47,15 +47,15 @@ class _MessageHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # A progress bar replaces sys.stderr while it shows, so it is looked up for each message.
         prefix = "warning: " if record.levelno > logging.INFO else ""
-        print(prefix + _safe(record.getMessage()), file=sys.stderr)
+        print(prefix + _safe_to_print(record.getMessage()), file=sys.stderr)
 
 
 def _stop(message: str, status: int) -> NoReturn:
-    print(_safe(message), file=sys.stderr)
+    print(_safe_to_print(message), file=sys.stderr)
     sys.exit(status)
 
 
-def _safe(message: str) -> str:
+def _safe_to_print(message: str) -> str:
     """Remove the secrets of URLs, and escape control characters."""
     # These are imported here, since `--help` should import nothing heavy.
     from streamtta.results.text import escape_control_characters
@@ -70,7 +70,7 @@ def _without_secrets(message: str, arguments: list[str]) -> str:
 
     for argument in arguments:
         message = message.replace(argument, strip_secrets(argument))
-    return _safe(message)
+    return _safe_to_print(message)
 
 
 def _parse_overrides(

@@ -183,15 +183,9 @@ def list_(plugins: tuple[str, ...]) -> None:
     click.secho("Learners", bold=True)
     for name, learner in catalog["learners"].items():
         entry(name, learner["summary"], 12)
-        defaults = {
-            key: json.dumps(value, default=str) for key, value in learner["options"].items()
-        }
-        if defaults:
-            entry(
-                "",
-                " ".join(f"{key}={value}" for key, value in defaults.items()).replace('"', ""),
-                14,
-            )
+        if options := learner["options"]:
+            defaults = (f"{key}={json.dumps(value, default=str)}" for key, value in options.items())
+            entry("", " ".join(defaults).replace('"', ""), 14)
     click.secho("\nCorruptions", bold=True)
     entry("", ", ".join(catalog["corruptions"]), 0)
     for heading, names in bundled.groups().items():

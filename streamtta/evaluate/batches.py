@@ -12,7 +12,7 @@ from streamtta.devices import seeded
 from streamtta.errors import InputError, under_keys
 from streamtta.evaluate.experiment import (
     ExperimentCache,
-    first_sizes,
+    first_image_sizes,
     map_without_model,
     match_classes,
     settings_to_open,
@@ -90,7 +90,7 @@ def batches(
         with under_keys("model"), seeded(cpu, 0):  # Building a network draws random numbers.
             model_settings = settings_to_open(model, [data])
             if model.checkpoint or model.arch:
-                source = open_model(model_settings).for_image_sizes(first_sizes(data))
+                source = open_model(model_settings).for_image_sizes(first_image_sizes(data))
                 preprocessing = source.preprocessing
             else:
                 source, preprocessing = None, model.applied_to(Preprocessing())

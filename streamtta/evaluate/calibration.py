@@ -79,7 +79,7 @@ class Calibration:
             grade = _Grader(self._data, self._model, self._loader, self._device, self._ccc.scale)
             strong = self._strong_enough(grade)
             alone = [[self._kinds[number]] for number in strong]
-            found = self._settle(grade, alone, np.full((len(alone), 1), 2.5), _ROUNDS_ALONE)
+            found = self._search(grade, alone, np.full((len(alone), 1), 2.5), _ROUNDS_ALONE)
             ends = dict(zip(strong, found[:, 0], strict=True))
 
             pairs, angles = list(combinations(strong, 2)), np.linspace(0, np.pi / 2, _POINTS)
@@ -87,7 +87,7 @@ class Calibration:
             arc = np.stack([np.cos(angles), np.sin(angles)], axis=1)
             paths = np.array([arc * [ends[one], ends[other]] for one, other in pairs])
             paired = [[self._kinds[n] for n in pair] for pair in pairs for _ in angles[1:-1]]
-            inner = self._settle(grade, paired, paths[:, 1:-1].reshape(-1, 2), _ROUNDS_PAIRED)
+            inner = self._search(grade, paired, paths[:, 1:-1].reshape(-1, 2), _ROUNDS_PAIRED)
         paths[:, 1:-1] = inner.reshape(len(pairs), -1, 2)
         table = np.full((len(self._kinds), len(self._kinds), _POINTS, 2), np.nan)
         table[*np.transpose(pairs)] = paths
@@ -110,7 +110,7 @@ class Calibration:
             )
         return strong
 
-    def _settle(
+    def _search(
         self, grade: "_Grader", kinds: list[list[str]], severities: Array, rounds: int
     ) -> Array:
         """Scale each row of severities towards the wanted accuracy, by a Robbins-Monro search."""

@@ -87,7 +87,8 @@ class ExperimentCache:
             key = settings.model_dump_json(exclude_unset=True)
             model = self._once("model", key, lambda: open_model(settings, self.network))
         with under_keys("stream"):
-            model = model.for_image_sizes(first_sizes(data))  # Probes must not change the model.
+            # Only the stream's sizes count, since probes must not change the model.
+            model = model.for_image_sizes(first_image_sizes(data))
             size = image_size(data, model.preprocessing)
         with under_keys("model"):
             model, class_map, classes = match_classes(model, scenario.model, size, all_data)
@@ -135,7 +136,7 @@ class ExperimentCache:
         return opened
 
 
-def first_sizes(data: StreamData) -> Iterator[set[tuple[int, int]]]:
+def first_image_sizes(data: StreamData) -> Iterator[set[tuple[int, int]]]:
     """Yield the sizes among each domain's first readable images."""
     for samples in data.packed.values():
         sizes = (size_of(samples.read(number).image) for number in range(samples.count_up_to(16)))

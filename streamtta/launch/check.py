@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.text import Text
 from torch import nn
 
+from streamtta.adapt.rules import SMALL_BATCH
 from streamtta.adapt.statistics import measure_statistics
 from streamtta.devices import choose_device
 from streamtta.errors import first_few
@@ -20,7 +21,7 @@ from streamtta.files import PathLike
 from streamtta.launch.memory import estimate_memory, machine_memory
 from streamtta.launch.preflight import plan_jobs
 from streamtta.launch.run import default_out
-from streamtta.launch.sanity import SEGMENTS, try_source
+from streamtta.launch.sanity import MAX_SEGMENTS, has_remote_shards, try_source
 from streamtta.results.outputs import check_figure_path
 from streamtta.results.plots.figures import save_figure
 from streamtta.results.plots.timeline import draw_timeline
@@ -32,8 +33,6 @@ from streamtta.stream import plan
 from streamtta.stream.data import StreamData
 
 log = logging.getLogger(__name__)
-
-_SMALL_BATCH = 8
 
 
 def check(
@@ -89,7 +88,7 @@ def check(
 
 def _timeline_table(experiment: Experiment, seed: int) -> Table:
     data, rows = experiment.data, []
-    for segment in islice(plan.segments(data, seed), SEGMENTS):
+    for segment in islice(plan.segments(data, seed), MAX_SEGMENTS):
         entry, size = segment.entry, data.size_of(segment.entry)
         order = data.order_of(entry)
         classes = order if isinstance(order, str) else order.name
@@ -123,7 +122,7 @@ def _warn_of_batch_statistics(jobs: list[Job], cache: ExperimentCache) -> None:
     small, in_runs = list[str](), list[str]()
     for job in jobs:
         experiment, size = cache.open(job.scenario), job.rules.gather or job.rules.batch_size
-        is_small = size < _SMALL_BATCH
+        is_small = size < SMALL_BATCH
         is_at_risk = is_small or _classes_come_in_runs(experiment.data, job.seed, size)
         if is_at_risk and _uses_batch_statistics(job, experiment):
             (small if is_small else in_runs).append(job.label)
@@ -134,17 +133,17 @@ def _warn_of_batch_statistics(jobs: list[Job], cache: ExperimentCache) -> None:
         )
     if small:
         log.warning(
-            f"{first_few(small)} will normalise batches of under {_SMALL_BATCH} by their own "
+            f"{first_few(small)} will normalise batches of under {SMALL_BATCH} by their own "
             "statistics. Expect a high error, unless you set `gather: 64`"
         )
 
 
 def _classes_come_in_runs(data: StreamData, seed: int, batch_size: int) -> bool:
     """Return whether some segment's batches hold far fewer classes than shuffled ones would."""
-    if any(samples.is_remote for samples in data.packed.values()):
+    if has_remote_shards(data):
         return False
     rng = np.random.default_rng(0)
-    for segment in islice(plan.segments(data, seed), SEGMENTS):
+    for segment in islice(plan.segments(data, seed), MAX_SEGMENTS):
         if count := min(segment.size // batch_size, 50):
             starts = np.linspace(0, segment.size - batch_size, count).astype(int)
             picks = segment.picks((starts[:, None] + np.arange(batch_size)).ravel())

@@ -1,7 +1,6 @@
 """`run` plays all of a scenario's runs, and writes the table and the plot that sum them up."""
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -99,9 +98,8 @@ def run(
 
 
 def default_out(scenario: ScenarioLike) -> Path:
-    return Path(
-        "runs", "scenario" if isinstance(scenario, Mapping) else Path(os.fspath(scenario)).stem
-    )
+    name = "scenario" if isinstance(scenario, Mapping) else Path(scenario).stem
+    return Path("runs", name)
 
 
 def has_columns(*names: str) -> Callable[[Path], bool]:

@@ -25,18 +25,19 @@ from streamtta.runs.job import Job
 from streamtta.seeding import rng_for
 from streamtta.store.tables import is_wrong
 from streamtta.stream import plan
+from streamtta.stream.data import StreamData
 from streamtta.stream.plan import Pick, Segment
 from streamtta.vision.preprocessing import NORMALIZATIONS
 
 log = logging.getLogger(__name__)
 
-SAMPLES = 320
-SEGMENTS = 30
+_SAMPLES_TRIED = 320
+MAX_SEGMENTS = 30
 _MAX_CLASSES = 32
 """A sample has at most this many classes, since a permutation needs several images of each."""
 _IMAGES_PER_NORMALIZATION = 96
 _MIN_HELD_OUT = 4
-"""A class needs this many images in the half of the sample that tests a renumbering."""
+"""A class needs this many images in the half of the sample that tests a permutation."""
 _SIGNIFICANCE = 1e-3
 _OTHER_NORMALIZATIONS = {
     "imagenet": NORMALIZATIONS["imagenet"],
@@ -54,9 +55,9 @@ class _Sample(NamedTuple):
 
 def try_source(config: AdapterConfig, experiment: Experiment) -> str:
     """Warn of what looks wrong, and return a line that gives the source's error."""
-    segments = list(islice(plan.segments(experiment.data, config.seed), 1))
+    first_segment = next(plan.segments(experiment.data, config.seed))
     streamed = _sample_from_stream(experiment, config.seed)
-    stored = _sample_from_shards(experiment, segments[0]) or streamed
+    stored = _sample_from_shards(experiment, first_segment) or streamed
     if (streamed.labels < 0).any() and not any(experiment.data.corruptions.values()):
         streamed = stored  # This sample has labels, however rare they are in the stream.
     _warn_of_constant_images(stored)
@@ -81,13 +82,17 @@ def refuse_permuted_labels(jobs: Iterable[Job], cache: ExperimentCache, device: 
     tried: set[int] = set()
     for job in jobs:
         experiment = cache.open(job.scenario)
-        is_remote = any(samples.is_remote for samples in experiment.data.packed.values())
+        is_remote = has_remote_shards(experiment.data)
         if experiment.class_map.is_assumed and not is_remote and id(experiment) not in tried:
             tried.add(id(experiment))
             labels, predictions = _cached_labels_and_predictions(
                 job.adapter_config(experiment, choose_device(device)), experiment
             )
             _check_for_permuted_labels(labels, predictions, experiment)
+
+
+def has_remote_shards(data: StreamData) -> bool:
+    return any(samples.is_remote for samples in data.packed.values())
 
 
 def _cached_labels_and_predictions(config: AdapterConfig, experiment: Experiment) -> Array:
@@ -110,7 +115,7 @@ def _cached_labels_and_predictions(config: AdapterConfig, experiment: Experiment
 
 def _check_for_permuted_labels(labels: Array, predictions: Array, experiment: Experiment) -> bool:
     """Return whether the labels look permuted. Raise instead if their order was only assumed."""
-    if not (mistaken_for := renumbering(labels, predictions)):
+    if not (mistaken_for := find_permutation(labels, predictions)):
         return False
     names = experiment.class_names
 
@@ -131,7 +136,7 @@ def _check_for_permuted_labels(labels: Array, predictions: Array, experiment: Ex
     return True
 
 
-def renumbering(labels: Array, predictions: Array) -> dict[int, int]:
+def find_permutation(labels: Array, predictions: Array) -> dict[int, int]:
     """Map each label that the model reliably mistakes for another class to that class.
 
     A model that is merely bad sends many labels to a few classes, so the matching is one to one.
@@ -173,22 +178,19 @@ def renumbering(labels: Array, predictions: Array) -> dict[int, int]:
     ]
     wins = sum(mistaken_for[label] == predicted for label, predicted in pairs)
     losses = sum(label == predicted for label, predicted in pairs)
-    return (
-        mistaken_for
-        if binomtest(wins, wins + losses, alternative="greater").pvalue < _SIGNIFICANCE
-        else {}
-    )
+    p_value = binomtest(wins, wins + losses, alternative="greater").pvalue
+    return mistaken_for if p_value < _SIGNIFICANCE else {}
 
 
 def _sample_from_stream(experiment: Experiment, seed: int) -> _Sample:
     """Load samples spread evenly over the first segments, or the first ones of remote shards."""
     data = experiment.data
-    if any(samples.is_remote for samples in data.packed.values()):
-        segment, rows = next(plan.steps(data, seed, SAMPLES))
+    if has_remote_shards(data):
+        segment, rows = next(plan.steps(data, seed, _SAMPLES_TRIED))
         return _load(experiment, [(segment, segment.picks(rows))])
-    segments = list(islice(plan.segments(data, seed), SEGMENTS))
+    segments = list(islice(plan.segments(data, seed), MAX_SEGMENTS))
     total = segments[-1].start + segments[-1].size
-    positions = np.unique(np.linspace(0, total - 1, SAMPLES).astype(int))
+    positions = np.unique(np.linspace(0, total - 1, _SAMPLES_TRIED).astype(int))
     rows_of = [(each, positions - each.start) for each in segments]
     wanted = [(each, rows[(rows >= 0) & (rows < each.size)]) for each, rows in rows_of]
     return _load(experiment, [(each, each.picks(rows)) for each, rows in wanted if len(rows)])
@@ -197,24 +199,23 @@ def _sample_from_stream(experiment: Experiment, seed: int) -> _Sample:
 def _sample_from_shards(experiment: Experiment, segment: Segment) -> _Sample | None:
     """Load labelled images without their corruptions, which are meant to raise the error.
 
-    Return None if a sample from the stream would serve as well.
+    Return None if the shards are remote or unlabelled, or if a sample of the stream would do.
     """
     data, rng = experiment.data, rng_for("check")
     few_classes = (experiment.loader.classes or 0) <= _MAX_CLASSES
-    remote = any(samples.is_remote for samples in data.packed.values())
-    if remote:
+    if has_remote_shards(data):
         return None
     labelled = [name for name, samples in data.samples.items() if samples.labels.max() >= 0]
     complete = all(samples.labels.min() >= 0 for samples in data.packed.values())
     if not labelled or (few_classes and complete and not any(data.corruptions.values())):
         return None
     domains = list({id(data.samples[name]): name for name in labelled}.values())
-    domains = domains[:: -(-len(domains) // SEGMENTS)]
+    domains = domains[:: -(-len(domains) // MAX_SEGMENTS)]
     labels = np.unique(data.samples[domains[0]].labels)
     kept, picks = rng.permutation(labels[labels >= 0])[:_MAX_CLASSES], []
     for name in domains:
         numbers = np.isin(data.samples[name].labels, kept).nonzero()[0]
-        chosen = rng.permutation(numbers)[: SAMPLES // len(domains)].tolist()
+        chosen = rng.permutation(numbers)[: _SAMPLES_TRIED // len(domains)].tolist()
         picks += [Pick(0, name, number, []) for number in chosen]
     sample = _load(experiment, [(segment, picks)]) if picks else None
     return sample if sample and (sample.labels >= 0).any() else None

@@ -66,13 +66,13 @@ def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _may_have_met_engine_fault(record: dict[str, Any], folder: Path) -> bool:
     """Return whether version 2 of the engine could give this run other results than it has."""
     return (
-        _may_have_mapped_classes_otherwise(record)
-        or _may_have_read_model_otherwise(record)
+        _may_have_mapped_classes_differently(record)
+        or _may_have_read_model_differently(record)
         or _shuffled_a_log_unasked(record, folder)
     )
 
 
-def _may_have_read_model_otherwise(record: dict[str, Any]) -> bool:
+def _may_have_read_model_differently(record: dict[str, Any]) -> bool:
     """Return whether a release may have guessed wrong preprocessing, or misread a head's output."""
     model = record["settings"]["model"]
     arch: str = model["arch"] or ""
@@ -101,7 +101,7 @@ def _model_as_used(record: dict[str, Any]) -> dict[str, Any]:
     return model
 
 
-def _may_have_mapped_classes_otherwise(record: dict[str, Any]) -> bool:
+def _may_have_mapped_classes_differently(record: dict[str, Any]) -> bool:
     """Return whether a release may have masked classes unasked, or taken the data's numbering."""
     model, names = record["settings"]["model"], record.get("class_names") or ()
     if "classes matched by name" in record.get("corrections", ()):

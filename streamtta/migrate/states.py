@@ -50,7 +50,7 @@ def upgrade_run_state(
     return content
 
 
-def upgrade_settings(content: dict[str, Any]) -> dict[str, Any]:
+def upgrade_adapter_settings(content: dict[str, Any]) -> dict[str, Any]:
     """Return a saved adapter with today's settings.
 
     Its states are upgraded later, by `upgrade_adapter_state`, since that needs a learner.

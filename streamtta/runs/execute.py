@@ -85,7 +85,7 @@ def execute(
             experiment = (cache or ExperimentCache(job.network)).open(job.scenario)
             with _deferred_stop_signals() as stops:
                 if record := claim(job, experiment):
-                    _run_and_mark(job, record, experiment, listener, stops)
+                    _run_and_record_status(job, record, experiment, listener, stops)
     except Exception as error:  # One failed run must not stop the others.
         return _failure(error)
     return None
@@ -129,7 +129,7 @@ def _failure(error: Exception) -> Failure:
     return Failure(redact("".join(traceback.format_exception(error)).rstrip()))
 
 
-def _run_and_mark(
+def _run_and_record_status(
     job: Job,
     record: Record,
     experiment: Experiment,

@@ -77,7 +77,7 @@ class Run:
         if parts := list(self.parts(name, columns)):
             return pa.concat_tables(parts, promote_options="default")
         empty = SCHEMAS[name].empty_table()
-        return empty.select([name for name in empty.column_names if name in (columns or [name])])
+        return empty.select([each for each in empty.column_names if not columns or each in columns])
 
 
 def read_run(folder: Path) -> Run | None:
@@ -161,9 +161,8 @@ class Results:
             for place, (name, values) in enumerate(per_run.items()):
                 if name not in table.column_names:
                     column = pa.repeat(values[number], len(table))
-                    table = table.add_column(
-                        place if place < 2 else table.num_columns, name, column
-                    )
+                    index = place if name in ("learner", "seed") else table.num_columns
+                    table = table.add_column(index, name, column)
             tables.append(table)
         empty = pa.schema([("learner", pa.string()), ("seed", pa.int64()), *schema]).empty_table()
         return pa.concat_tables([empty, *tables], promote_options="default")

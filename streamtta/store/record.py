@@ -25,7 +25,7 @@ Behaviour = dict[str, int]
 A version is raised whenever the same settings start to give other results.
 """
 
-_HASHED = {
+_HASH_DESCRIPTIONS = {
     "stream": "the stream's data",
     "weights": "the model's weights",
     "probes": "the probes' data",
@@ -188,7 +188,7 @@ def differences(old: Record, new: Record, only: Collection[str] | None = None) -
     for key, before in old_settings.items():
         if only is None or key in only:
             found[key] = list(_changes(key, before, new_settings[key]))
-    for key, name in _HASHED.items():
+    for key, name in _HASH_DESCRIPTIONS.items():
         relevant = only is None or {"weights": "model"}.get(key, key) in only
         if relevant and not found.get(key) and getattr(old.hashes, key) != getattr(new.hashes, key):
             found[key] = [f"{name} changed"]

@@ -52,7 +52,7 @@ SHARD = pa.field("shard", pa.string())
 """This column is added to each table of samples, except a resumed one that was begun without it."""
 UNKNOWN = pa.field("unknown", pa.bool_())
 """This column is added if the stream declares unknown classes. Their rows have no label."""
-_OURS = (*PROBES.names, SHARD.name, UNKNOWN.name, "learner", "seed", "logits", "features")
+_RESERVED = (*PROBES.names, SHARD.name, UNKNOWN.name, "learner", "seed", "logits", "features")
 
 
 def log_column(name: str, taken: Iterable[str] = ()) -> str:
@@ -60,7 +60,7 @@ def log_column(name: str, taken: Iterable[str] = ()) -> str:
 
     Some readers of Parquet ignore case, so names are compared without it.
     """
-    ours = {each.casefold() for each in (*_OURS, *taken)}
+    ours = {each.casefold() for each in (*_RESERVED, *taken)}
     while name.casefold() in ours:
         name = f"log.{name}"
     return name
@@ -110,10 +110,10 @@ class PartWriter:
         if new := [field for field in table.schema if field.name not in self._schema.names]:
             self._schema = pa.schema([*self._schema, *new])
             for part in reversed(parts_of(self._folder)):  # Readers need one schema in all parts.
-                write_table(part, self._conformed(open_table(part).read()))
-        write_table(self._path(first_task), self._conformed(table))
+                write_table(part, self._with_schema(open_table(part).read()))
+        write_table(self._path(first_task), self._with_schema(table))
 
-    def _conformed(self, table: pa.Table) -> pa.Table:
+    def _with_schema(self, table: pa.Table) -> pa.Table:
         """Give a table the writer's schema, with nulls in the columns that it lacks."""
         columns = [
             table[field.name]

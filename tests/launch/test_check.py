@@ -13,7 +13,7 @@ import streamtta
 from streamtta import InputError, check
 from streamtta.bundled import DATA
 from streamtta.launch.memory import machine_memory
-from streamtta.launch.sanity import renumbering
+from streamtta.launch.sanity import find_permutation
 from streamtta.shards.samples import Samples
 
 FASHION = {
@@ -57,18 +57,18 @@ def test_labels_that_look_permuted_stop_check_and_run_until_the_order_is_confirm
     assert len(streamtta.run(FASHION, overrides=overrides).predictions()) == 320
 
 
-def test_a_renumbering_is_found_and_a_bad_model_is_not_taken_for_one():
+def test_a_permutation_is_found_and_a_bad_model_is_not_taken_for_one():
     rng = np.random.default_rng(0)
     labels, order = rng.integers(12, size=320), np.argsort(sorted(range(12), key=str))
     noisy = np.where(rng.random(320) < 0.9, order[labels], rng.integers(12, size=320))
-    assert renumbering(labels, noisy) == {n: order[n] for n in range(12) if order[n] != n}
+    assert find_permutation(labels, noisy) == {n: order[n] for n in range(12) if order[n] != n}
     for classes in 2, 3, 10, 1000:
         labels = rng.integers(classes, size=320)
-        assert not renumbering(labels, np.zeros_like(labels))
-        assert not renumbering(labels, labels // 2 * 2)
+        assert not find_permutation(labels, np.zeros_like(labels))
+        assert not find_permutation(labels, labels // 2 * 2)
     for _ in range(50):
-        assert not renumbering(rng.integers(10, size=320), rng.integers(10, size=320))
-        assert not renumbering(rng.integers(2, size=20), rng.integers(2, size=20))
+        assert not find_permutation(rng.integers(10, size=320), rng.integers(10, size=320))
+        assert not find_permutation(rng.integers(2, size=20), rng.integers(2, size=20))
 
 
 def test_a_wrong_normalisation_is_warned_of(caplog):
