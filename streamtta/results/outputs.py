@@ -48,7 +48,7 @@ def is_figure(path: Path) -> bool:
 
 
 def check_figure_path(path: Path) -> None:
-    """Refuse a path that has no figure's suffix, or that holds a file of the user's."""
+    """Refuse a path with the wrong suffix, or an existing file that streamtta did not draw."""
     if path.suffix.lower() not in FIGURE_METADATA:
         raise InputError(f"the suffix of {path} must be .png, .pdf or .svg")
     check_output(path, is_figure)

@@ -18,7 +18,7 @@ def escape_control_characters(text: str) -> str:
 
 
 def escape_csv_formula(text: str) -> str:
-    """Escape control characters, and quote text that a spreadsheet would run as a formula."""
+    """Escape control characters, and put an apostrophe before what a spreadsheet would run."""
     text = escape_control_characters(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 

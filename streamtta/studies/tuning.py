@@ -76,8 +76,8 @@ def tune(
 ) -> pa.Table:
     """Run a scenario's sweep, choose a point for each learner, and write the tuned scenario.
 
-    The table that it returns has a row for each point: `learner`, `point`, `chosen`, the
-    scores `error`, `entropy`, `infomax` and `nuclear-norm`, and `hardly_learnt`.
+    The returned table has a row for each learner and point. Its columns are `learner`, `point`,
+    `chosen`, the scores `error`, `entropy`, `infomax` and `nuclear-norm`, and `hardly_learnt`.
 
     Args:
         scenario: A scenario on the tuning stream, with a `sweep` over learners' options or rules.
@@ -127,7 +127,7 @@ def tune(
         entry, learner_rows = _tune_learner(points, index, sweep_runs, by)
         entries.append(entry)
         rows += learner_rows
-    # A swept rule leaves the top level, because each learner's entry now has its own value.
+    # Swept rules are removed from the top level, because each learner's entry now has its own.
     swept_rules = _swept_rules(first)
     tuned = {key: value for key, value in first.tree.plain().items() if key not in swept_rules}
     comment = f"Tuned by {by}. To grade it on another stream, add --set stream=FILE to `run`."
@@ -245,7 +245,7 @@ class _ProbabilitySums:
         self.gram: Array | float = 0
 
     def add(self, logits: Array) -> None:
-        # An output that is not finite says nothing, so it counts as a uniform one.
+        # Logits that are not finite carry no information, so they count as uniform probabilities.
         finite = np.isfinite(logits.max(1, keepdims=True))
         probabilities = softmax(np.where(finite, logits, 0).astype(float), axis=1)
         self.samples += len(probabilities)
@@ -291,7 +291,7 @@ def _points_table(rows: list[Row], by: str) -> Table:
 
 
 def _criteria_table(rows: list[Row]) -> Table:
-    """Compare the error of each criterion's choice with that of the labels' choice."""
+    """Compare the error at the point that each criterion chooses with the lowest error."""
     rows_of: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         if row["point"]:

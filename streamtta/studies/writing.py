@@ -22,7 +22,7 @@ class _Representer(SafeRepresenter):
     def represent_text(self, text: str) -> ScalarNode:
         """Write a string without quotes if it looks like a number or a boolean.
 
-        A scenario's scalars stay text until a setting reads them, so `1e-3` loses nothing by that.
+        That is safe, because a scenario's scalars, such as `1e-3`, are read back as text.
         A path to bundled data gets its prefix back, so that it works in any installation.
         """
         if text == str(bundled.DATA) or text.startswith(f"{bundled.DATA}{os.sep}"):
@@ -37,7 +37,7 @@ _Representer.add_representer(str, _Representer.represent_text)
 
 
 def check_scenario_output(path: Path, command: Command, inputs: Iterable[PathLike]) -> None:
-    """Stop unless `path` is new, or is a scenario that `command` wrote and does not read now."""
+    """Stop unless `path` is new, or is an earlier output of `command` and none of its inputs."""
 
     def is_earlier_output(path: Path) -> bool:
         text = read_text(path)
@@ -54,7 +54,7 @@ def write_scenario(path: Path, command: Command, scenario: dict[str, Any], comme
     yaml.width = 100
     private = any(secrets_in(scenario))
     if private and path.is_file():
-        path.chmod(0o600)  # Its mode may date from when it held no secret.
+        path.chmod(0o600)  # The file that is replaced may have been readable by others.
     with atomic_write(path, private) as file:
         file.write(f"{_header(command)}, in format {FORMAT}.\n# {comment}\n".encode())
         yaml.dump(scenario, file)

@@ -37,10 +37,11 @@ class DrawnLabels:
         self._answers = _read_answers(files, folders, runs)
 
     def warnings(self) -> list[str]:
-        return [*self.refusals(), *(text for each in self._answers for text in each.warnings())]
+        empty_rounds = [text for each in self._answers for text in each.warnings()]
+        return self.unjudged_warnings() + empty_rounds
 
-    def refusals(self) -> list[str]:
-        """Return a message for each run that no answered draw covers."""
+    def unjudged_warnings(self) -> list[str]:
+        """Return a message for each run that the labels were not drawn for, and so cannot judge."""
         return [
             f"Not judged by the labels: {run.record.learner}, seed {run.record.seed}. It was run "
             "after they were drawn, or in another folder, so the samples where it alone disagrees "
@@ -52,7 +53,7 @@ class DrawnLabels:
     def estimate_gain(
         self, learner: SeedGroup, baseline: SeedGroup, columns: Sequence[str]
     ) -> GainEstimate | None:
-        """Estimate the gain from the draw with the most answers among those that cover both."""
+        """Estimate the gain from the draw that covers both learners and has the most labels."""
         for answers in sorted(self._answers, key=lambda each: -each.count):
             pairs = [
                 (ours, theirs)
@@ -63,7 +64,7 @@ class DrawnLabels:
                 and {ours.folder, theirs.folder} <= answers.run_folders
             ]
             if pairs:
-                return _PairedPredictions(answers, pairs).judge(columns)
+                return _PairedPredictions(answers, pairs).estimate_gain(columns)
         return None
 
 
@@ -88,7 +89,7 @@ class _Answers:
 
     @cached_property
     def reached(self) -> Array:
-        """Tell for each row whether the person got as far as it, within its round."""
+        """Return a mask of the rows up to the last one that was filled in, in each round."""
         reached = self.filled_in.copy()
         for rows in self._rows_of_rounds():
             if self.filled_in[rows].any():
@@ -188,27 +189,26 @@ class _PairedPredictions:
             seeds.append(np.stack([ours, theirs, draw_rows])[:, ~unknown_class_mask(run)])
         self._ours, self._theirs, self._draw_rows = np.concatenate(seeds, axis=1)
         self._differs = self._ours != self._theirs
-        # The draw left out what the log called unknown then, and the log may have changed since.
+        # The draw left out the samples of unknown classes, and the log may now mark fewer as such.
         if (self._draw_rows[self._differs] < 0).any():
             raise InputError(
                 "fewer samples are of unknown classes than when the labels were drawn, so some "
                 f"had no chance to be; delete {draw_path(Path(), draw.name)} and ask again"
             )
 
-    def judge(self, columns: Sequence[str]) -> GainEstimate:
+    def estimate_gain(self, columns: Sequence[str]) -> GainEstimate:
         """Estimate the gain on the whole stream, and for each value of each of the columns."""
         answers, estimator = self._answers, self._estimator(np.arange(len(self._ours)))
         gain = estimator.gain
         remaining = len(answers.labels) - answers.count if self._differs.any() else 0
         unclear = abs(gain.value) <= gain.margin()
-        parts: list[SubsetGain] = []
+        subsets: list[SubsetGain] = []
         for column in columns:
-            parts += (
-                self._gains_by_class() if column == CLASS_COLUMN else self._gains_by_value(column)
-            )
+            is_class = column == CLASS_COLUMN
+            subsets += self._gains_by_class() if is_class else self._gains_by_value(column)
         return GainEstimate(
             gain,
-            parts,
+            subsets,
             answers.count,
             remaining,
             estimator.further_labels_needed(remaining) if unclear else None,
@@ -216,7 +216,7 @@ class _PairedPredictions:
         )
 
     def _estimator(self, rows: Array, only_class: int | None = None) -> HorvitzThompson:
-        """Return the estimator of the gain on some rows, or on those of them in one class."""
+        """Return the estimator of the gain on some rows. With `only_class`, other classes add 0."""
         answers, differing = self._answers, rows[self._differs[rows]]
         ours, theirs = self._ours[differing], self._theirs[differing]
         draw_rows, image_of_sample = np.unique(self._draw_rows[differing], return_inverse=True)
@@ -245,8 +245,8 @@ class _PairedPredictions:
             yield SubsetGain(column, value, samples_per_run, self._estimator(rows).gain)
 
     def _gains_by_class(self) -> Iterator[SubsetGain]:
-        # For the F1 scores, the learners are taken to be right where they agree. That is the
-        # case in which a loss of recall is least likely to outweigh a gain in precision.
+        # Samples on which the learners agree have no label, so the F1 scores take them to be right.
+        # With that assumption, a loss of recall is least likely to outweigh a gain in precision.
         labels = np.where(self._differs, self._answers.labels[self._draw_rows], self._ours)
         weights = np.where(self._differs, 1 / self._answers.probabilities[self._draw_rows], 1)
         f1_gains = f1_scores(labels, self._ours, weights) - f1_scores(labels, self._theirs, weights)

@@ -13,7 +13,7 @@ from streamtta.errors import InputError
 from streamtta.files import PathLike, atomic_write, check_output
 from streamtta.results.asking.draws import (
     Draw,
-    Sample,
+    DrawnSample,
     draw_path,
     find_draws,
     make_draw,
@@ -41,7 +41,7 @@ def ask(
     """Draw the samples whose labels best tell a folder's learners apart, and return their rows.
 
     Fill in the table's column `label` from the top, and give the file to `report` as `labels`. The
-    images are on a page beside it, with the suffix .html. Calling this again draws a further round.
+    images are in an .html file of the same name. Calling this again draws a further round.
 
     Args:
         folder: The folder that `run` wrote to. The draw is stored there.
@@ -137,11 +137,11 @@ def _find_or_make_draw(folder: Path, groups: list[SeedGroup], seed: int | None) 
     return draw
 
 
-def _write_page(table: Path, samples: dict[str, Sample]) -> None:
-    """Write the images beside the table. The page shows no prediction, which would sway answers."""
+def _write_page(table: Path, samples: dict[str, DrawnSample]) -> None:
+    """Write the page of images. It shows no predictions, because they would sway the answers."""
     try:
         pictures = _encode_images(samples)
-    except InputError as error:  # The table's paths may be enough to find them.
+    except InputError as error:  # The table's paths may be enough to find the images.
         log.warning(f"the page has no images: {error}")
         pictures = {}
     names = next(iter(samples.values())).run.record.class_names or ()
@@ -157,7 +157,7 @@ def _write_page(table: Path, samples: dict[str, Sample]) -> None:
         file.write(page.encode())
 
 
-def _encode_images(samples: dict[str, Sample]) -> dict[str, str]:
+def _encode_images(samples: dict[str, DrawnSample]) -> dict[str, str]:
     """Return each sample's image as a JPEG in base 64."""
     pictures = {}
     for run in {sample.run.folder: sample.run for sample in samples.values()}.values():

@@ -28,8 +28,8 @@ _NAME_LETTERS = list("bcdfghjkmnpqrstvwxz")
 """No spreadsheet mistakes a word made of these letters for a number or a date."""
 
 
-class Sample(NamedTuple):
-    """A sample is a position in a run's stream at which a drawn image appears."""
+class DrawnSample(NamedTuple):
+    """This is a position in a run's stream at which a drawn image appears."""
 
     run: Run
     position: int
@@ -44,7 +44,7 @@ class Draw:
 
     name: str
     runs: list[str]
-    """These are the signatures of the runs that the draw was made for."""
+    """These are the runs that the draw *covers*, each as its `run_signature`."""
     columns: list[str]
     """Samples with the same values in these columns show the same image, and share one label."""
     rounds: list[int]
@@ -60,18 +60,19 @@ class Draw:
     def covers(self, run: Run) -> bool:
         return run_signature(run, self.columns) in self.runs
 
-    def find_samples(self, numbers: Iterable[int], runs: Sequence[Run]) -> dict[int, Sample]:
+    def find_samples(self, numbers: Iterable[int], runs: Sequence[Run]) -> dict[int, DrawnSample]:
         """Find where the images at these rows of `order` appear, in runs that the draw covers."""
         found, wanted = {}, list(numbers)
         images = self.order["image"].take(pa.array(wanted, pa.int64()))
-        # Runs with one seed meet the same samples. One that records its data is preferred.
+        # Runs with the same seed meet the same samples. Prefer one that records where its data are.
         by_seed = {run.record.seed: run for run in sorted(runs, key=lambda r: bool(r.record.data))}
         for run in by_seed.values():
             rows_in_run = pc.index_in(images, image_ids(run, self.columns).combine_chunks())
             rows = run.table("predictions", ["position", "key", "path"]).take(rows_in_run)
             for number, row in zip(wanted, rows.to_pylist(), strict=True):
                 if number not in found and row["key"] is not None:
-                    found[number] = Sample(run, row["position"], row["key"], row.get("path") or "")
+                    path = row.get("path") or ""
+                    found[number] = DrawnSample(run, row["position"], row["key"], path)
         return dict(sorted(found.items()))
 
     def write(self, folder: Path) -> None:
@@ -114,7 +115,7 @@ def make_draw(groups: list[SeedGroup], seed: int | None) -> Draw:
     drawn, clocks = random_order(weights, rng)
     order = pa.table({"image": images.take(drawn), "weight": weights[drawn], "clock": clocks})
     signatures = [run_signature(run, columns) for run in runs]
-    # The signatures are in the name, so that draws for different runs differ even with one seed.
+    # The name depends on the signatures, so draws for different runs differ even with equal seeds.
     digest = hashlib.sha256("".join(signatures).encode() + rng.bytes(8)).digest()
     name = "".join(_NAME_LETTERS[byte % len(_NAME_LETTERS)] for byte in digest[:5])
     return Draw(name, signatures, columns, [], order)
@@ -129,7 +130,7 @@ def find_draws(folder: Path) -> list[Draw]:
 
 
 def run_signature(run: Run, columns: list[str]) -> str:
-    """Digest a run's images and its predictions for them, which are all that a draw depends on."""
+    """Identify a run by a hash of its images and predictions. A draw depends on nothing else."""
     images = image_ids(run, columns).cast(pa.large_string()).combine_chunks()
     as_one_list = pa.LargeListArray.from_arrays([0, len(images)], images)
     joined = pc.binary_join(as_one_list, pa.scalar("\n", images.type))[0]
@@ -150,7 +151,7 @@ def image_ids(run: Run, columns: list[str]) -> pa.ChunkedArray:
 
 
 def _identifying_columns(runs: list[Run]) -> list[str]:
-    """Choose the columns that tell images apart. If none are sure to, add the position."""
+    """Choose the columns that identify an image. Add the position if they may not be unique."""
     schemas = [next(run.parts("predictions")).column_names for run in runs]
     shared = set.intersection(*map(set, schemas))
     domains = [domain for run in runs for domain in run.record.data.get("domains", {}).values()]

@@ -11,12 +11,11 @@ from statistics import NormalDist
 
 import numpy as np
 
-from streamtta.results.metrics.comparison import ALPHA
-from streamtta.results.metrics.intervals import Gain, Variance
+from streamtta.results.metrics.intervals import ALPHA, Gain, Variance
 from streamtta.results.metrics.series import Array
 
 _PSEUDO_COUNT = 3
-"""The variance counts this many extra disagreements, or a handful would look like certainty."""
+"""The variance counts this many extra disagreements, so a few real ones give no clear verdict."""
 _POWER = 0.8
 """The advised number of further labels gives a clear verdict with this probability."""
 
@@ -35,7 +34,7 @@ def sampling_weights(disagreements: list[Array]) -> Array:
 
 
 def random_order(weights: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Return the images that have any weight in the order in which to ask, and their clocks."""
+    """Return the images in the order in which to ask, and their clocks. Omit those of weight 0."""
     images = np.flatnonzero(weights)
     clocks = rng.exponential(size=len(images)) / weights[images]
     order = clocks.argsort()
@@ -81,18 +80,18 @@ class HorvitzThompson:
     @property
     def gain(self) -> Gain:
         value = float(np.sum(self.effects / self.probabilities))
-        # Asking again until a verdict is clear gives several chances of a wrong one.
+        # Each round is another chance of a wrong verdict, so the interval widens with the rounds.
         variance = self._variance * (_critical_z(self.rounds) / _critical_z(1)) ** 2
         # People skip hard images, so a skipped one may have its maximum effect in either direction.
-        slack = float(np.sum(self.skipped_effects / self.probabilities))
-        return Gain(value, (Variance(variance, self.label_count),), (), slack)
+        skip_margin = float(np.sum(self.skipped_effects / self.probabilities))
+        return Gain(value, (Variance(variance, self.label_count),), (), skip_margin)
 
     def further_labels_needed(self, remaining: int) -> int | None:
         """Return the size of a round that would give a clear verdict, if the gain is as estimated.
 
         Return None if even all the `remaining` images might not give one.
         """
-        gain, z = abs(self.gain.value) - self.gain.slack, _critical_z(self.rounds + 1)
+        gain, z = abs(self.gain.value) - self.gain.skip_margin, _critical_z(self.rounds + 1)
         if not remaining or gain <= 0:
             return None
         # This much variance comes from the stream itself, and stays when every image has a label.
@@ -115,7 +114,8 @@ class HorvitzThompson:
         if not len(self.max_effects):
             return 0
         observed = np.sum(((self.effects + self.skipped_effects) / self.probabilities) ** 2)
-        # An image that is almost sure to come before the answered rows must not swamp the rest.
+        # An image that is almost sure to precede the answered rows has a tiny probability. Raise
+        # it, or that one image would dominate the variance.
         probabilities = np.maximum(self.probabilities, self.probabilities.mean() / 10)
         per_disagreement = np.sum(self.max_effects**2 / probabilities) / probabilities.sum()
         return float(observed + _PSEUDO_COUNT * per_disagreement)

@@ -1,4 +1,4 @@
-"""This module writes ASK.csv for a person to fill in, and reads it as a spreadsheet saves it."""
+"""This module writes the CSV file of `ask`, and reads it back after a spreadsheet has saved it."""
 
 import codecs
 import csv
@@ -11,7 +11,7 @@ from streamtta import errors
 from streamtta.errors import InputError
 from streamtta.files import atomic_write
 from streamtta.packing.sheets import MISSING, read_sheet
-from streamtta.results.asking.draws import Sample
+from streamtta.results.asking.draws import DrawnSample
 from streamtta.results.text import escape_control_characters, escape_csv_formula
 from streamtta.store.record import Record
 from streamtta.stream.labels import UNKNOWN, match_names
@@ -64,7 +64,7 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def check_ids_match_images(rows: list[Row], samples: dict[int, Sample]) -> None:
+def check_ids_match_images(rows: list[Row], samples: dict[int, DrawnSample]) -> None:
     """Stop if a row names the image of another id, as it does when only some columns were sorted.
 
     A name that belongs to no id is ignored, since spreadsheets turn some keys into dates.
@@ -84,7 +84,7 @@ def check_ids_match_images(rows: list[Row], samples: dict[int, Sample]) -> None:
 
 
 def _normalise_name(name: str) -> str:
-    """Strip what a spreadsheet may drop: spaces, our apostrophe, and the zeros of 000017."""
+    """Strip what a spreadsheet may drop: spaces, an escaping apostrophe, and leading zeros."""
     name = escape_control_characters(name).lstrip("'").strip()
     return (name.lstrip("0") or "0") if name.isdecimal() else name
 
@@ -111,7 +111,7 @@ def append_rows(path: Path, rows: list[dict[str, str]]) -> None:
 
 
 def accepts_class_numbers(names: tuple[str, ...]) -> bool:
-    """Tell whether a label may be a number. With a class called `30`, that could mean either."""
+    """Tell whether a label may be a class's number. It may not if a class has a name like `30`."""
     return not any(name.isdecimal() for name in names)
 
 

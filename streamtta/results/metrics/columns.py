@@ -45,10 +45,8 @@ def find_column(run: Run, name: str) -> str:
             periods = ", ".join(_PERIOD_FORMATS)
             raise InputError(f"--by: times are grouped by {periods}; name one of these")
         raise InputError(f"--by: {describe_unknown('column', name, dict.fromkeys(columns))}")
-    if (
-        found != CLASS_COLUMN
-        and (count := len(pc.unique(column_as_text(run, found)))) > _MAX_VALUES
-    ):
+    count = 0 if found == CLASS_COLUMN else len(pc.unique(column_as_text(run, found)))
+    if count > _MAX_VALUES:
         raise InputError(f"--by: {name!r} has {count:,} values, and {_MAX_VALUES:,} is the most")
     return found
 

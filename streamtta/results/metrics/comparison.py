@@ -9,12 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamtta.results.metrics.groups import SeedGroup
-from streamtta.results.metrics.intervals import Gain, Samples, SamplingDesign
+from streamtta.results.metrics.intervals import ALPHA, Gain, Samples, SamplingDesign
 from streamtta.results.metrics.series import Array
 from streamtta.store.folder import Run, wrong_mask
-
-ALPHA = 0.05
-"""This is the significance level of a report's tests."""
 
 _Name = TypeVar("_Name")
 
@@ -71,7 +68,7 @@ class Comparison:
             yield seed, self._wrong[one][seed], self._wrong[other][seed]
 
     def sample_gains(self, learner: SeedGroup, baseline: SeedGroup) -> Array:
-        """Return the baseline's error less the learner's on each sample of the shared seeds."""
+        """Return the baseline's error minus the learner's on each sample of the shared seeds."""
         pairs = self.paired_errors(learner, baseline)
         return np.concatenate([theirs.astype(np.int8) - ours for _, ours, theirs in pairs])
 
@@ -144,7 +141,7 @@ def significant_gains(gains: dict[_Name, Gain | None]) -> set[_Name]:
 
 
 def _graded_samples(run: Run) -> pa.Table:
-    """Return the samples that have a label. An image is identified by its log's path, or by key."""
+    """Return the samples that have a label. An image is named by its log's path, or its key."""
     rows = run.table("predictions", ["segment", "domain", "label", "key", "path"])
     rows = rows.filter(pc.is_valid(rows["label"]))
     image = pc.coalesce(*(rows[name] for name in ("path", "key") if name in rows.column_names))

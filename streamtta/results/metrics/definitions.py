@@ -17,14 +17,14 @@ class Key(NamedTuple):
 
 
 class Metric(NamedTuple):
-    """A metric's definition says how to show it, and how to tell the best learner."""
+    """A metric's definition says how to show it, and which direction is better."""
 
     caption: str
-    """It heads the metric's column, or its table if there is a score for each domain or item."""
+    """The caption heads the metric's column, or its table if it is scored by domain or item."""
     better: Literal["lower", "higher"] | None
     """This is None if neither direction is better."""
     format: str = ".1%"
-    """This is a format specification. Tables put the percent sign in the title instead."""
+    """This is a specification for `format`. A table shows any percent sign only in its title."""
     unit: str = ""
     """A column's heading adds the unit where the table's title does not give it."""
     csv_table: str = "metric"
@@ -39,7 +39,7 @@ MEAN_ERROR = Key("mean_domain_error")
 """The mean error over domains sums up a learner on a stream, as it does in published tables."""
 
 MAX_COLUMNS = 130
-"""A table with more columns than this appears only in the CSV report."""
+"""A table of details with more columns than this appears only in the CSV report."""
 
 METRICS = {
     # These metrics have a score for each domain or item.

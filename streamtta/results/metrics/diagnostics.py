@@ -22,10 +22,10 @@ _NOT_DIAGNOSTICS = ("step", "segment", "segment_name", "position")
 
 
 class DiagnosticCurve(NamedTuple):
-    """A curve gives a diagnostic's `values` at some moments of a run."""
+    """A curve gives a diagnostic's values at some steps or epochs of a run."""
 
     at: Array
-    """These are epochs, counted from 1, for an offline run. For an online run they are steps."""
+    """These are step numbers for an online run, and epochs counted from 1 for an offline one."""
     values: Array
 
 
@@ -76,11 +76,10 @@ def _weighted_values(run: Run, steps: pa.Table, name: str) -> tuple[Array, Array
     """Return each observation's epoch or step, its sum over samples, and its number of samples."""
     epochs = run.record.settings.epochs
     if name == "accuracy":
-        rows = (
-            graded_rows(run, ["epoch"], "probes").drop_null()
-            if epochs
-            else graded_rows(run, ["step"])
-        )
+        if epochs:
+            rows = graded_rows(run, ["epoch"], "probes").drop_null()
+        else:
+            rows = graded_rows(run, ["step"])
         right = 1 - rows["wrong"].to_numpy().astype(float)
         return rows.column(0).to_numpy(), right, np.ones(len(rows))
     at = _epoch_of_each_step(steps, epochs) if epochs else steps["step"].to_numpy()

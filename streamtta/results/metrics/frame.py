@@ -10,7 +10,7 @@ A task is a stream and a model. For a folder with one task, this gives the frame
     tent     0     class_accuracy     null    coat  0.84
     tent     0     mean_domain_error  null    null  0.27
 
-`definitions.METRICS` describes each metric. The seed is null in a ratio of two learners' means.
+`definitions.METRICS` describes each metric. The seed is null for a cost relative to the source's.
 """
 
 import statistics
@@ -46,7 +46,7 @@ _Measured = tuple[SeedGroup, int | None, RunScores]
 
 
 class SeedSummary(NamedTuple):
-    """This sums up one score over the seeds that have it."""
+    """This is the mean and standard deviation of one score, over the seeds that have it."""
 
     mean: float
     deviation: float | None
@@ -74,7 +74,7 @@ class TaskScores:
         )
 
     def pivot(self, keys: list[Key]) -> dict[SeedGroup, list[SeedSummary | None]]:
-        """Return a row for each learner that has any of these scores, with a column for each."""
+        """Return a row for each learner that has any of these scores, and a column for each key."""
         if not keys:
             return {}
         columns = pl.DataFrame(keys, _KEY_SCHEMA, orient="row").with_row_index("column")
@@ -166,7 +166,7 @@ def _measure_errors(group: SeedGroup) -> list[_Measured]:
 
 
 def _measure_alone(group: SeedGroup) -> Iterator[_Measured]:
-    """Yield the scores that need no other learner."""
+    """Yield a learner's scores that do not compare it with another learner."""
     errors = _measure_errors(group)
     yield from errors
     has_unlabelled = any(scores.get(Key("unlabelled_samples")) for _, _, scores in errors)
@@ -187,7 +187,7 @@ def _measure_against_baselines(
 def _measure_against_source(
     comparison: Comparison, alone: TaskScores, by: str | None
 ) -> Iterator[_Measured]:
-    """Yield each learner's relative cost, its collapse, and its disagreement with the source."""
+    """Yield each learner's relative costs, collapse position and disagreement with the source."""
     sources = find_baselines(alone.groups, None)
     for group in alone.groups:
         source = group if group.is_source else baseline_for(group, sources)

@@ -43,12 +43,11 @@ class SeedGroup:
 
     @property
     def folder(self) -> Path:
-        """Return the output folder of the first run."""
         return output_folder(self.runs[0])
 
     @cached_property
     def protocol(self) -> list[str]:
-        """Return the marks that any of the runs has, such as `batch 64`."""
+        """Return the marks of all the runs. A mark is a note on the protocol, as in `batch 64`."""
         return list(dict.fromkeys(mark for run in self.runs for mark in protocol_marks(run)))
 
     @property
@@ -62,7 +61,7 @@ class SeedGroup:
                     return name[:start]
         return name
 
-    def named_without(self, keys: Collection[str]) -> str:
+    def name_without(self, keys: Collection[str]) -> str:
         """Return the name without some swept settings, which a table or a plot shows elsewhere."""
         if not any(key in keys for key in self.record.sweep):
             return self.record.learner
@@ -70,12 +69,12 @@ class SeedGroup:
         rest = [f"{key.rpartition('.')[2]} {value}" for key, value in sweep if key not in keys]
         return f"{self.learner} ({', '.join(rest)})" if rest else self.learner
 
-    def with_version(self, name: str) -> str:
-        """Add the version's mark to a name, so that versions which share the name stay apart."""
+    def add_version_mark(self, name: str) -> str:
+        """Add the runs' version mark to a name, if they have one, as in `tent [older version]`."""
         mark = self.record.version_mark
         return f"{name} [{mark}]" if mark and f"[{mark}]" not in name else name
 
-    def is_called(self, name: str) -> bool:
+    def matches_name(self, name: str) -> bool:
         """Tell whether this is the learner's name, with or without its swept settings."""
         return name in (self.name, self.record.learner, self.learner)
 
@@ -109,15 +108,15 @@ def without_shared_settings(groups: list[SeedGroup]) -> list[SeedGroup]:
     """
     shared = _shared_settings(groups)
     return [
-        replace(each, name=each.name.replace(each.record.learner, each.named_without(shared), 1))
+        replace(each, name=each.name.replace(each.record.learner, each.name_without(shared), 1))
         for each in groups
     ]
 
 
 def shared_and_own_marks(groups: list[SeedGroup]) -> tuple[list[str], list[str]]:
-    """Return the marks that all learners share, and each learner's other marks as one text.
+    """Return the marks that all learners share, and each learner's other marks joined by commas.
 
-    A version's mark never counts as shared. It is left out if the learner's name already has it.
+    A version mark never counts as shared. It is left out if the learner's name already has it.
     """
     shared = [
         mark
@@ -132,11 +131,11 @@ def shared_and_own_marks(groups: list[SeedGroup]) -> tuple[list[str], list[str]]
 
 
 def find_baselines(groups: list[SeedGroup], name: str | None) -> list[SeedGroup]:
-    """Return the learners that `--baseline` names, or else those that are the frozen model."""
+    """Return the learners that `--baseline` names. Without a name, return the source learners."""
     if name is None:
         return [group for group in groups if group.is_source]
     exact = [group for group in groups if group.name == name]
-    return exact or [group for group in groups if group.is_called(name)]
+    return exact or [group for group in groups if group.matches_name(name)]
 
 
 def baseline_for(group: SeedGroup, baselines: list[SeedGroup]) -> SeedGroup | None:
@@ -178,10 +177,10 @@ def _folder_name(group: SeedGroup) -> str:
 
 
 def _with_distinct_names(groups: list[SeedGroup]) -> list[SeedGroup]:
-    """Where groups share a name, add their version, then their folder, and then a number."""
+    """Make names unique by adding the version, then the folder, and then a number, as needed."""
     versions = Counter(name for name, _ in {(g.name, g.record.version_mark) for g in groups})
     groups = [
-        replace(g, name=g.with_version(g.name)) if versions[g.name] > 1 else g for g in groups
+        replace(g, name=g.add_version_mark(g.name)) if versions[g.name] > 1 else g for g in groups
     ]
     uses, taken = Counter(group.name for group in groups), Counter[str]()
     named = []

@@ -1,6 +1,6 @@
 """This module estimates one learner's gain over another, with a confidence interval and a verdict.
 
-The gain is the baseline's error less the learner's, on the same samples. Neighbouring samples are
+The gain is the baseline's error minus the learner's, on the same samples. Neighbouring samples are
 correlated, so the variance is cluster-robust: residuals are summed within clusters of samples
 before they are squared. docs/reports.md explains the method, and scripts/simulate_coverage.py
 measures its coverage.
@@ -13,15 +13,18 @@ import numpy as np
 
 from streamtta.results.metrics.series import Array
 
+ALPHA = 0.05
+"""This is the significance level of a report's intervals and tests."""
+
 _STRETCH_COUNTS = (20, 10)
-"""The stream is cut into this many equal stretches, which serve as clusters.
+"""The stream is cut once into 20 and once into 10 equal stretches, which serve as clusters.
 
 Short stretches give a steadier estimate, and long ones capture more of a slow correlation.
 """
 _MIN_STRATUM_SIZE = 5
-"""Where a class has fewer samples in some domains, those domains share one mean.
+"""In a mean over classes, the domains with fewer samples of a class than this form one stratum.
 
-A mean of their own would fit so few samples too well, and hide their noise.
+A separate mean for each of them would fit so few samples too well, and hide their noise.
 """
 
 
@@ -45,7 +48,7 @@ class Variance(NamedTuple):
     degrees_of_freedom: float
 
     def margin(self, alpha: float) -> float:
-        """Return the half-width of the t interval that misses with probability `alpha`."""
+        """Return the half-width of the t interval at the significance level `alpha`."""
         from scipy.special import stdtrit  # It is slow to import, and `run` does not need it.
 
         quantile = stdtrit(max(self.degrees_of_freedom, 1), 1 - alpha / 2)
@@ -54,29 +57,29 @@ class Variance(NamedTuple):
 
 @dataclass(frozen=True)
 class Gain:
-    """A gain is the baseline's error less the learner's, with its uncertainty."""
+    """A gain is the baseline's error minus the learner's, with its uncertainty."""
 
     value: float
-    """It lies between -1 and 1."""
+    """The value is a share of the samples, so 0.1 is ten percentage points."""
     sampling_variances: tuple[Variance, ...]
-    """These are alternative estimates of the samples' noise. The widest interval is used."""
+    """Each clustering gives its own estimate of the sampling noise. The widest interval is used."""
     added_variances: tuple[Variance, ...]
-    """These add to the samples' noise. They come from images that recur, and from seeds."""
-    slack: float = 0
-    """Skipped labels could move the value this far either way, in addition to the noise."""
+    """These add to the sampling noise. They come from images that recur, and from seeds."""
+    skip_margin: float = 0
+    """Images that a person skipped could move the value this far either way, besides the noise."""
 
-    def margin(self, alpha: float = 0.05) -> float:
-        """Return the half-width of the interval that misses with probability `alpha`."""
+    def margin(self, alpha: float = ALPHA) -> float:
+        """Return the half-width of the confidence interval at the significance level `alpha`."""
         widest = max(variance.margin(alpha) for variance in self.sampling_variances)
         added = [variance.margin(alpha) for variance in self.added_variances]
-        return float(np.linalg.norm([widest, *added])) + self.slack
+        return float(np.linalg.norm([widest, *added])) + self.skip_margin
 
     def negated(self) -> "Gain":
         return replace(self, value=-self.value)
 
     def unpaired_difference(self, other: "Gain") -> "Gain":
         """Subtract an estimate that comes from other seeds, whose noise is independent."""
-        widest = max(other.sampling_variances, key=lambda variance: variance.margin(0.05))
+        widest = max(other.sampling_variances, key=lambda variance: variance.margin(ALPHA))
         added = (*self.added_variances, widest, *other.added_variances)
         return Gain(self.value - other.value, self.sampling_variances, added)
 
@@ -90,7 +93,7 @@ class Verdict(NamedTuple):
     high: float
 
 
-def judge(gain: Gain, alpha: float = 0.05) -> Verdict:
+def judge(gain: Gain, alpha: float = ALPHA) -> Verdict:
     """Give the verdict, which is `unclear` if the gain's interval contains 0."""
     margin = gain.margin(alpha)
     low, high = max(gain.value - margin, -1), min(gain.value + margin, 1)
@@ -105,7 +108,7 @@ class _Clustering(NamedTuple):
     codes: Array
     """This gives the number of each sample's cluster."""
     correction: float
-    """This factor makes the sum of the clusters' squared residuals an unbiased variance."""
+    """This factor turns the sum of the clusters' squared residuals into an unbiased variance."""
     degrees_of_freedom: float
 
 
@@ -113,24 +116,24 @@ class SamplingDesign:
     """A sampling design holds the samples' weights, strata and clusters.
 
     These are the same for every pair of learners. The gain is a mean over seeds of a mean over
-    samples. If `mean_over` gives a column, such as the domains, each of its values weighs the same.
+    samples. If `mean_over` gives a column, such as the domains, its values all get equal weight.
     """
 
     def __init__(self, samples: Samples, mean_over: Array | None = None) -> None:
-        self._seed = seed = _encode(samples.seed)
-        self._images = _encode(samples.image)
-        cell = seed if mean_over is None else _encode(seed, mean_over)
+        self._seed = seed = _factorize(samples.seed)
+        self._images = _factorize(samples.image)
+        cell = seed if mean_over is None else _factorize(seed, mean_over)
         weights = 1 / np.bincount(cell)[cell]
         self._weights = weights / np.bincount(seed, weights)[seed] / (seed.max() + 1)
 
         # A stratum is a set of samples with a mean of its own. The scenario fixes the domains, so
         # differences between them are not noise. The same holds for the values of `mean_over`.
         if mean_over is None:
-            self._stratum = _encode(seed, samples.domain)
+            self._stratum = _factorize(seed, samples.domain)
         else:
-            cell_and_domain = _encode(cell, samples.domain)
+            cell_and_domain = _factorize(cell, samples.domain)
             is_large = np.bincount(cell_and_domain)[cell_and_domain] >= _MIN_STRATUM_SIZE
-            self._stratum = _encode(cell, np.where(is_large, samples.domain + 1, 0))
+            self._stratum = _factorize(cell, np.where(is_large, samples.domain + 1, 0))
 
         domains, segments = len(np.unique(samples.domain)), len(np.unique(samples.segment))
         counts = {max(count, 2 * min(domains, segments)) for count in _STRETCH_COUNTS}
@@ -150,12 +153,13 @@ class SamplingDesign:
         weights, stratum = self._weights, self._stratum
         stratum_means = np.bincount(stratum, sample_gains) / np.bincount(stratum)
         residuals = weights * (sample_gains - stratum_means[stratum])
-        # Allow for two more disagreements than were seen, or a handful would look like certainty.
-        unseen = 2 * float(np.average(weights**2, weights=weights**2))
+        # Count two extra disagreements, so that a handful of real ones cannot give a clear verdict.
+        pseudo_count_variance = 2 * float(np.average(weights**2, weights=weights**2))
         sampling = []
         for codes, correction, degrees_of_freedom in self._clusterings:
             squares = float(np.sum(np.bincount(codes, residuals) ** 2))
-            sampling.append(Variance(correction * squares + unseen, degrees_of_freedom))
+            variance = correction * squares + pseudo_count_variance
+            sampling.append(Variance(variance, degrees_of_freedom))
 
         by_image = np.bincount(self._images, residuals)
         from_repeats = max(np.sum(by_image**2) - np.sum(residuals**2), 0)
@@ -166,12 +170,12 @@ class SamplingDesign:
         return Gain(float(by_seed.mean()), tuple(sampling), tuple(added))
 
     def _clustering(self, clusters: Array) -> _Clustering:
-        codes, stratum = _encode(clusters), self._stratum
+        codes, stratum = _factorize(clusters), self._stratum
         # Subtracting a stratum's mean also removes some of each cluster's noise: the more of the
         # stratum that the cluster fills, the more is removed.
-        overlap = _encode(codes, stratum)
+        overlap = _factorize(codes, stratum)
         kept_share = 1 - np.bincount(overlap)[overlap] / np.bincount(stratum)[stratum]
-        # At worst a cluster's samples move as one, so its variance grows as its size squared.
+        # At worst a cluster is perfectly correlated, so its variance grows as its size squared.
         size = np.bincount(codes, self._weights)
         full, kept = size**2, size * np.bincount(codes, self._weights * kept_share)
         if not kept.any():
@@ -184,7 +188,7 @@ def number_class_runs(labels: Array) -> Array:
     return np.diff(labels, prepend=-1).astype(bool).cumsum()
 
 
-def _encode(first: Array, second: Array | None = None) -> Array:
+def _factorize(first: Array, second: Array | None = None) -> Array:
     """Number the distinct values of a column, or of a pair of columns, from 0."""
     values = first if second is None else first.astype(np.int64) * (int(second.max()) + 1) + second
     if values.max() < 10 * len(values):  # Counting is much faster than sorting.

@@ -71,10 +71,10 @@ def protocol_marks(run: Run) -> list[str]:
 
 
 def hardly_learnt(run: Run) -> bool:
-    """Tell whether a learner chose so few samples that its scores say little about its method.
+    """Tell whether a learner learnt from so few samples that its scores say little of its method.
 
-    It must have chosen few samples, and in few steps. Neither test would do alone: large batches
-    teach much with few of their samples, and small batches often hold no sample that is chosen.
+    It must have chosen few samples, and have chosen any in only a few steps. Neither test is enough
+    alone: a small share of a large batch still teaches much, and small batches often yield nothing.
     """
     if len(shares := chosen_shares(run)):
         return bool(shares.mean() < _FEW_SAMPLES and np.mean(shares > 0) < _FEW_STEPS)
@@ -112,7 +112,7 @@ def is_graded_on_tuning_samples(run: Run) -> bool | None:
 
 
 def describe_tuning_samples(run: Run, stream: Stream) -> dict[str, Any]:
-    """Return the fields of `Tuned` by which a later run recognises the tuning stream's samples."""
+    """Return the fields of a learner's `tuned` entry that identify the tuning stream's samples."""
     # The lowest checksums are a random sample of the keys, and are the same in any order.
     lowest = heapq.nsmallest(_STORED_KEYS, set(_key_checksums(run)))
     keys = " ".join(f"{checksum:x}" for checksum in lowest)
@@ -125,7 +125,7 @@ def _key_checksums(run: Run) -> Iterator[int]:
 
 
 def _shard_locations(stream: Stream) -> list[str]:
-    """List the folders, files and patterns that a stream's images come from, and open none."""
+    """List the folders, files and patterns that a stream's images come from. Open none of them."""
     bases = dict.fromkeys(stream.lineage(name)[0] for name in stream.used_domains)
     patterns = (pattern for name in bases for pattern in stream.domains[name].shards or ())
     locations = (_full_location(Location(pattern), Location(stream.root)) for pattern in patterns)
@@ -133,7 +133,7 @@ def _shard_locations(stream: Stream) -> list[str]:
 
 
 def _full_location(pattern: Location, root: Location) -> str:
-    """Join a pattern to its root, without a URL's login or query, which are secret and may vary."""
+    """Join a pattern to its root. Omit a URL's login and query, which are secret and may vary."""
     path = str(pattern)
     if not pattern.is_url:
         path = os.path.join(str(root), os.path.expanduser(path))

@@ -52,7 +52,7 @@ def rank_learners(
             title = f"{title} {title_counts[title]}"
         for group in scores.groups:
             task_keys = [key for key in group.record.sweep if key.startswith(_TASK_SETTINGS)]
-            name = group.with_version(group.named_without(task_keys))
+            name = group.add_version_mark(group.name_without(task_keys))
             standings.setdefault(name, Standing(name)).streams[title] = scores, group
 
     for row in _summarise(list(standings.values()), len(streams)).iter_rows(named=True):
@@ -64,8 +64,8 @@ def rank_learners(
 def _split_by_folder(
     task: TaskScores, runs: list[Run], baseline: str | None, options: VerdictOptions
 ) -> Iterator[TaskScores]:
-    """Yield the task, or each folder's part of it if they ran one learner in different ways."""
-    names = {group.with_version(group.record.learner) for group in task.groups}
+    """Yield the whole task, or each folder's part if the folders ran a learner differently."""
+    names = {group.add_version_mark(group.record.learner) for group in task.groups}
     if len(names) == len(task.groups):
         yield task
         return

@@ -47,7 +47,7 @@ class Window:
         return self.rows[name].fill_null(-1).cast(pa.int64()).to_numpy()
 
     def features(self) -> NDArray[np.float32]:
-        """Return the samples' features from when they were graded, or from the end of the epoch."""
+        """Return the features at grading time. For an offline run, use the end of the epoch."""
         wanted = pc.field("position").isin(self.rows["position"].to_pylist())
         if self.epoch:
             wanted &= pc.field("epoch") == self.epoch
@@ -68,7 +68,7 @@ def windows_of(run: Run, size: int) -> dict[str, tuple[Window, Window]]:
             rows = part.filter(pc.field("domain") == domain)
             head = pa.concat_tables([first.get(domain, rows[:0]), rows])
             tail = pa.concat_tables([last.get(domain, rows[:0]), rows])
-            # Keeping two windows' worth of the start shows whether the two windows would overlap.
+            # Up to `2 * size` first rows are kept, to tell whether the two windows would overlap.
             first[domain], last[domain] = head[: 2 * size], tail[-size:].combine_chunks()
     windows = {}
     for domain, head in first.items():
@@ -80,7 +80,7 @@ def windows_of(run: Run, size: int) -> dict[str, tuple[Window, Window]]:
 
 
 def _rows_after_warmup(run: Run) -> Iterator[pa.Table]:
-    """Yield the samples that were called clean or noisy. A warm-up calls every sample clean."""
+    """Yield the samples that were called clean or noisy. Skip the warm-up, where all are clean."""
     warmup = [
         step
         for part in run.parts("steps", ["step", "voting"])
@@ -95,7 +95,7 @@ def _rows_after_warmup(run: Run) -> Iterator[pa.Table]:
 
 
 def _same_epoch_as(rows: pa.Table, row: int) -> pa.Table:
-    """Keep the rows that have the given row's epoch, or all of them if it has none."""
+    """Keep the rows in the same epoch as `rows[row]`. If that row has no epoch, keep them all."""
     if "epoch" not in rows.column_names or not rows["epoch"][row].is_valid:
         return rows
     return rows.filter(pc.field("epoch") == rows["epoch"][row])

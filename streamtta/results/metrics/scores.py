@@ -40,7 +40,7 @@ def measure_errors(run: Run) -> RunScores:
 
 
 def measure_details(run: Run, label_free: bool, unknown_classes: bool) -> RunScores:
-    """Measure all the other scores that need no second run.
+    """Measure the scores that `measure_errors` leaves out and that need only this run.
 
     Args:
         run: The run to measure.
@@ -76,7 +76,7 @@ def mean_error(run: Run) -> float | None:
 
 
 def ms_per_sample(run: Run) -> float:
-    """Return the learner's milliseconds for each sample, without its waits for images."""
+    """Return the learner's time per sample in milliseconds, without its waits for images."""
     return _working_ms(run) / max(run.count_rows("predictions"), 1)
 
 
@@ -130,12 +130,12 @@ def _measure_steps(run: Run, steps: pa.Table) -> RunScores:
 
 
 def _measure_pseudo_labels(run: Run, steps: pa.Table) -> RunScores:
-    """Measure how many pseudo-labels were called clean after the warm-up, and were right."""
+    """Measure the share of clean pseudo-labels after the warm-up, and each kind's accuracy."""
     if not {"voting", "clean_samples"} <= set(steps.column_names):
         return {}
     after_warmup = pc.field("voting") > 0
     voting = steps.filter(after_warmup)
-    # Which samples were called clean is not stored, so accuracy needs steps that have every label.
+    # A step stores only its count of clean samples, so accuracy uses only fully labelled steps.
     has_all_labels = count_labels_by_step(run, steps) == steps["samples"].to_numpy()
     labelled = steps.filter(has_all_labels).filter(after_warmup)
     clean = _total(labelled, "clean_samples")
@@ -202,7 +202,7 @@ def _measure_unknown_classes(run: Run) -> RunScores:
 
 
 def _error_rates(counts: pa.Table, column: str) -> dict[str, float]:
-    """Return the error for each value of the column that has any graded samples."""
+    """Return the error for each value of the column. Omit values with no graded samples."""
     sums = counts.group_by(column, use_threads=False).aggregate(
         [("errors", "sum"), ("samples", "sum")]
     )
@@ -211,7 +211,7 @@ def _error_rates(counts: pa.Table, column: str) -> dict[str, float]:
 
 
 def _working_ms(run: Run) -> float:
-    """Return the time of all steps, less the wait for their images."""
+    """Return the time of all steps, minus the time spent waiting for their images."""
     seconds = _total(run.table("steps", ["seconds"]), "seconds")
     return 1000 * (seconds - run.record.cost.get("waited_seconds", 0))
 

@@ -36,7 +36,7 @@ def unknown_class_mask(run: Run) -> Array:
 
 
 def count_ungraded(run: Run) -> tuple[int, int]:
-    """Count the samples that have no label, and separately those of unknown classes."""
+    """Return the number of samples without a label, and the number in unknown classes."""
     ungraded = unknown = 0
     for part in run.parts("predictions", ["label", "unknown"]):
         ungraded += part["label"].null_count
@@ -46,7 +46,7 @@ def count_ungraded(run: Run) -> tuple[int, int]:
 
 
 def window_size(samples: int) -> int:
-    """Return the size of a window: a twentieth of the samples, from 1 to 1,000."""
+    """Return the size of a window: a twentieth of the samples, but between 1 and 1,000."""
     return min(max(samples // 20, 1), 1000)
 
 
@@ -57,7 +57,7 @@ def error_by(codes: Array, wrong: Array) -> dict[int, float]:
 
 
 def calibration_error(confidence: Array, wrong: Array) -> float:
-    """Return the expected gap between confidence and accuracy. A confidence of NaN counts as 0."""
+    """Return the expected calibration error (ECE). A confidence of NaN counts as 0."""
     confidence = np.nan_to_num(confidence)
     bins = np.minimum(confidence * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(np.int8)
     return float(np.abs(np.bincount(bins, confidence - ~wrong)).sum() / len(wrong))
@@ -78,7 +78,7 @@ def hurt_share(wrong: Array, baseline_wrong: Array, window: int) -> float:
 def recovery(wrong: Array, segments: Array, positions: Array) -> float | None:
     """Return the mean number of samples that the error takes to settle in a new segment.
 
-    It has settled when it comes near the error of the segment's second half. Return None if the
+    The error has settled when it comes near that of the segment's second half. Return None if the
     stream has only one segment.
     """
     starts = np.diff(segments).nonzero()[0] + 1
@@ -98,8 +98,8 @@ def collapse_onset(wrong: Array, source_wrong: Array, window: int) -> int | None
     Return None if that never happens, lasts less than two windows, or is over by the stream's end.
     """
     gain = source_wrong.astype(np.int8) - wrong
-    # The onset is where the cumulative gain peaks. Adding half the margin makes the sum rise while
-    # the learner only matches the source, so that the peak comes where it starts to fall behind.
+    # The onset is where the cumulative gain peaks. While the learner only matches the source, the
+    # sum would be flat, and noise would place the peak. Adding half the margin makes it rise there.
     onset = int(np.concatenate([[0], (gain + _COLLAPSE_MARGIN / 2).cumsum()]).argmax())
     if len(gain) - onset < 2 * window or gain[onset:].mean() > -_COLLAPSE_MARGIN:
         return None

@@ -9,8 +9,8 @@ from streamtta.results.metrics.groups import SeedGroup
 from streamtta.results.metrics.intervals import Gain, SamplingDesign, Verdict
 from streamtta.store.folder import Run, graded_rows
 
-ALPHA = 0.01
-"""With some 20 conditions, 95% intervals would too often find harm in a harmless learner."""
+STRESS_ALPHA = 0.01
+"""The level is strict, since 95% intervals on some 20 conditions would often find false harm."""
 
 
 class Outcome(NamedTuple):
@@ -40,12 +40,13 @@ def sort_by_stress(outcomes: list[Outcome]) -> list[Outcome]:
     return sorted(outcomes, key=lambda each: stresses.index(each.stress))
 
 
-def gain_over(ours: list[Run], theirs: list[Run], positions: range | None) -> Gain | None:
-    """Return the gain of our runs over theirs, or None if no sample has a label.
+def gain_over_source(pairs: list[tuple[Run, Run]], positions: range | None) -> Gain | None:
+    """Return the gain of a learner's runs over the source's, or None if no sample has a label.
 
-    Both lists have a run for each seed. With `positions`, only that part of the stream counts.
+    Each pair is one seed's run of the learner and of the source. Only `positions` count, if given.
     """
-    learner, source = SeedGroup("learner", ours), SeedGroup("source", theirs)
+    ours, theirs = zip(*pairs, strict=True)
+    learner, source = SeedGroup("learner", list(ours)), SeedGroup("source", list(theirs))
     comparison = Comparison([learner, source])
     if not (seeds := comparison.shared_seeds(learner, source)):
         return None

@@ -54,9 +54,9 @@ class GainEstimate(NamedTuple):
     labels_given: int | None = None
     """This counts the drawn labels that were used. It is None for the stream's own labels."""
     labels_left: int = 0
-    """This many more labels could be drawn."""
+    """This many images in the draw have no label yet."""
     labels_needed: int | None = None
-    """This many more would settle an unclear verdict. It is None if those left may be too few."""
+    """This many more labels would settle an unclear verdict. It is None if too few may be left."""
     skipped: Sequence[str] = ()
     """These are the ids of the drawn rows that the person skipped."""
 
@@ -96,7 +96,7 @@ class Judgement(NamedTuple):
 def judge_learners(
     comparison: Comparison, baseline_name: str | None, options: VerdictOptions
 ) -> dict[SeedGroup, Judgement]:
-    """Judge each learner that has a baseline, and labels to compare the two by."""
+    """Judge each learner against its baseline. Skip any that lacks a baseline or labels."""
     baselines = find_baselines(comparison.groups, baseline_name)
     labels = options.labels or _StreamLabels(comparison, options)
     columns = _columns_to_check(comparison.groups[0].runs[0], options.by)
@@ -115,7 +115,7 @@ def judge_learners(
 
 
 def clearly_hurt(subsets: list[SubsetGain]) -> list[SubsetGain]:
-    """List the subsets with a significant loss, the worst first, allowing for their number."""
+    """List the subsets whose loss is significant after Holm's correction, the worst first."""
     losses = {
         number: subset.gain.negated() if subset.gain and not subset.is_offset_by_precision else None
         for number, subset in enumerate(subsets)
@@ -125,9 +125,9 @@ def clearly_hurt(subsets: list[SubsetGain]) -> list[SubsetGain]:
 
 
 def f1_scores(labels: Array, predictions: Array, weights: Array | None = None) -> Array:
-    """Return the harmonic mean of precision and recall for each class up to the highest label.
+    """Return the F1 score of each class, up to the highest label.
 
-    A negative label is no class. `weights` gives the number of samples that each label stands for.
+    Negative labels are in no class. `weights` gives the number of samples that a label stands for.
     """
     size, known = max(labels.max() + 1, 1), labels >= 0
     weights = np.ones(len(labels)) if weights is None else weights
@@ -164,7 +164,7 @@ class _StreamLabels:
         for column in columns:
             for value, rows in self._subset_rows(column, seeds).items():
                 subset_gain = None
-                # There may be many classes, so only those that lose or are shown get an interval.
+                # Of many classes, only those that lose get an interval, unless `--by` shows all.
                 if column != CLASS_COLUMN or column == self._by or sample_gains[rows].sum() < 0:
                     mean_over = samples.label[rows] if self._balanced else None
                     design = SamplingDesign(with_class_runs.take(rows), mean_over)
@@ -188,9 +188,9 @@ class _StreamLabels:
 
 def _columns_to_check(run: Run, by: str | None) -> list[str]:
     """Return the columns whose values are checked for harm: the class, the domain and `by`."""
-    columns = (
-        [CLASS_COLUMN, "domain", by] if by and by != CLASS_COLUMN else [CLASS_COLUMN, "domain"]
-    )
+    columns = [CLASS_COLUMN, "domain"]
+    if by and by != CLASS_COLUMN:
+        columns.append(by)
     # A log's domains may come from the column `by`, and would then be tested twice.
     if by and column_as_text(run, by).equals(column_as_text(run, "domain")):
         columns.remove("domain")

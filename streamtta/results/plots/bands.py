@@ -79,7 +79,7 @@ def label_bands(bands: list[Band], axes: Axes, layout: Layout) -> None:
 def _bands_to_label(bands: list[Band], limit: int) -> list[Band]:
     """Choose at most `limit` bands, far enough apart for their names not to overlap."""
     stride = ceil(len(bands) / limit)
-    # A stride in step with a repeating sequence would name the same few domains every time.
+    # A stride that shares a factor with the number of names would label the same few every time.
     while gcd(stride, len({band.name for band in bands})) > 1:
         stride += 1
     min_distance = _total_length(bands) / (1.5 * limit)

@@ -59,9 +59,8 @@ def diagnostic_panels(groups: list[SeedGroup], names: list[str], window: int | N
     for name in names:
         y_label = f"{PERCENT_DIAGNOSTICS[name]}, %" if name in PERCENT_DIAGNOSTICS else name
         for group, learner in legend_names(groups).items():
-            if curves := [
-                curve for run in group.runs if (curve := diagnostic_curve(run, name, window))
-            ]:
+            by_seed = (diagnostic_curve(run, name, window) for run in group.runs)
+            if curves := [curve for curve in by_seed if curve]:
                 x, _ = curves[0]
                 y = np.array([np.interp(x, *curve) for curve in curves])
                 x_label = "epoch" if group.record.settings.epochs else "step"
@@ -103,7 +102,7 @@ def sweep_panel(groups: list[SeedGroup], key: str) -> Panel:
     ends = np.array([min(x_of.values()), max(x_of.values())])
     for group in groups:
         if group.record.sweep.keys() <= {"case"}:
-            name = group.with_version(group.name)
+            name = group.add_version_mark(group.name)
             accuracy = 100 - np.array(_error_by_seed(group))[:, None].repeat(2, 1)
             lines.append(Line(group, name, ends, accuracy, is_constant=True))
     format_axes = partial(_format_sweep_axes, x_of)
@@ -157,16 +156,15 @@ def _groups_by_swept_value(groups: list[SeedGroup], key: str) -> dict[str, dict[
     swept = dict.fromkeys(name for group in groups for name in group.record.sweep)
     matching = [name for name in swept if f".{name}".endswith(f".{key}")]
     if not matching:
-        raise InputError(
-            f"--by: {describe_unknown('setting', key, [*swept, 'round', 'cost', 'time'])}"
-        )
+        known = [*swept, "round", "cost", "time"]
+        raise InputError(f"--by: {describe_unknown('setting', key, known)}")
     curves: dict[str, dict[str, SeedGroup]] = defaultdict(dict)
     for group in groups:
         keys = [name for name in matching if name in group.record.sweep]
         if len(keys) > 1:
             raise InputError(f"--by {key} could be {' or '.join(keys)}; name one in full")
         if keys:
-            name = group.with_version(group.named_without(keys))
+            name = group.add_version_mark(group.name_without(keys))
             curves[name][group.record.sweep[keys[0]]] = group
     return curves
 

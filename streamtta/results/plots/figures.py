@@ -1,4 +1,4 @@
-"""All figures share this style, this way of fitting users' text, and this way of saving.
+"""These functions style figures, fit users' text into them, and save them.
 
 The style is set on each figure's own artists. Matplotlib's `rcParams` belong to the caller and are
 seen by all of its threads, so they are never changed here.
@@ -26,7 +26,7 @@ from streamtta.results.text import escape_control_characters
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 """These are Okabe and Ito's colours, without the yellow that vanishes on white."""
 
-# Widths are in inches. A column is that of a paper with two.
+# Widths are in inches. `COLUMN_WIDTH` fits one column of a two-column paper.
 SCREEN_WIDTH = 9.5
 COLUMN_WIDTH = 3.3
 
@@ -130,9 +130,9 @@ def _drawable_code_points() -> set[int]:
 def _render_pdf(figure: Figure) -> bytes:
     """Render a PDF without Type 3 fonts, which publishers refuse.
 
-    Only `rcParams` can ask for that, so another process does the drawing.
+    Only `rcParams` can turn them off. Ours must not change, so another process does the drawing.
     """
     command = [sys.executable, "-P", "-c", _PDF_SCRIPT]
-    # The list of fonts goes along, because the caller may have added some that are not installed.
+    # The list of fonts is sent too, because the caller may have added some that are not installed.
     sent = pickle.dumps((font_manager.fontManager.ttflist, figure, FIGURE_METADATA[".pdf"]))
     return subprocess.run(command, input=sent, stdout=subprocess.PIPE, check=True).stdout

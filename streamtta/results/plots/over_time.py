@@ -1,4 +1,4 @@
-"""These panels show a moving window, against the position in the stream or against a log's time."""
+"""These panels show moving averages, against the position in the stream or against a log's time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -37,7 +37,7 @@ class _Measure(NamedTuple):
     reduce: Callable[[Array, Array, Array], Array]
     """The arguments are the values, and the start and the end of each window."""
     legend_title: str = "mean over samples"
-    """The table that `run` prints has the mean over domains, so the legend says what it gives."""
+    """The legend names its kind of mean, because the table of `run` has the mean over domains."""
 
 
 def moving_window_panels(
@@ -88,7 +88,7 @@ def _default_window(bands: list[Band], labelled_share: float) -> int:
     size = min(total / 20, segment / 4)
     if len(bands) > 25:
         size = max(size, total / 100)
-    return int(float(f"{max(size * labelled_share, 1):.1g}"))  # One significant digit is kept.
+    return int(float(f"{max(size * labelled_share, 1):.1g}"))  # Round to one significant digit.
 
 
 def _label_free_measures(groups: list[SeedGroup]) -> list[_Measure]:
@@ -155,11 +155,12 @@ def _lines(groups: list[SeedGroup], measure: _Measure, window: int, by_time: boo
 
 
 class _Curve(NamedTuple):
-    """A curve is one run's measure. `y` is in percent, and `overall` is a share of the stream."""
+    """A curve is one run's measure along the stream, in percent."""
 
     x: Array
     y: Array
     overall: float
+    """This is the measure over the whole stream, as a share from 0 to 1."""
 
 
 def _curve(run: Run, measure: _Measure, window: int, by_time: bool) -> _Curve | None:
@@ -189,7 +190,7 @@ def _x_values(run: Run, by_time: bool) -> Array:
 
 
 def _events(run: Run, by_time: bool) -> list[Events]:
-    if run.record.settings.score == "frozen":  # Its learning and its grading are separate passes.
+    if run.record.settings.score == "frozen":  # Its events are not in the graded pass.
         return []
     steps = run.table("steps", ["position", "alarm", "voting"])
     alarms = pc.filter(steps["position"], steps["alarm"]).to_numpy()

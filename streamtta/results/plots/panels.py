@@ -46,7 +46,7 @@ class Line:
     """The summary, such as the overall error, follows the name in the legend."""
     events: list[Events] = field(default_factory=list)
     is_constant: bool = False
-    """A constant is drawn across the whole panel, without markers."""
+    """A constant line is drawn across the whole panel, without markers."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Panel:
     format_axes: Callable[[Axes, Layout], None] | None = None
     """This is called after the lines are drawn, to set limits, ticks and background."""
     draw_heading: Callable[[Axes, Layout], None] | None = None
-    """This draws above the axes. A panel that is split has its heading and title only once."""
+    """This draws above the axes. If the panel is split, only its first part has the heading."""
 
 
 def draw_panels(panels: list[Panel], width: float) -> Figure:

@@ -99,12 +99,12 @@ def plot(
 
 
 def draw_error_over_time(groups: list[SeedGroup]) -> Figure:
-    """Draw the error over time of some learners on one stream and model."""
+    """Draw the default figure for the learners of one task."""
     return draw_panels(moving_window_panels(groups, None), SCREEN_WIDTH)
 
 
 def _read_tasks(folder: Path, finished_only: bool) -> list[list[SeedGroup]]:
-    """Return the learners of each task, which is one stream with one model."""
+    """Return the learners of each task. A task is a stream and a model."""
     runs = require_runs(folder)
     shown = [run for run in runs if (run.finished if finished_only else _has_predictions(run))]
     for warning in describe_left_out_runs([run for run in runs if run not in shown]):
@@ -124,11 +124,10 @@ def _has_predictions(run: Run) -> bool:
 def _keep_learners(tasks: list[list[SeedGroup]], names: list[str]) -> list[list[SeedGroup]]:
     groups = [group for task in tasks for group in task]
     for name in names:
-        if not any(group.is_called(name) for group in groups):
-            raise InputError(
-                describe_unknown("learner", name, dict.fromkeys(g.name for g in groups))
-            )
-    kept = ([group for group in task if any(map(group.is_called, names))] for task in tasks)
+        if not any(group.matches_name(name) for group in groups):
+            known = dict.fromkeys(group.name for group in groups)
+            raise InputError(describe_unknown("learner", name, known))
+    kept = ([group for group in task if any(map(group.matches_name, names))] for task in tasks)
     return [task for task in kept if task]
 
 

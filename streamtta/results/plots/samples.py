@@ -210,7 +210,7 @@ def _legend_entries(rows: list[_Row]) -> dict[str, Line2D]:
 
 
 def _typical_samples(rows: pa.Table, count: int) -> list[dict[str, Any]]:
-    """Pick rows evenly from high to low clean probability, since the extremes would flatter."""
+    """Pick rows evenly from high to low clean probability, since the extremes are not typical."""
     count = min(count, len(rows))
     ranks = ((np.arange(count) + 0.5) * len(rows) / max(count, 1)).astype(int)
     return rows.sort_by([("clean_probability", "descending")]).take(ranks).to_pylist()

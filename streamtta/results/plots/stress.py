@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from streamtta.results.metrics.stress import ALPHA, Outcome, sort_by_stress
+from streamtta.results.metrics.stress import STRESS_ALPHA, Outcome, sort_by_stress
 from streamtta.results.plots.figures import (
     COLOURS,
     SCREEN_WIDTH,
@@ -49,7 +49,7 @@ def draw_stress(outcomes: list[Outcome], notes: list[str]) -> Figure:
         figure.suptitle(heading, fontsize=_FONT_SIZE)
     figure.legend(
         handles=[Patch(color=colour, label=name) for name, colour in _VERDICT_COLOURS.items()],
-        title=f"Points of error saved over the frozen model, with {1 - ALPHA:.0%} intervals",
+        title=f"Points of error saved over the frozen model, with {1 - STRESS_ALPHA:.0%} intervals",
         loc="outside lower center",
         ncols=len(_VERDICT_COLOURS),
         frameon=False,

@@ -107,18 +107,14 @@ def print_text(console: Console, text: str) -> None:
 
 def _escape_for_terminal(console: Console, text: str) -> str:
     """Escape control characters, and those that the terminal's encoding lacks."""
-    return (
-        escape_control_characters(text)
-        .encode(console.encoding, "backslashreplace")
-        .decode(console.encoding)
-    )
+    encoded = escape_control_characters(text).encode(console.encoding, "backslashreplace")
+    return encoded.decode(console.encoding)
 
 
 def to_markdown(report: Report) -> str:
     def escape(text: str) -> str:
-        return re.sub(
-            r"([\\`*_\[\]<>|&~#$]|:(?=/))", r"\\\1", escape_control_characters(text).strip()
-        )
+        text = escape_control_characters(text).strip()
+        return re.sub(r"([\\`*_\[\]<>|&~#$]|:(?=/))", r"\\\1", text)
 
     def line(cells: list[Cell]) -> str:
         texts = (f"**{escape(text)}**" if bold else escape(text) for text, bold in cells)
@@ -140,7 +136,7 @@ def to_markdown(report: Report) -> str:
 
 
 def to_latex(report: Report) -> str:
-    """Return a whole document, whose tables need only the package booktabs."""
+    """Return a whole LaTeX document. Its tables can be copied to any that loads booktabs."""
     lines = list(_LATEX_PREAMBLE)
     lines += [rf"\noindent {_escape_for_latex(warning)}\par" for warning in report.warnings]
     for section in report.sections:
@@ -186,9 +182,8 @@ def to_csv(report: Report) -> str:
 
 def to_html(report: Report) -> str:
     """Return one self-contained page, with each task's plot of error over time."""
-    from streamtta.results.plots.plotting import (
-        draw_error_over_time,  # Matplotlib is slow to import.
-    )
+    # Matplotlib is slow to import.
+    from streamtta.results.plots.plotting import draw_error_over_time
 
     def plot_as_base64(groups: list[SeedGroup]) -> str:
         buffer = io.BytesIO()

@@ -50,7 +50,7 @@ def report(
 ) -> pa.Table:
     """Print tables of the finished runs, with a verdict on each learner, and return the verdicts.
 
-    Each folder also gets the verdicts on its own runs, as `verdicts.parquet`.
+    The verdicts on each folder's own runs are also written to its `verdicts.parquet`.
 
     Args:
         folders: One or more folders that `run` wrote to.
@@ -84,10 +84,10 @@ def report(
     judgements = [each for task in scores for each in task.judgements.values()]
     warnings = describe_left_out_runs(runs)
     if drawn:
-        if not judgements and (refusals := drawn.refusals()):
-            raise InputError(refusals[0])
+        if not judgements and (messages := drawn.unjudged_warnings()):
+            raise InputError(messages[0])
         warnings += drawn.warnings()
-    document = _lay_out(finished, scores, baseline, options, warnings)
+    document = _build_report(finished, scores, baseline, options, warnings)
 
     verdicts = verdicts_to_arrow(judgements, options)
     for folder, folder_runs in runs_by_folder.items():
@@ -111,7 +111,7 @@ def print_errors(console: Console, folder: Path) -> None:
 
 
 def next_step(folder: Path) -> str:
-    """Tell the user how to get a verdict: with `ask` if most samples have no label."""
+    """Return advice on getting a verdict. It suggests `ask` if most samples have no label."""
     for groups in _finished_tasks(require_runs(folder)):
         run = groups[0].runs[0]
         unlabelled, _ = count_ungraded(run)
@@ -156,7 +156,7 @@ def _find_shared_column(tasks: list[list[SeedGroup]], name: str) -> str | None:
     return next(iter(found), None)
 
 
-def _lay_out(
+def _build_report(
     runs: list[Run],
     tasks: list[TaskScores],
     baseline: str | None,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from streamtta.results.metrics.definitions import MAX_COLUMNS, MEAN_ERROR, METRICS, Key, column_name
 from streamtta.results.metrics.frame import SeedSummary, TaskScores
 from streamtta.results.metrics.groups import SeedGroup, shared_and_own_marks
-from streamtta.results.report.tables import Cell, Table, note_only
+from streamtta.results.report.tables import Cell, Table, empty_table
 
 BOLD_NOTE = "Bold: the best, and all that cannot be told from it."
 
@@ -49,7 +49,7 @@ def error_table(scores: TaskScores) -> Table:
     graded = [group for group in scores.groups if scores.mean(group, MEAN_ERROR) is not None]
     if not graded:
         note = "No sample has a label, so none is graded."
-        return note_only(title, note).with_notes(*range_notes)
+        return empty_table(title, note).with_notes(*range_notes)
     table = _table(title, scores, [*scores.keys_of("domain_error"), MEAN_ERROR])
     table = replace(table, header=[*table.header[:-1], "mean"])
     table = table.with_notes("The mean is over domains.")
@@ -72,7 +72,7 @@ def error_table(scores: TaskScores) -> Table:
 
 
 def detail_tables(scores: TaskScores, by: str | None) -> list[Table]:
-    """Return the tables of all the other scores that any learner has."""
+    """Return the tables of the scores that are in neither the verdicts nor the error table."""
 
     def of_metrics(title: str, metrics: tuple[str, ...], note: str = "") -> Table:
         keys = [key for metric in metrics for key in scores.keys_of(metric)]
@@ -150,11 +150,11 @@ def _note_if_too_wide(table: Table) -> Table:
     columns = len(table.header) - 1
     if columns <= MAX_COLUMNS:
         return table
-    return note_only(table.title, f"Its {columns:,} columns are in a .csv report.")
+    return empty_table(table.title, f"Its {columns:,} columns are in a .csv report.")
 
 
 def _probe_tables(scores: TaskScores) -> Iterator[Table]:
-    """Yield a table for each domain of the frozen error by epoch, or by the probe's position."""
+    """Yield a table of each domain's frozen error, by epoch or by the probe's position."""
     keys_by_table: dict[tuple[str, str | None], list[Key]] = {}
     for key in scores.keys_of("epoch_error", "probe_error"):
         keys_by_table.setdefault((key.metric, key.domain), []).append(key)

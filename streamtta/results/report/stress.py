@@ -9,7 +9,7 @@ from rich.console import Console
 
 from streamtta.errors import first_few
 from streamtta.results.metrics.groups import SeedGroup
-from streamtta.results.metrics.stress import ALPHA, Outcome, Skip, sort_by_stress
+from streamtta.results.metrics.stress import STRESS_ALPHA, Outcome, Skip, sort_by_stress
 from streamtta.results.report.formats import print_table, print_text
 from streamtta.results.report.tables import Cell, Table
 from streamtta.store.folder import read_run
@@ -28,7 +28,7 @@ class BreakingPoint(NamedTuple):
     """This is the mildest level of a stress at which a learner seems to lose to the source."""
 
     outcome: Outcome
-    """This comes from a fresh seed, which the search did not use."""
+    """The outcome comes from a fresh seed, which had no part in choosing the level."""
     path: Path | None
     """This is the scenario file that reproduces the loss, if there is one."""
 
@@ -39,7 +39,8 @@ class BreakingPoint(NamedTuple):
 
 def stress_to_arrow(outcomes: list[Outcome], skips: list[Skip]) -> pa.Table:
     """Return the content of `stress.parquet`. Its metadata lists what was skipped."""
-    about = {"format": _FORMAT, "confidence": 1 - ALPHA, "skipped": [s._asdict() for s in skips]}
+    skipped = [skip._asdict() for skip in skips]
+    about = {"format": _FORMAT, "confidence": 1 - STRESS_ALPHA, "skipped": skipped}
     rows = [each._asdict() | each.verdict._asdict() for each in outcomes]
     return pa.Table.from_pylist(rows, _SCHEMA.with_metadata({"streamtta": json.dumps(about)}))
 
@@ -126,7 +127,8 @@ def _gain_table(learners: list[str], outcomes: list[Outcome]) -> Table:
         [Cell(condition), *(by_learner.get(learner, Cell("-")) for learner in learners)]
         for condition, by_learner in cells.items()
     ]
-    note = f"Points of error saved. ?: the {1 - ALPHA:.0%} interval holds 0; raise --samples."
+    interval = f"{1 - STRESS_ALPHA:.0%} interval"
+    note = f"Points of error saved. ?: the {interval} holds 0; raise --samples."
     return Table("Gain over the source", ["with", *learners], rows, note=note)
 
 
@@ -171,7 +173,7 @@ def _describe_skips(learners: list[str], skips: list[Skip]) -> list[str]:
 
 
 def version_notes(folder: Path) -> list[str]:
-    """Name the learners whose stored runs today's code would not repeat."""
+    """Return a note on each learner that has runs with a version mark, such as `older version`."""
     runs = filter(None, (read_run(path.parent) for path in sorted(folder.rglob("run.json"))))
     marked = ((SeedGroup("", [run]).learner, run.record.version_mark) for run in runs)
     return [f"Some runs of {name}: {mark}." for name, mark in dict.fromkeys(marked) if mark]

@@ -51,7 +51,7 @@ def _standing_row(standing: Standing, titles: list[str], metrics: list[str]) -> 
 
 
 def _with_protocols(table: Table, standings: list[Standing], titles: list[str]) -> Table:
-    """Add the marks that a stream's learners share to the note, and their others as a column."""
+    """Put the marks that a stream's learners share in the note, and all other marks in a column."""
     own_marks: dict[str, list[str]] = {standing.name: [] for standing in standings}
     titles_by_marks: dict[str, list[str]] = {}
     for title in titles:
@@ -71,7 +71,7 @@ def _with_protocols(table: Table, standings: list[Standing], titles: list[str]) 
 
 
 def published_tables(tasks: Iterable[TaskScores]) -> list[Table]:
-    """Set the runs' scores beside those in each scenario's `published` table.
+    """Compare the runs' scores with those in each scenario's `published` table.
 
     There is a table for each folder, since a paper's table often spans several streams and models.
     """
@@ -114,7 +114,7 @@ def _cases_by_variant(learner: str, scored: list[_ScoredGroup]) -> dict[str, lis
     variants: dict[str, list[_ScoredGroup]] = {}
     for scores, group in scored:
         if group.learner == learner:
-            name = group.with_version(group.named_without(["case"]))
+            name = group.add_version_mark(group.name_without(["case"]))
             variants.setdefault(name, []).append((scores, group))
     return variants
 

@@ -31,11 +31,10 @@ class Table:
         return replace(self, header=header, rows=rows, text_columns=at + 1 if is_text else at)
 
     def with_notes(self, *sentences: str) -> "Table":
-        """Return a copy with these sentences added to its note."""
         return replace(self, note=" ".join(filter(None, [self.note, *sentences])))
 
     def split(self, width: int) -> Iterator["Table"]:
-        """Split the columns into tables of about `width` characters. Each repeats the first one."""
+        """Split the table into pieces about `width` characters wide, each with the first column."""
         columns = zip(self.header, *([cell.text for cell in row] for row in self.rows), strict=True)
         widths = [max(map(cell_len, column)) + 2 for column in columns]
         pieces = [[0]]
@@ -53,6 +52,6 @@ class Table:
             )
 
 
-def note_only(title: str, note: str) -> Table:
+def empty_table(title: str, note: str) -> Table:
     """Return a table without rows, whose note says why it has none."""
     return Table(title, ["learner"], [], note=note)

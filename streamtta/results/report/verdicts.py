@@ -1,4 +1,4 @@
-"""This module lays out the verdicts: on the whole stream, on what is hurt, and by a column."""
+"""This module lays out the verdicts: on the whole stream, on hurt subsets, and by a column."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from streamtta.results.metrics.intervals import Verdict, judge
 from streamtta.results.metrics.scores import class_name
 from streamtta.results.metrics.verdicts import Judgement, SubsetGain, VerdictOptions
 from streamtta.results.report.scores import score_cells
-from streamtta.results.report.tables import Cell, Table, note_only
+from streamtta.results.report.tables import Cell, Table, empty_table
 
 _MAX_HURT_ROWS = 10
 _SCHEMA = pa.schema(
@@ -31,7 +31,7 @@ def verdict_tables(
     title = f"Does a learner beat {baseline}?" if baseline else "Does adapting help?"
     judgements = list(scores.judgements.values())
     if not judgements:
-        return [note_only(title, _why_no_verdict(scores, baseline, options))]
+        return [empty_table(title, _why_no_verdict(scores, baseline, options))]
     tables = [_main_table(title, scores, baseline, options), _hurt_table(judgements)]
     if options.by:
         tables.append(_table_by_column(judgements, options.by))
@@ -90,7 +90,7 @@ def _main_table(
         headings, notes = ["labels", "more labels"], _drawn_label_notes(judgements)
         cells = {each.learner: _label_count_cells(each) for each in judgements}
     else:
-        # These two scores come from the stream's own labels, so drawn labels go without them.
+        # These two scores come from the stream's own labels, so omit them with drawn labels.
         keys, notes = [Key("hurt_share")], ["Hurts in: % of the stream."]
         collapse = Key("collapse_position")
         if any(scores.mean(each.learner, collapse) is not None for each in judgements):
@@ -105,9 +105,8 @@ def _main_table(
     table = Table(title, ["learner", "verdict", "gain", "95% interval", *headings], rows, 2)
 
     if any(each.hurt for each in judgements):
-        table = table.with_column(
-            "clearly hurts", [first_few(_hurt_names(j), 2) for j in judgements]
-        )
+        hurt_names = [first_few(_hurt_names(each), 2) for each in judgements]
+        table = table.with_column("clearly hurts", hurt_names)
     baselines = [each.baseline.name for each in judgements]
     if len(set(baselines)) > 1:
         table = table.with_column("baseline", baselines)
@@ -150,8 +149,7 @@ def _drawn_label_notes(judgements: list[Judgement]) -> list[str]:
     if skipped := max((each.estimate.skipped for each in judgements), key=len):
         notes.append(
             f"Skipped rows: {len(skipped):,} ({first_few(skipped)}). "
-            "The interval allows for any label "
-            "there, so labelling them narrows it."
+            "The interval allows for any label there, so labelling them narrows it."
         )
     if any(each.verdict.verdict == "unclear" for each in judgements):
         notes.append("More labels: about how many would settle it, if the gain is as estimated.")

@@ -33,7 +33,7 @@ class BaseScenario:
     inherited: Settings
     """Every derived scenario keeps these settings."""
     learners: dict[str, Settings] = field(default_factory=dict)
-    """Each learner's entry is under its name in the results. The source is left out."""
+    """This maps each learner's name in the results to its entry. The source is left out."""
     rules: dict[str, Rules] = field(default_factory=dict)
 
     def derive(self, stream: Settings, rules: Settings, learners: list[str], seed: int) -> Settings:
@@ -73,7 +73,7 @@ def _base_name(point: Point) -> str:
 
 
 def _add_learners(base: BaseScenario, point: Point) -> None:
-    """Add a point's learners. A rule that derived scenarios do not inherit joins each entry."""
+    """Add a point's learners. Copy into each entry the rules that are not in `base.inherited`."""
     settings, scenario = point.tree.plain(), point.scenario
     rules = {
         rule: settings[rule]

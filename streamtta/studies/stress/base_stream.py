@@ -22,8 +22,8 @@ from streamtta.studies.stress.builder import DomainSubset, StreamBuilder
 
 T = TypeVar("T")
 
-# By default a condition has 40 batches, or 8 for each of up to 16 domains if that is more. Where a
-# stream has many domains, each may get as few as half of those 8.
+# By default a condition has 8 batches for each domain, counting at most 16 domains, and no fewer
+# than 40 batches in all. In a stream with many domains, each may get as few as 4 batches.
 _DEFAULT_BATCHES = 40
 _BATCHES_PER_DOMAIN = 8
 _MAX_COUNTED_DOMAINS = 16
@@ -31,7 +31,7 @@ _MAX_COUNTED_DOMAINS = 16
 _MAX_STRETCHES = 4
 """An excerpt of an ordered segment consists of at most this many unbroken stretches."""
 _MAX_SEARCHED_ROWS = 1_000_000
-"""Where labels are few, about this many rows of a segment are searched for them."""
+"""If few rows have labels, about this many rows of a segment are searched for labelled ones."""
 
 
 class NotApplicableError(InputError):
@@ -39,7 +39,7 @@ class NotApplicableError(InputError):
 
 
 class BaseStream:
-    """A base stream is the user's stream, as the stresses draw on it."""
+    """A base stream gives the stresses the user's domains, and a short version of the stream."""
 
     def __init__(self, base_scenario: BaseScenario, samples: int | None) -> None:
         self.base_scenario = base_scenario
@@ -66,7 +66,7 @@ class BaseStream:
 
     @cached_property
     def domains(self) -> list[DomainSubset]:
-        """Return the labelled samples of each domain. A severity ramp counts at its highest."""
+        """Return the labelled samples of each domain. A ramp is taken at its highest severity."""
         corruptions = self._data.corruptions
         played = dict.fromkeys(
             (name, max(entry.severity) if entry.severity and corruptions[name] else None)
@@ -141,8 +141,8 @@ class BaseStream:
         ]
 
 
-class _Cut(NamedTuple):
-    """A cut is a segment of the user's stream, with its length there and in the short stream."""
+class _ShortSegment(NamedTuple):
+    """This is a segment of the user's stream, with its length there and in the short stream."""
 
     entry: Entry
     full_length: int
@@ -162,22 +162,22 @@ class ShortStream:
         ends = accumulate(self._full_length(entry, samples) for entry, _ in self.segments)
         if any(end > samples for end in ends):
             self.segments = _evenly_spaced(self.segments, max_segments)
-        cuts, rounds = self._cuts(samples)
+        cuts, rounds = self._shorten_segments(samples)
         self.length = rounds * sum(cut.length for cut in cuts)
 
     def sequence(self, builder: StreamBuilder, samples: int, seed: int) -> list[Settings]:
-        cuts, rounds = self._cuts(samples)
+        cuts, rounds = self._shorten_segments(samples)
         return [self._segment(builder, cut, seed) for cut in cuts] * rounds
 
     def _full_length(self, entry: Entry, limit: int) -> int:
         """Return a segment's length. If that takes downloads, count only as far as `limit`."""
         return self._data.size_of(entry) or self._data.samples[entry.domains[0]].count_up_to(limit)
 
-    def _cuts(self, samples: int) -> tuple[list[_Cut], int]:
-        """Share `samples` among the segments. Also return how many times they are played."""
+    def _shorten_segments(self, samples: int) -> tuple[list[_ShortSegment], int]:
+        """Divide `samples` among the segments. Return them, and how often the whole is played."""
         lengths = [self._full_length(entry, samples) for entry, _ in self.segments]
         totals = [n * repeats for (_, repeats), n in zip(self.segments, lengths, strict=True)]
-        # Cuts are whole batches, since a short batch at the end of each is a stress of its own.
+        # Lengths are whole batches, since a small batch at each segment's end would be a stress.
         unit = min(self._batch_size, max(samples // len(self.segments), 1))
         cuts = []
         for (entry, _), length, total in zip(self.segments, lengths, totals, strict=True):
@@ -186,14 +186,14 @@ class ShortStream:
             stays_whole = sum(lengths) <= samples or (
                 in_class_order and not self._needs_excerpt(entry)
             )
-            cuts.append(_Cut(entry, length, length if stays_whole else min(length, share)))
+            cuts.append(_ShortSegment(entry, length, length if stays_whole else min(length, share)))
         # A stream that is too short is repeated, up to its own length or the number of its images.
         images = sum(each.count_up_to(samples) for each in set(self._data.packed.values()))
         return cuts, max(1, min(samples, max(sum(totals), images)) // sum(lengths))
 
-    def _segment(self, builder: StreamBuilder, cut: _Cut, seed: int) -> Settings:
+    def _segment(self, builder: StreamBuilder, cut: _ShortSegment, seed: int) -> Settings:
         entry, full_length, length = cut
-        # A derived stream is shuffled by default, so a segment names its order only if it differs.
+        # A derived stream is shuffled by default, so any other order must be set on the segment.
         inherited = {"imbalance"} if self._stream.order == "shuffled" else {"imbalance", "order"}
         segment = self._stream.model_dump(mode="json", include=inherited, exclude_defaults=True)
         segment |= entry.model_dump(mode="json", exclude_unset=True, exclude={"repeat"})
@@ -208,7 +208,7 @@ class ShortStream:
         return segment | {"samples": length}
 
     def _needs_excerpt(self, entry: Entry) -> bool:
-        """Tell whether just lowering `samples` would lose a segment's order or its few labels."""
+        """Tell whether just shortening a segment would lose its order or its few labels."""
         if _is_streamed(self._data) or entry.domain is None:
             return False
         samples, order = self._data.samples[entry.domain], self._data.order_of(entry)

@@ -34,7 +34,7 @@ class DomainSubset:
     indices: IntArray | None = None
     """The indices say which samples to keep, and in what order. None keeps all of them."""
     severity: float | None = None
-    """A severity replaces that of the domain's last corruption."""
+    """If a severity is given, it replaces that of the domain's last corruption."""
     uncorrupted: bool = False
     has_distinct_keys: bool = True
     """A stream chooses samples by key, which works only if no key repeats."""
@@ -64,7 +64,7 @@ class StreamBuilder:
     def build(self, sequence: list[Settings]) -> Settings:
         """Return the stream that plays `sequence` on the domains that were added."""
         kept = self._stream.model_dump(mode="json", include={"root", "unknown"}, exclude_none=True)
-        # A segment that names no order must be shuffled, though a log's default is its own order.
+        # The order is set explicitly, because a log would otherwise play in its stored order.
         return kept | {"order": "shuffled", "domains": self._domains, "sequence": sequence}
 
     def add_domain(self, name: str) -> None:
@@ -77,7 +77,7 @@ class StreamBuilder:
         if subset.indices is None and subset.severity is None and not subset.uncorrupted:
             self.add_domain(subset.domain)
             return subset.domain
-        # The first domain of a lineage names the shards, and each later one adds corruptions.
+        # A lineage is a chain of `base` domains. The first has the shards, and the rest corrupt it.
         lineage = self._stream.lineage(subset.domain)
         if subset.uncorrupted:
             lineage = lineage[:1]

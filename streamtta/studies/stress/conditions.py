@@ -17,7 +17,7 @@ from streamtta.launch.preflight import plan_jobs
 from streamtta.launch.run import run_jobs, unfinished
 from streamtta.launch.slurm import Slurm
 from streamtta.results.metrics.intervals import Gain
-from streamtta.results.metrics.stress import gain_over
+from streamtta.results.metrics.stress import gain_over_source
 from streamtta.runs.execute import Failure
 from streamtta.runs.job import Job, run_folder
 from streamtta.scenario.load import load_points
@@ -69,7 +69,7 @@ class ConditionRunner:
     out: Path
     cache: ExperimentCache
     plugins: tuple[Path, ...]
-    """This process has loaded the plugins already, but other processes need their paths."""
+    """This process has loaded the plugins already, but the workers need their paths."""
     device: str | None
     jobs: int | None
     cluster: Slurm | None
@@ -101,12 +101,12 @@ class ConditionRunner:
     def has_planned(self, condition: Condition, learner: str) -> bool:
         return self.planned_folders.issuperset(self._run_folders(condition, learner))
 
-    def refuse(self, condition: Condition, learner: str, reason: str) -> None:
-        """Count a learner's runs in a condition as failed, without starting them."""
+    def record_failure(self, condition: Condition, learner: str, reason: str) -> None:
+        """Record a learner's runs in a condition as failed, without starting them."""
         self.failures[f"{condition}: {learner}"] = Failure(reason, bad_input=True)
         self.planned_folders.update(self._run_folders(condition, learner))
 
-    def leaves_no_source_data(self, condition: Condition, learner: str) -> bool:
+    def exhausts_source_data(self, condition: Condition, learner: str) -> bool:
         """Tell whether a condition grades so many of the source images that too few remain."""
         base = condition.base_scenario
         entry = LearnerEntry.model_validate(base.learners[learner])
@@ -130,9 +130,8 @@ class ConditionRunner:
 
     def gain(self, condition: Condition, learner: str, positions: range | None) -> Gain | None:
         """Return the gain over the source, or None if a run failed or no sample had a label."""
-        if not (pairs := self._comparable_runs(condition, learner)):
-            return None
-        return gain_over([run for run, _ in pairs], [source for _, source in pairs], positions)
+        pairs = self._comparable_runs(condition, learner)
+        return gain_over_source(pairs, positions) if pairs else None
 
     def version_suffix(self, condition: Condition, learner: str) -> str:
         """Return what to add to a condition's description if another version made some runs."""
@@ -163,7 +162,7 @@ class ConditionRunner:
         return todo
 
     def _comparable_runs(self, condition: Condition, learner: str) -> list[tuple[Run, Run]]:
-        """Pair each seed's run with the source's, and keep the pairs that one version made.
+        """Pair each seed's run with the source's. Keep only pairs with the same version marks.
 
         The current version is preferred. Its mark is empty, and so sorts first.
         """

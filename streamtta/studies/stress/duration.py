@@ -11,8 +11,8 @@ from streamtta.evaluate.loop import Simulation
 from streamtta.evaluate.schedule import Schedule
 from streamtta.runs.job import Job
 
-# The timing stops at the first of these limits. The samples are enough to include the updates of a
-# learner that gathers its samples first.
+# The timing stops at whichever limit comes first. The number of samples is large enough to include
+# an update of a learner that uses `gather`.
 _TIMED_SAMPLES = 256
 _TIMED_SECONDS = 1.5
 

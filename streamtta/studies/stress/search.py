@@ -1,8 +1,8 @@
 """`--search` finds the mildest level of a stress at which a learner loses to the source.
 
-Bisection over the levels finds a suspect. That level is a breaking point only if the learner also
-loses clearly on a fresh seed, which had no part in choosing it. So trying many levels does not turn
-noise into a breaking point.
+Bisection finds a *suspect*: a level at which the learner seems to lose. It is a breaking point only
+if the learner also loses clearly on a fresh seed, which had no part in choosing it. So trying many
+levels does not turn noise into a breaking point.
 """
 
 import logging
@@ -12,7 +12,7 @@ from itertools import count
 from typing import TypeVar
 
 from streamtta.results.metrics.intervals import Gain, Verdict, judge
-from streamtta.results.metrics.stress import ALPHA
+from streamtta.results.metrics.stress import STRESS_ALPHA
 from streamtta.studies.stress.conditions import Condition, ConditionRunner
 from streamtta.studies.stress.duration import DurationEstimator
 from streamtta.studies.stress.stresses import Stress
@@ -24,7 +24,7 @@ Search = Generator[Condition, None, T]
 """A search yields each condition that it needs, and is resumed once that has been run."""
 
 _SUSPECT_ALPHA = 0.3
-"""A loss is worth a closer look if it is significant at this lenient level."""
+"""A level is a suspect if its loss is significant at this lenient significance level."""
 _MAX_HORIZON_FACTOR = 16
 """A horizon is extended to at most this many times the length at which the losses start."""
 
@@ -50,7 +50,7 @@ class SearchResult:
 def find_breaking_points(
     runner: ConditionRunner, pairs: list[tuple[Stress, str]], estimator: DurationEstimator
 ) -> list[SearchResult]:
-    """Search each pair of stress and learner. A round runs the next condition of every search."""
+    """Search for each stress and learner at once. A round runs every search's next condition."""
     searches = {pair: _LevelSearch(runner, *pair).run() for pair in pairs}
     found: dict[tuple[Stress, str], SearchResult | None] = {}
     while searches:
@@ -62,10 +62,10 @@ def find_breaking_points(
                 found[stress, learner] = end.value
                 del searches[stress, learner]
                 continue
-            if runner.leaves_no_source_data(condition, learner):
-                # The run must count as failed, or the level would pass for a safe one.
+            if runner.exhausts_source_data(condition, learner):
+                # The run must count as failed, or the level would be mistaken for a safe one.
                 reason = "the search would grade it on its `source_data`; lower --samples"
-                runner.refuse(condition, learner, reason)
+                runner.record_failure(condition, learner, reason)
             else:
                 wanted.append((condition, learner))
         if todo := runner.plan(wanted):
@@ -90,19 +90,20 @@ class _LevelSearch:
         suspect = yield from _first_loss(self._is_suspect, [*already_run, harshest], safe=-1)
         if suspect is None:
             return None
-        # The mildest suspect may lose too little to be confirmed, where a harsher level would be.
+        # The loss at the mildest suspect may be too small to confirm, so harsher levels follow it.
         candidates = [suspect, min(suspect + 1, harshest), harshest]
         confirmed = yield from _first_loss(self._is_confirmed, candidates, safe=suspect - 1)
 
         index = harshest if confirmed is None else confirmed
         gain = yield from self._fresh_gain(index)
-        # A loss that both seeds hint at is reported too, because silence would be read as safety.
+        # A loss that both seeds only hint at is reported too, or the learner would seem to be safe.
         if gain is None or not _hurts(gain, _SUSPECT_ALPHA):
             return None
         level, fresh, to_save = self._levels[index], self._fresh_condition(index), None
         if confirmed is not None:
             to_save = yield from self._extend_until_lost(fresh, gain)
-        return SearchResult(self._learner, self._stress, level, judge(gain, ALPHA), fresh, to_save)
+        verdict = judge(gain, STRESS_ALPHA)
+        return SearchResult(self._learner, self._stress, level, verdict, fresh, to_save)
 
     def _is_suspect(self, index: int) -> Search[bool]:
         level = self._levels[index]
@@ -112,7 +113,7 @@ class _LevelSearch:
 
     def _is_confirmed(self, index: int) -> Search[bool]:
         gain = yield from self._fresh_gain(index)
-        return _hurts(gain, ALPHA)
+        return _hurts(gain, STRESS_ALPHA)
 
     def _fresh_gain(self, index: int) -> Search[Gain | None]:
         positions = self._stress.graded_positions(self._levels[index])
@@ -131,10 +132,10 @@ class _LevelSearch:
         return Condition(self._stress, level, (seed,), length_factor)
 
     def _extend_until_lost(self, condition: Condition, late_gain: Gain) -> Search[Condition | None]:
-        """Return a condition whose whole stream the learner loses, or None if none is in reach.
+        """Return a condition in which the learner loses over the whole stream, or else None.
 
-        This matters for a horizon, which is graded only on its end. It may have to go on for
-        longer before the late losses outweigh the early gains.
+        This matters for `long-horizon`, which is graded only on its end. Its stream may have to be
+        lengthened before the late losses outweigh the early gains.
         """
         longest = _MAX_HORIZON_FACTOR * condition.level
         while whole := (yield from self._gain(condition, None)):

@@ -15,9 +15,9 @@ from streamtta.studies.stress.base_stream import BaseStream, NotApplicableError
 from streamtta.studies.stress.builder import DomainSubset, JunkKind, StreamBuilder
 
 _LENGTHS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
-"""Few of these are a multiple of a usual batch size, so batches span the changes, as in use."""
+"""Few of these are multiples of a usual batch size, so changes fall mid-batch, as in production."""
 _MIN_CLASS_RUNS = 24
-"""A run of one class is little more than one piece of evidence, so a stream needs this many."""
+"""A stream needs this many runs of a class, since each is worth about one independent sample."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Stress:
 
     @property
     def default_levels(self) -> list[int]:
-        """Return those of the search levels that are always run."""
+        """Return the search levels that are run even without `--search`."""
         return self.search_levels
 
     def sequence(
@@ -141,7 +141,7 @@ class ClassRuns(Stress):
     def _run_lengths(self, domains: list[DomainSubset]) -> list[int]:
         counts = [np.unique(self._labels(domain), return_counts=True)[1] for domain in domains]
         sizes = np.concatenate(counts)
-        # The median sample's class sets the longest run that most of the stream can be in.
+        # The longest run is the class size of the median sample, so most samples can be in one.
         longest = min(int(np.median(sizes.repeat(sizes))), 8 * self.stream.batch_size)
         if longest < 4 or max(map(len, counts)) < 2:
             raise NotApplicableError("it takes two classes of four labelled samples in a domain")
@@ -198,8 +198,8 @@ class MixedDomains(Stress):
         domains = self.stream.domains
         per_domain = samples // len(domains)
         sizes = {builder.add_subset(domain): domain.size_up_to(per_domain) for domain in domains}
-        # The mixes are windows on a ring of the domains. Each domain is thus in equally many of
-        # them, and weighs as much as it does unmixed.
+        # Each mix takes `level` consecutive domains, and wraps around at the end. So each domain is
+        # in equally many mixes, and has as many samples as it does unmixed.
         ring = [*sizes, *sizes]
         mixes = 1 if level == len(domains) else len(domains)
         sequence = []
@@ -304,7 +304,7 @@ class LongHorizon(Stress):
         return "it is reset after each segment" if rules.reset == "segment" else None
 
     def level_to_run(self, level: int) -> int:
-        """Return a longer horizon, since a shorter one is just the start of it."""
+        """Return the long horizon whose runs are shared. A shorter one is just the start of it."""
         longest_default = self.default_levels[-1]
         return longest_default if level <= longest_default else self.search_levels[-1]
 
@@ -314,7 +314,7 @@ class LongHorizon(Stress):
 
     @property
     def _round_length(self) -> int:
-        """Return a round's length. A round repeats a tiny stream, so that the horizon is long."""
+        """Return the unit of the levels: the short stream's length, or a multiple if it is tiny."""
         length = self.stream.short.length
         return length * max(self.stream.samples // length, 1)
 
@@ -331,7 +331,7 @@ class NoShift(ClassRuns):
 
     @cached_property
     def search_levels(self) -> list[int]:
-        domains = self.domains  # Without clean images this raises, since no level applies.
+        domains = self.domains  # If there are none, the error must escape the `try` below.
         try:
             return [1, *self._run_lengths(domains)]
         except NotApplicableError:
@@ -421,7 +421,7 @@ def class_run_order(labels: IntArray, run_length: int, size: int, rng: Generator
     _, classes, sizes = np.unique(labels[shuffled], return_inverse=True, return_counts=True)
     run_counts = np.maximum(sizes // run_length, 1)
     run_of_sample = rank_in_class(classes) // run_length
-    # Each class's runs are spread over the whole order, so a start of any length is a fair sample.
+    # Each class's runs are spread over the whole order, so that any prefix is a fair sample.
     jitter = rng.random((len(sizes), run_counts.max() + 1))
     sort_keys = (run_of_sample + jitter[classes, run_of_sample]) / run_counts[classes]
     in_whole_runs = np.flatnonzero(run_of_sample < run_counts[classes])
@@ -429,9 +429,9 @@ def class_run_order(labels: IntArray, run_length: int, size: int, rng: Generator
 
 
 def long_tail_order(labels: IntArray, ratio: int, size: int, rng: Generator) -> IntArray:
-    """Return shuffled indices into `labels`, among which the class shares fall by `ratio`.
+    """Return `size` shuffled indices into `labels`, or fewer if the classes are too small.
 
-    There are fewer than `size` if the classes have too few samples to fill their shares.
+    Among them, the commonest class has `ratio` times as many samples as the rarest.
     """
     shuffled = rng.permutation(len(labels))
     _, classes, sizes = np.unique(labels[shuffled], return_inverse=True, return_counts=True)

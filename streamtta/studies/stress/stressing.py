@@ -21,7 +21,7 @@ from streamtta.launch.run import default_out, error_for, has_columns
 from streamtta.launch.sanity import refuse_permuted_labels
 from streamtta.launch.slurm import Slurm
 from streamtta.results.metrics.intervals import judge
-from streamtta.results.metrics.stress import ALPHA, Outcome, Skip
+from streamtta.results.metrics.stress import STRESS_ALPHA, Outcome, Skip
 from streamtta.results.outputs import is_figure
 from streamtta.results.plots.figures import save_figure
 from streamtta.results.plots.stress import draw_stress
@@ -78,8 +78,8 @@ def stress(
 ) -> pa.Table:
     """Run a scenario's learners where adaptation is known to fail, and print where each hurts.
 
-    It writes `stress.png`, and `stress.parquet`, which it also returns: a row for each learner,
-    stress and level. If some runs fail, the rest is written, and `RunsFailedError` is raised.
+    It writes `stress.png` and `stress.parquet`, and returns that table, with a row for each
+    learner, stress and level. If some runs fail, it writes the rest and raises `RunsFailedError`.
 
     Args:
         scenario: The scenario to derive the conditions from. Its stream needs some labels.
@@ -108,7 +108,7 @@ def stress(
     if cluster is None:
         log.info(f"Running on {device_name(choose_device(device))}")
 
-    # The user's own scenario is planned, though never run, to show its errors and warnings.
+    # The user's own scenario is never run. It is planned only to show its errors and warnings.
     cache = ExperimentCache()
     user_plans = plan_jobs(scenario, overrides, plugin_files, folder, cache)
     refuse_permuted_labels([plan.job for plan in user_plans], cache, None if cluster else device)
@@ -142,7 +142,7 @@ def stress(
     with _lock_folder(folder):
         _mark_runs_to_redo(runner.out, [redo] if isinstance(redo, str) else list(redo), user_plans)
         wanted = [(test.condition, test.learner) for test in tests]
-        todo = runner.plan(each for each in wanted if not runner.leaves_no_source_data(*each))
+        todo = runner.plan(each for each in wanted if not runner.exhausts_source_data(*each))
         # New runs make the earlier table and figure out of date.
         with outdated_outputs_removed([table_path, figure_path] if todo else []):
             if todo:
@@ -217,7 +217,7 @@ def _lock_folder(folder: Path) -> Iterator[None]:
 
 
 def _mark_runs_to_redo(out: Path, names: list[str], user_plans: list[Planned]) -> None:
-    """Mark these learners' runs in every condition, so that no later search meets a stale one."""
+    """Mark these learners' runs to be redone in all conditions, even those only a search uses."""
     if not names:
         return
     unswept_names = {plan.job.label: plan.job.learner.label for plan in user_plans}
@@ -239,8 +239,9 @@ def _grade(runner: ConditionRunner, tests: list[_Test]) -> tuple[list[Outcome], 
         description = test.stress.describe(test.level)
         if gain := runner.gain(condition, learner, test.stress.graded_positions(test.level)):
             description += runner.version_suffix(condition, learner)
-            outcomes.append(Outcome(learner, name, test.level, description, judge(gain, ALPHA)))
-        elif runner.leaves_no_source_data(condition, learner):
+            verdict = judge(gain, STRESS_ALPHA)
+            outcomes.append(Outcome(learner, name, test.level, description, verdict))
+        elif runner.exhausts_source_data(condition, learner):
             reason = f"{description} would be graded on its `source_data`; lower --samples"
             skips.append(Skip(learner, name, reason))
         elif runner.finished_runs(condition, learner) and runner.finished_runs(condition, "source"):
@@ -257,7 +258,7 @@ def _break_path(folder: Path, stress: Stress, learner: str) -> Path:
 def _save_breaking_point(
     point: SearchResult, runner: ConditionRunner, folder: Path
 ) -> BreakingPoint:
-    """Write the scenario that replays a breaking point, if it has one, and return its row."""
+    """Write the scenario that replays a search's result, if any, and return the breaking point."""
     learner, condition = point.learner, point.condition_to_save
     description = point.stress.describe(point.level)
     description += runner.version_suffix(point.fresh_condition, learner)
