@@ -92,7 +92,7 @@ def test_one_label_serves_an_image_in_every_seed_and_an_unknown_class_counts_for
 
 
 @pytest.mark.parametrize("shards", [["one", "two"], ["*/a.tar"]])
-def test_images_that_share_a_key_and_a_shards_name_are_asked_about_apart(shards):
+def test_images_with_the_same_key_and_shard_name_are_asked_about_separately(shards):
     make_up_log("out", {"source": SOURCE, "mine": BETTER}, key=["0"] * 1000, shard=["a.tar"] * 1000)
     for run in find_runs(Path("out")):
         data = {"domains": {"x": {"shards": shards}}, "sequence": ["x"]}
@@ -287,7 +287,7 @@ def test_a_draw_of_a_newer_format_is_refused(out):
         verdict()
 
 
-def test_users_text_stays_text_and_names_that_are_numbers_are_names():
+def test_users_text_is_escaped_and_a_numeric_class_name_is_read_as_a_name():
     predictions, paths = {"source": SOURCE, "mine": BETTER}, [f"{AWKWARD},雾\n\x1b{n}" for n in AT]
     make_up_log("out", predictions, names=("2", "0", "<i>"), path=paths)
     ask("out", "ask.csv", 120)
@@ -300,7 +300,7 @@ def test_users_text_stays_text_and_names_that_are_numbers_are_names():
     assert verdict()["gain"] == pytest.approx(0.08)
 
 
-def test_each_images_weighted_count_is_one_on_average_for_any_rows():
+def test_inclusion_probabilities_are_unbiased_for_any_answered_rows():
     rng, total = np.random.default_rng(0), np.zeros(8)
     weights = np.array([1, 1, 1, 2, 2, 3, 4, 0.5])
     answered = np.array([1, 0, 1, 1, 0, 1, 1, 0], bool)

@@ -78,7 +78,7 @@ def test_the_frame_is_computed_without_torch():
         ("ms_per_sample", 5),
     ],
 )
-def test_a_learner_that_fails_on_the_short_second_domain_scores(metric, value):
+def test_each_metric_of_a_learner_that_fails_on_the_short_second_domain(metric, value):
     make_up("out", "source", [5, 5])
     make_up("out", "mine", [1, 7])
     assert values(metric) == [(None, None, value)]
@@ -90,7 +90,7 @@ def test_segments_have_an_error_and_classes_an_accuracy():
     assert values("class_accuracy") == [(None, "cat", 0.9), (None, "dog", 0.3)]
 
 
-def test_forgetting_is_the_last_probes_error_less_the_firsts():
+def test_forgetting_is_the_last_probe_error_minus_the_first():
     probes = [
         {"position": position, "step": position // 100, "domain": "clean", "label": 0}
         | {"prediction": int(sample < errors)}

@@ -40,9 +40,8 @@ def test_differences_between_domains_are_not_noise():
 
 def test_a_mean_over_domains_weighs_them_alike():
     both = samples(900, 100)
-    assert SamplingDesign(both, both.domain).gain(
-        np.repeat([0, 1], [900, 100])
-    ).value == pytest.approx(0.5)
+    gain = SamplingDesign(both, both.domain).gain(np.repeat([0, 1], [900, 100]))
+    assert gain.value == pytest.approx(0.5)
 
 
 def test_seeds_that_disagree_give_no_verdict():

@@ -61,7 +61,7 @@ def test_long_names_and_names_that_no_font_has_stay_legible():
         assert figure.bbox.padded(1).count_contains(axes.get_tightbbox().corners()) == 4
 
 
-def test_25_learners_get_their_own_looks_in_panels_that_fit_a_page():
+def test_25_learners_get_distinct_styles_in_panels_that_fit_a_page():
     make_up("out", "source", [9, 9])
     for number in range(24):
         make_up("out", f"method-{number}", [number % 9, 3], record={"place": number})
@@ -74,7 +74,7 @@ def test_25_learners_get_their_own_looks_in_panels_that_fit_a_page():
     assert len({(point.get_color(), point.get_marker()) for point in points}) == 25
 
 
-def test_a_learner_has_the_same_name_and_look_in_every_case():
+def test_a_learner_has_the_same_name_and_style_in_every_case():
     for case in "ab":
         for learner in "bn", "tent":
             record = {"sweep": {"case": case}}

@@ -36,8 +36,8 @@ def test_online_windows_skip_the_warmup_and_never_overlap(scenario, score):
     early, late = windows_of(find_runs(Path("out"))[0], 500)["noisy"]
     assert (early.when, late.when) == ("samples 16 to 27", "samples 28 to 39")
     assert late.features().tolist() == results.predictions()["features"][28:40].to_pylist()
-    judged = results.learned() if score == "frozen" else results.predictions()
-    assert late.clean.tolist() == judged["clean"][28:40].to_pylist()
+    outputs = results.learned() if score == "frozen" else results.predictions()
+    assert late.clean.tolist() == outputs["clean"][28:40].to_pylist()
 
 
 def test_offline_the_picture_marks_the_first_and_the_last_epoch(scenario):
@@ -58,7 +58,7 @@ def test_offline_the_picture_marks_the_first_and_the_last_epoch(scenario):
         assert drawn == list(map(kinds.count, range(4)))
 
 
-def test_a_gallery_shows_the_very_pixels_with_their_outputs(scenario):
+def test_a_gallery_shows_the_played_pixels_with_their_outputs(scenario):
     table = recorded(scenario, seeds=[3]).predictions()
     played = np.concatenate([batch.images for batch in streamtta.batches(scenario, seed=3)])
     outputs = rows(table, "pseudo_labels", "clean_probability", "label", "clean")

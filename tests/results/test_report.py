@@ -77,7 +77,7 @@ def test_a_late_diagnostic_widens_the_earlier_parts():
     assert read("steps").to_pydict() == {"step": [0, 1], "loss": [None, 0.5]}
 
 
-def test_a_baseline_is_named_and_everyone_else_is_judged_against_it():
+def test_all_other_learners_are_judged_against_a_named_baseline():
     for learner, errors in {"source": 8, "bn": 4, "mine": 2, "same": 4}.items():
         make_up("out", learner, [errors, errors])
     verdicts = report("out", "report.md", baseline="bn")

@@ -10,18 +10,15 @@ def wrong_mask(*stretches):
 
 
 def test_error_by_class_leaves_out_absent_classes():
-    assert series.error_by(np.array([0, 0, 0, 3]), np.array([1, 0, 0, 1], bool)) == {
-        0: 1 / 3,
-        3: 1,
-    }
+    labels, wrong = np.array([0, 0, 0, 3]), np.array([1, 0, 0, 1], bool)
+    assert series.error_by(labels, wrong) == {0: 1 / 3, 3: 1}
 
 
 def test_calibration_error_is_the_mean_gap_between_confidence_and_accuracy():
     confidence = np.repeat([0.9, 0.3, np.nan], [100, 50, 50])
     wrong = wrong_mask((100, 3), (50, 5), (50, 10))
-    assert series.calibration_error(confidence, wrong) == pytest.approx(
-        (100 * 0.2 + 50 * 0.2) / 200
-    )
+    expected = (100 * 0.2 + 50 * 0.2) / 200
+    assert series.calibration_error(confidence, wrong) == pytest.approx(expected)
 
 
 def test_the_worst_window_may_start_at_any_sample():
@@ -29,10 +26,8 @@ def test_the_worst_window_may_start_at_any_sample():
 
 
 def test_the_hurt_share_counts_only_windows_that_are_worse_than_the_baselines():
-    assert (
-        series.hurt_share(wrong_mask((600, 1), (150, 5), (250, 6)), wrong_mask((1000, 5)), 50)
-        == 0.25
-    )
+    wrong, baseline_wrong = wrong_mask((600, 1), (150, 5), (250, 6)), wrong_mask((1000, 5))
+    assert series.hurt_share(wrong, baseline_wrong, 50) == 0.25
 
 
 def test_recovery_is_the_mean_delay_after_shifts():

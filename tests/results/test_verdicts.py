@@ -45,10 +45,9 @@ def test_a_misspelt_metric_is_refused_with_a_suggestion():
 def test_a_class_is_hurt_only_if_its_precision_and_recall_together_are_worse(drawn):
     truth = POSITIONS % 3
     source = np.where(POSITIONS % 10 < 8, 2, truth)  # It calls most images a fox.
-    mine = np.where(
-        (truth == 2) & (POSITIONS % 5 == 0), 0, truth
-    )  # F1 on foxes goes from 0.56 to 0.89.
-    blind = np.where((truth == 2) & (POSITIONS % 5 > 0), 0, truth)  # It goes to 0.33.
+    # The F1 score on foxes is 0.56 for the source, 0.89 for `mine` and 0.33 for `blind`.
+    mine = np.where((truth == 2) & (POSITIONS % 5 == 0), 0, truth)
+    blind = np.where((truth == 2) & (POSITIONS % 5 > 0), 0, truth)
     make_up_log("out", {"source": source, "mine": mine, "blind": blind}, truth)
     labels = ["answers.csv"] if drawn else []
     if drawn:
@@ -123,7 +122,7 @@ def test_unknown_classes_are_told_apart_by_confidence_and_are_not_unlabelled():
     assert ("source", "metric", "unlabelled") not in found
 
 
-def test_labels_that_came_with_a_log_are_said_to_cover_only_themselves():
+def test_the_report_warns_that_a_logs_own_labels_cover_only_their_samples():
     labels = pa.array(LABELS, mask=POSITIONS >= 100)
     make_up_log("out", {"source": 0 * POSITIONS, "mine": LABELS}, labels)
     assert rows(report("out", "report.md"), "gain") == [(pytest.approx(0.1),)]

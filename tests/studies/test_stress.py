@@ -28,7 +28,7 @@ from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.launch.preflight import plan_jobs
 from streamtta.packing.writer import DomainWriter
 from streamtta.results.metrics.intervals import Samples, SamplingDesign, judge
-from streamtta.results.metrics.stress import ALPHA
+from streamtta.results.metrics.stress import STRESS_ALPHA
 from streamtta.scenario.load import load_points
 from streamtta.store.folder import find_runs
 from streamtta.stream import plan
@@ -50,7 +50,7 @@ def pixel(classes):
 
 @streamtta.register_learner("planted")
 class Planted(streamtta.Learner):
-    """It sees through swapped channels, and is always wrong once its fault strikes."""
+    """This learner undoes swapped channels, and is always wrong once its fault is triggered."""
 
     class Options(streamtta.LearnerOptions):
         least_batch: int = 0
@@ -110,7 +110,7 @@ def day_and_dusk(colours):
 
 
 @pytest.fixture
-def undrawn(monkeypatch):
+def no_figure(monkeypatch):
     """Skip the figure, which takes longer than the runs."""
     monkeypatch.setattr(stressing, "draw_stress", lambda *_: None)
     monkeypatch.setattr(stressing, "save_figure", lambda *_: None)
@@ -202,7 +202,7 @@ def test_a_burst_of_junk_has_no_labels_and_comes_between_the_domains(day_and_dus
 
 
 @pytest.mark.parametrize(("classes", "each"), [(2, 5000), (1000, 50)])
-def test_runs_and_tails_are_real_with_any_number_of_classes(classes, each):
+def test_class_runs_and_long_tails_work_with_any_number_of_classes(classes, each):
     labels, rng = np.arange(classes * each) % classes, np.random.default_rng(0)
     runs = labels[class_run_order(labels, 50, 1000, rng)].reshape(20, 50)
     assert (runs == runs[:, :1]).all() and len(np.unique(runs)) == min(classes, 20)
@@ -210,7 +210,7 @@ def test_runs_and_tails_are_real_with_any_number_of_classes(classes, each):
     assert counts.sum() == 5000 and counts[-1] / counts[0] == pytest.approx(10, rel=0.35)
 
 
-def test_a_short_version_keeps_the_forms_and_the_class_runs_of_the_stream(day_and_dusk):
+def test_the_short_stream_keeps_mixes_ramps_and_class_order(day_and_dusk):
     day_and_dusk["stream"]["domains"]["noisy"] = {"base": "day", "corrupt": "gaussian_noise"}
     day_and_dusk["stream"]["sequence"] = [
         {"domain": "dusk", "order": "by-class"},
@@ -278,20 +278,11 @@ def test_the_command_finds_a_planted_fault_and_resumes(day_and_dusk):
     day_and_dusk["learners"] = ["source", {"method": "planted", "lifetime": 64}]
     day_and_dusk["stream"]["sequence"] = ["dusk"]
     # Dusk swaps two classes, so the names must confirm that the labels are in order.
-    day_and_dusk["model"]["class_names"] = str(
-        write("classes.txt", "red\ngreen\nblue\n").absolute()
-    )
+    class_names = write("classes.txt", "red\ngreen\nblue\n")
+    day_and_dusk["model"]["class_names"] = str(class_names.absolute())
     only = "as-given,short-domains,long-horizon,no-shift,junk-black"
-    command = [
-        "stress",
-        save_scenario(day_and_dusk),
-        "--out",
-        "out",
-        "--samples",
-        "64",
-        "--only",
-        only,
-    ]
+    path = save_scenario(day_and_dusk)
+    command = ["stress", path, "--out", "out", "--samples", "64", "--only", only]
     output = one_line(CliRunner().invoke(main, command, catch_exceptions=False).output)
     table = read("out/stress.parquet")
     assert rows(table, "stress", "level", "verdict")[:4] == [
@@ -318,7 +309,7 @@ def test_the_command_finds_a_planted_fault_and_resumes(day_and_dusk):
 
 
 def test_the_search_saves_breaks_that_lose_when_replayed_from_elsewhere(
-    day_and_dusk, undrawn, monkeypatch, caplog
+    day_and_dusk, no_figure, monkeypatch, caplog
 ):
     day_and_dusk["batch_size"], day_and_dusk["stream"]["sequence"] = 32, ["day"]
     day_and_dusk["learners"] = [
@@ -341,7 +332,7 @@ def test_the_search_saves_breaks_that_lose_when_replayed_from_elsewhere(
 
 
 def test_a_late_collapse_is_found_and_played_until_it_outweighs_the_gains(
-    day_and_dusk, undrawn, capsys
+    day_and_dusk, no_figure, capsys
 ):
     day_and_dusk["learners"] = [{"method": "planted", "lifetime": 96}]
     day_and_dusk["stream"]["sequence"] = [
@@ -356,7 +347,7 @@ def test_a_late_collapse_is_found_and_played_until_it_outweighs_the_gains(
     assert samples > 128 and ours > usual
 
 
-def test_a_loss_that_a_fresh_seed_does_not_show_is_no_break(day_and_dusk, undrawn, capsys):
+def test_a_loss_that_a_fresh_seed_does_not_show_is_no_break(day_and_dusk, no_figure, capsys):
     day_and_dusk["learners"] = [{"method": "planted", "unlucky": True}]
     day_and_dusk["stream"]["sequence"] = ["day"]
     table = stress(day_and_dusk, "out", search=True, samples=64, only="as-given")
@@ -367,14 +358,13 @@ def test_a_loss_that_a_fresh_seed_does_not_show_is_no_break(day_and_dusk, undraw
 
 
 def test_a_loss_that_a_fresh_seed_only_hints_at_is_named_and_not_saved(
-    day_and_dusk, undrawn, capsys
+    day_and_dusk, no_figure, capsys
 ):
     day_and_dusk["learners"] = [{"method": "planted", "unlucky": True, "lifetime": 192}]
     day_and_dusk["stream"]["sequence"] = ["day"]
     stress(day_and_dusk, "out", search=True, samples=64, only="as-given")
-    assert "planted the stream as given - ? -25.0 None was found" in one_line(
-        capsys.readouterr().out
-    )
+    output = one_line(capsys.readouterr().out)
+    assert "planted the stream as given - ? -25.0 None was found" in output
     assert not Path("out/breaks").exists()
 
 
@@ -385,16 +375,18 @@ def test_the_estimate_of_the_duration_plays_some_steps(day_and_dusk):
     assert _time_first_steps(planned.job, cache).seconds_per_sample > 0
 
 
-def test_chance_is_seldom_called_harm_anywhere_in_twenty_conditions():
+def test_false_verdicts_of_harm_are_rare_across_twenty_conditions():
     rng, domain = np.random.default_rng(0), np.arange(500) // 100
     design = SamplingDesign(
         Samples(0 * domain, domain, domain, rng.integers(9, size=500), np.arange(500))
     )
-    verdicts = [judge(design.gain(rng.integers(-1, 2, 500)), ALPHA).verdict for _ in range(1200)]
+    verdicts = [
+        judge(design.gain(rng.integers(-1, 2, 500)), STRESS_ALPHA).verdict for _ in range(1200)
+    ]
     assert verdicts.count("hurts") / len(verdicts) < 0.05 / 20
 
 
-def test_cases_sweeps_seeds_and_rules_each_keep_their_meaning(day_and_dusk, undrawn, capsys):
+def test_cases_sweeps_seeds_and_rules_each_keep_their_meaning(day_and_dusk, no_figure, capsys):
     day_and_dusk["learners"] = [
         "planted",
         {"method": "planted", "name": "episodic", "reset": "segment"},
@@ -412,11 +404,9 @@ def test_cases_sweeps_seeds_and_rules_each_keep_their_meaning(day_and_dusk, undr
     assert "for episodic (case late): its rules end" in one_line(capsys.readouterr().out)
 
 
-def test_a_run_that_fails_is_told_and_the_rest_is_written(day_and_dusk, undrawn, capsys):
-    day_and_dusk["learners"], day_and_dusk["batch_size"] = (
-        [{"method": "planted", "least_batch": 2, "crash": True}],
-        8,
-    )
+def test_a_run_that_fails_is_reported_and_the_rest_is_written(day_and_dusk, no_figure, capsys):
+    day_and_dusk["learners"] = [{"method": "planted", "least_batch": 2, "crash": True}]
+    day_and_dusk["batch_size"] = 8
     with pytest.raises(RunsFailedError, match=r"(?s)batches of 1: planted.*too few"):
         stress(
             day_and_dusk,
@@ -429,7 +419,7 @@ def test_a_run_that_fails_is_told_and_the_rest_is_written(day_and_dusk, undrawn,
     assert "A run failed with batches of 1." in one_line(capsys.readouterr().out)
 
 
-def test_more_samples_need_no_other_folder_and_lose_no_runs(day_and_dusk, undrawn, caplog):
+def test_raising_samples_keeps_the_earlier_runs(day_and_dusk, no_figure, caplog):
     first, more = (stress(day_and_dusk, "out", samples=n, only="mixed-domains") for n in (16, 64))
     assert more["low"][0].as_py() > first["low"][0].as_py()
     caplog.clear()
@@ -438,14 +428,12 @@ def test_more_samples_need_no_other_folder_and_lose_no_runs(day_and_dusk, undraw
     assert "finished" not in caplog.text
 
 
-def test_changes_are_refused_or_redone_as_by_run(day_and_dusk, undrawn, caplog):
+def test_changes_are_refused_or_redone_as_by_run(day_and_dusk, no_figure, caplog):
     def again(**options):
         caplog.clear()
         with caplog.at_level("INFO", "streamtta"):
-            gain = stress(day_and_dusk, "out", samples=16, only="as-given", **options)["gain"][
-                0
-            ].as_py()
-        return gain, caplog.text.count("finished")
+            table = stress(day_and_dusk, "out", samples=16, only="as-given", **options)
+        return table["gain"][0].as_py(), caplog.text.count("finished")
 
     gain, _ = again()
     assert (again(), again(redo="planted")) == ((gain, 0), (gain, 1))
@@ -482,7 +470,7 @@ def test_a_log_keeps_its_order_as_given_and_is_shuffled_where_a_stress_says_so(d
         assert max(run_lengths(played(made[name], level).labels)) < 15
 
 
-def test_a_second_command_in_the_folder_waits_for_the_first(day_and_dusk, undrawn, caplog):
+def test_a_second_command_in_the_folder_waits_for_the_first(day_and_dusk, no_figure, caplog):
     caplog.set_level("INFO", "streamtta")
     with ThreadPoolExecutor() as pool, FileLock("out/.lock"):
         second = pool.submit(stress, day_and_dusk, "out", samples=16, only="junk-black")
@@ -521,7 +509,7 @@ def test_a_file_that_stress_did_not_write_is_kept(day_and_dusk, name):
     assert mine.read_text() == "mine" and not list(Path("out").rglob("run.json"))
 
 
-def test_seeds_of_an_older_version_are_marked_and_not_pooled(day_and_dusk, undrawn):
+def test_seeds_of_an_older_version_are_marked_and_not_pooled(day_and_dusk, no_figure):
     def again():
         table = stress(day_and_dusk | {"seeds": [0, 1]}, "out", samples=16, only="as-given")
         return table["condition"].to_pylist()
@@ -546,16 +534,15 @@ def test_a_version_mark_is_both_printed_and_drawn(day_and_dusk, monkeypatch, cap
     assert "Some runs of planted: older version." in capsys.readouterr().out
 
 
-def test_a_condition_that_would_grade_the_source_data_is_skipped(scenario, undrawn, capsys):
+def test_a_condition_that_would_grade_the_source_data_is_skipped(scenario, no_figure, capsys):
     scenario |= {"source_data": {"domain": "c"}, "learners": ["bn", "eata"]}
     table = stress(scenario, "out", samples=64, only="as-given,no-shift")
     assert ("eata", "as-given") in rows(table, "learner", "stress")
     levels = rows(table, "learner", "stress", "level")
     assert ("bn", "no-shift", 1) in levels
     assert ("eata", "no-shift", 1) not in levels
-    assert "for eata: no shift would be graded on its `source_data`" in one_line(
-        capsys.readouterr().out
-    )
+    output = one_line(capsys.readouterr().out)
+    assert "for eata: no shift would be graded on its `source_data`" in output
 
 
 def test_a_folder_of_format_1_resumes_and_its_scenarios_still_run():

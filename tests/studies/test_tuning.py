@@ -76,7 +76,7 @@ def test_a_report_tells_whether_it_grades_the_tuning_samples(swept):
     assert "not recorded" in tuning_row("tuned.yaml", **{"learners.tent.tuned": {"by": "hand"}})
 
 
-def test_two_splits_of_the_same_shards_are_other_samples(swept):
+def test_another_split_of_the_tuning_shards_counts_as_other_samples(swept):
     for name, numbers in ("first", range(20)), ("second", range(20, 40)):
         write(f"{name}.txt", "\n".join(f"{number:05}" for number in numbers))
     split = {"stream.sequence": ["a"], "stream.domains.a.keys": "first.txt"}
@@ -113,7 +113,7 @@ def test_the_criteria_equal_their_definitions():
     )
 
 
-def test_the_loss_of_each_criterion_is_against_the_labels_choice():
+def test_each_criterion_is_compared_with_choosing_by_labels():
     figures = {"error": [0.2, 0.25, 0.9], "entropy": [3, 2, 1], "infomax": [1, 2, 0]}
     names = {"learner": ["tent"] * 3, "point": ["a", "b", "c"], "chosen": [True, False, False]}
     names["hardly_learnt"] = [False] * 3
@@ -183,7 +183,7 @@ def test_a_tuned_scenario_of_format_1_is_replaced(swept):
     assert len(load_points("format-1.yaml")[0].scenario.learners) == 2
 
 
-def test_runs_of_an_older_version_do_not_choose_for_this_one(swept):
+def test_tune_refuses_runs_of_an_older_version(swept):
     tune(swept, "tuned.yaml", runs="runs")
     run = next(run for run in find_runs(Path("runs")) if run.record.settings.method == "tent")
     older = dict.fromkeys(run.record.behaviour, 0)

@@ -1,4 +1,4 @@
-"""The researcher's tutorial, run as it is written but on fewer samples."""
+"""This test runs the researcher's tutorial as it is written, but on fewer samples."""
 
 import re
 import shlex
