@@ -21,9 +21,9 @@ from torchvision import transforms
 
 import streamtta
 from benchmarks.common import photo
-from streamtta.vision.corruptions import KINDS, Corruption
+from streamtta.vision.corruptions import BENCHMARK_CORRUPTIONS, Corruption
 from streamtta.vision.preprocessing import Preprocessing
-from streamtta.vision.workers import render_in_process
+from streamtta.vision.workers import render_in_worker
 
 
 class Files(NamedTuple):
@@ -63,7 +63,8 @@ def measure() -> Iterator[str]:
 def _corruption_costs() -> str:
     plain = partial(_render_seconds, [])
     costs = {
-        kind: _ratio(partial(_render_seconds, [Corruption(kind, 5)]), plain, 5) for kind in KINDS
+        kind: _ratio(partial(_render_seconds, [Corruption(kind, 5)]), plain, 5)
+        for kind in BENCHMARK_CORRUPTIONS
     }
     return (
         f"at 224 px, against decoding alone: {_format_ratios(costs, reverse=True)}; decoding and "
@@ -74,7 +75,7 @@ def _corruption_costs() -> str:
 def _worker_speedups(files: Files) -> str:
     gains = {
         kind or "none": _ratio(*(partial(_streamtta_seconds, files, kind, n) for n in (1, 2)), 3)
-        for kind in (None, *KINDS)
+        for kind in (None, *BENCHMARK_CORRUPTIONS)
     }
     return f"at {files.side} px, two workers against one: {_format_ratios(gains)}"
 
@@ -153,7 +154,7 @@ def _pillow_seconds(files: Files) -> float:
 def _render_seconds(corruptions: list[Corruption]) -> float:
     """Time rendering alone. Counting shards and the cache would make corruptions look cheaper."""
     sizing = Preprocessing(resize=224), (224, 224)
-    rendered = render_in_process(
+    rendered = render_in_worker(
         [(file, None, corruptions, 0, *sizing) for file in LARGE.contents()[:8]]
     )
     return _per_image([pixels] for pixels in rendered)
@@ -161,7 +162,9 @@ def _render_seconds(corruptions: list[Corruption]) -> float:
 
 def _poisson_seconds() -> float:
     rng = np.random.default_rng(0)
-    photons = np.asarray(photo(rng, (224, 224))) / 255 * KINDS["shot_noise"].large[0][-1]
+    photons = (
+        np.asarray(photo(rng, (224, 224))) / 255 * BENCHMARK_CORRUPTIONS["shot_noise"].large[0][-1]
+    )
     return _per_image([rng.poisson(photons)] for _ in range(8))
 
 

@@ -20,6 +20,11 @@ _GROUPS = {
 """A scenario belongs to the first group that lists a prefix of the scenario's name."""
 
 
+def resolve(path: str) -> str:
+    """Replace the prefix `bundled:` by the folder of the package's data. Other paths stay."""
+    return str(DATA / path.removeprefix(DATA_PREFIX)) if path.startswith(DATA_PREFIX) else path
+
+
 def scenarios() -> dict[str, Path]:
     paths = [*_HOME.glob("scenarios/*.yaml"), *_HOME.glob("scenarios/papers/*.yaml")]
     return dict(sorted((path.stem, path) for path in paths))

@@ -10,7 +10,7 @@ from streamtta.files import PathLike
 from streamtta.learners.registry import methods
 from streamtta.plugins import load_plugins
 from streamtta.scenario.schema import LearnerEntry, Scenario
-from streamtta.vision.corruptions import EVERY_KIND
+from streamtta.vision.corruptions import ALL_CORRUPTIONS
 
 
 def catalog(plugins: Iterable[PathLike] = ()) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def catalog(plugins: Iterable[PathLike] = ()) -> dict[str, Any]:
         for name, method in methods().items()
     }
     scenarios = {name: bundled.description(path) for name, path in bundled.scenarios().items()}
-    return {"learners": learners, "corruptions": list(EVERY_KIND), "scenarios": scenarios}
+    return {"learners": learners, "corruptions": list(ALL_CORRUPTIONS), "scenarios": scenarios}
 
 
 def json_schema(plugins: Iterable[PathLike] = ()) -> str:

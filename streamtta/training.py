@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from streamtta import bundled, devices
+from streamtta import devices
 from streamtta.errors import InputError, describe_unknown
 from streamtta.evaluate.loading import load_tasks
 from streamtta.evaluate.schedule import Task
@@ -92,10 +92,12 @@ def train(
         raise InputError(describe_unknown("head", head, _HEADS))
     if min(epochs, batch_size) < 1:
         raise InputError("`epochs` and `batch_size` must be at least 1")
+    if lr is not None and not lr > 0:
+        raise InputError("`lr` must be above 0")
     seed = operator.index(seed)  # A NumPy integer would derive different seeds.
     load_plugins(plugins)
     torch_device = devices.choose_device(device)
-    domains = {"source": Domain(shards=tuple(map(_shard_location, given)))}
+    domains = {"source": Domain(shards=tuple(Location(os.fspath(each)) for each in given))}
     data = StreamData(Stream(domains=domains, sequence=(Entry(domain="source"),), order="shuffled"))
     labels = data.samples["source"].labels
     if len(labels) < 2:
@@ -127,7 +129,7 @@ def train(
             network = _with_new_head(network, head, classes, input_size)
         model = Classifier(network, preprocessing, loader.size).to(torch_device)
         options = OptimizerOptions(
-            lr=lr or (2e-3 if pretrained else 0.05),
+            lr=(2e-3 if pretrained else 0.05) if lr is None else lr,
             head_lr_factor=10 if pretrained else 1,
             weight_decay=1e-4,
         )
@@ -140,14 +142,6 @@ def train(
     trained = SourceModel(model.network, preprocessing, arch, names, arguments=arguments)
     write_checkpoint(Path(out), trained.checkpoint(model.network))
     return error
-
-
-def _shard_location(shards: PathLike) -> Location:
-    """Return the location of shards, with the prefix `bundled:` resolved."""
-    name = os.fspath(shards)
-    if name.startswith(bundled.DATA_PREFIX):
-        name = str(bundled.DATA / name.removeprefix(bundled.DATA_PREFIX))
-    return Location(name)
 
 
 def _square_preprocessing(

@@ -56,7 +56,7 @@ def scenario(world):
 def no_closing_plot(request, monkeypatch):
     """Drawing takes longer than a tiny run, so only the tests of the command line do it."""
     if "cli" not in request.path.parts:
-        monkeypatch.setattr("streamtta.launch.run._draw", lambda *_: None)
+        monkeypatch.setattr("streamtta.launch.run._draw_error_plot", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

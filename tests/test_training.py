@@ -80,3 +80,8 @@ def test_the_bottleneck_takes_the_place_of_the_head_wherever_that_is_defined():
     model = open_model(Model(checkpoint="m.pt")).classifier((28, 28))
     backbone, head = model.network.encoder[0], set(model.head_parameters())
     assert backbone.head.weight in head and backbone.body.weight not in head
+
+
+def test_a_learning_rate_of_zero_is_refused(world):
+    with pytest.raises(streamtta.InputError, match="`lr` must be above 0"):
+        streamtta.train(world / "a", "small-cnn", "m.pt", lr=0)

@@ -46,7 +46,7 @@ class Arguments(Arithmetic):
     pixel_range: tuple[float, float] | None = None
 
     def adapter_config(self, model: SourceModel, device: torch.device) -> AdapterConfig:
-        rules = self.learner.rules_over(Rules())
+        rules = self.learner.rules_with_defaults(Rules())
         return AdapterConfig(model, self.learner, rules, self.arithmetic, self.seed, device)
 
 
@@ -75,7 +75,7 @@ def read_arguments(
             raise InputError("give black first, and then a higher white", at=("pixel_range",))
     with errors_with_line_numbers(tree, "learner"):
         checked_options(given.learner)
-        _refuse_what_needs_the_simulator(given.learner.rules_over(Rules()))
+        _refuse_what_needs_the_simulator(given.learner.rules_with_defaults(Rules()))
         if given.learner.source_data and not has_source_data:
             raise InputError("give the images as `source_data=`", at=("source_data",))
         if has_source_data and not given.learner.source_data:

@@ -19,6 +19,8 @@ from streamtta.models.classifier import BatchNorm, Classifier
 BUFFERS = ("running_mean", "running_var")
 CHUNK_SIZE = 64
 """Statistics are measured on this many images at a time."""
+_SIMILAR_CONTRAST = 1.5
+"""Two contrasts count as similar if they differ by less than this factor."""
 
 Statistics = dict[str, Tensor]
 """This maps the name of each BatchNorm layer to its mean and variance, of shape (2, channels)."""
@@ -69,6 +71,10 @@ def come_from_few_classes(learner: Learner, statistics: Statistics, images: Tens
     statistics of one class, the answers spread over all classes and lose confidence. So the images
     are classified again, with the source's statistics in the later half of the layers. `statistics`
     are skewed if those answers are more confident, and fall into fewer than half as many classes.
+
+    Images of about the source's contrast are also classified with the source's statistics in every
+    layer, which is the sharper test. A far higher or lower contrast would by itself make the source
+    call most images one class.
     """
     early: Statistics = {}
     for network in networks_of(learner):
@@ -80,8 +86,21 @@ def come_from_few_classes(learner: Learner, statistics: Statistics, images: Tens
         shares = classes.cpu().bincount() / len(classes)
         return float(torch.special.entr(shares).sum().exp()), float(confidence.mean())
 
-    (few, sure), (many, unsure) = map(classes_and_confidence, (early, statistics))
-    return few < many / 2 and sure > unsure
+    many, unsure = classes_and_confidence(statistics)
+    alternatives = [early, {}] if _has_source_contrast(learner, statistics) else [early]
+    return any(
+        few < many / 2 and sure > unsure for few, sure in map(classes_and_confidence, alternatives)
+    )
+
+
+def _has_source_contrast(learner: Learner, statistics: Statistics) -> bool:
+    """Return whether the first layer's deviations are, on average, near those of the source."""
+    name, (_, variance) = next(iter(statistics.items()))
+    layer = learner.get_submodule(name)
+    if not isinstance(layer, BatchNorm) or layer.running_var is None:
+        return False
+    ratios = ((variance + layer.eps) / (layer.running_var + layer.eps)).sqrt()
+    return float(ratios.log().abs().mean().exp()) < _SIMILAR_CONTRAST
 
 
 def networks_of(learner: Learner) -> dict[str, Classifier]:

@@ -216,7 +216,7 @@ def _take_slurm_options(options: dict[str, Any]) -> "streamtta.Slurm | None":
 def _print_errors(folder: Path) -> None:
     from rich.console import Console
 
-    from streamtta.results.report.reporting import next_step, print_errors
+    from streamtta.results.report.reporting import print_errors, verdict_advice
 
     print_errors(Console(), folder)
-    click.echo(f"\nTables and error.png are in {folder}. {next_step(folder)}")
+    click.echo(f"\nTables and error.png are in {folder}. {verdict_advice(folder)}")

@@ -85,7 +85,7 @@ def batches(
     with errors_with_line_numbers(point.tree):
         with under_keys("stream"):
             data = StreamData(settings.stream)
-        if not all(ccc.paths for ccc in data.walks.values()):
+        if not all(ccc.paths for ccc in data.ccc_settings.values()):
             data = ExperimentCache().open(settings).data  # This calibrates the CCC domains.
         with under_keys("model"), seeded(cpu, 0):  # Building a network draws random numbers.
             model_settings = settings_to_open(model, [data])

@@ -26,7 +26,7 @@ from streamtta.stream.data import StreamData
 from streamtta.stream.labels import UNKNOWN
 from streamtta.stream.loader import LoadedSamples, Loader
 from streamtta.stream.plan import Pick
-from streamtta.vision.corruptions import EVERY_KIND, Corruption
+from streamtta.vision.corruptions import ALL_CORRUPTIONS, Corruption
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Calibration:
         self._ccc, self._data, self._model = ccc, data, model
         self._loader, self._device = loader, device
         # Noise goes on last, or a blur would wipe it away.
-        self._kinds = [kind for kind in reversed(EVERY_KIND) if kind in ccc.corruptions]
+        self._kinds = [kind for kind in reversed(ALL_CORRUPTIONS) if kind in ccc.corruptions]
         inputs = _FORMAT, ccc.accuracy, ccc.scale, self._kinds, data.digest, model.digest
         grading = model.preprocessing.as_dict(), model.subset, loader.class_map.names
         self.digest = hashlib.sha256(repr((inputs, grading)).encode()).hexdigest()

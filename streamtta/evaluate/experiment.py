@@ -103,7 +103,9 @@ class ExperimentCache:
     ) -> Stream:
         """Return the stream with the calibrated paths of each CCC domain that is played."""
         domains = dict(stream.domains)
-        played = {made for data in all_data for name in data.walks for made in stream.lineage(name)}
+        played = {
+            made for data in all_data for name in data.ccc_settings for made in stream.lineage(name)
+        }
         for name, domain in stream.domains.items():
             ccc = domain.ccc
             if name in played and ccc and domain.base and not ccc.paths:
@@ -138,7 +140,7 @@ class ExperimentCache:
 
 def first_image_sizes(data: StreamData) -> Iterator[set[tuple[int, int]]]:
     """Yield the sizes among each domain's first readable images."""
-    for samples in data.packed.values():
+    for samples in data.samples_by_owner.values():
         sizes = (size_of(samples.read(number).image) for number in range(samples.count_up_to(16)))
         yield set(filter(None, sizes))
 
@@ -182,7 +184,7 @@ def match_classes(
         names = tuple(names[output] for output in model.subset)
     is_zero_shot = isinstance(model.network, ZeroShot)
     may_be_reworded = not model.class_names and (is_zero_shot or bool(model.subset))
-    domains = [pair for each in all_data for pair in each.packed.items()]
+    domains = [pair for each in all_data for pair in each.samples_by_owner.items()]
     class_map = map_classes(
         ModelOutputs(count, names, may_be_reworded), domains, all_data[0].unknown
     )
@@ -199,11 +201,13 @@ def map_without_model(settings: Model, data: StreamData) -> ClassMap:
     count = len(names or _first_class_list([data]).names)
     if not count:
         return ClassMap(tables={None: {int(n): UNKNOWN for n in data.unknown if n.isdecimal()}})
-    return map_classes(ModelOutputs(count, names), list(data.packed.items()), data.unknown)
+    return map_classes(
+        ModelOutputs(count, names), list(data.samples_by_owner.items()), data.unknown
+    )
 
 
 def _first_class_list(all_data: list[StreamData]) -> ClassList:
-    domains = [pair for data in all_data for pair in data.packed.items()]
+    domains = [pair for data in all_data for pair in data.samples_by_owner.items()]
     return class_lists(domains, all_data[0].unknown)[0]
 
 

@@ -49,7 +49,7 @@ def _is_played(source: Samples, data: StreamData, seed: int) -> NDArray[np.bool_
     # Comparing a remote domain downloads all of it, so it must share a shard with the source.
     domains = [
         samples
-        for samples in data.packed.values()
+        for samples in data.samples_by_owner.values()
         if not samples.is_remote or not set(samples.locations).isdisjoint(source.locations)
     ]
     checksums = {samples: _image_checksums(samples, [source]) for samples in domains}

@@ -157,7 +157,7 @@ class Schedule:
 
     def _offline(self, segment: Segment) -> Iterator[Task]:
         """Yield each epoch's shuffled steps, and after them a pass that scores the epoch."""
-        epochs, spans = self.rules.epochs, list(segment.spans(self.rules.batch_size))
+        epochs, spans = self.rules.epochs, list(segment.batch_rows(self.rules.batch_size))
         # The ids are shuffled, since ids in the stream's order could reveal the classes.
         rows = rng_for(self.seed, "ids", segment.number).permutation(segment.size)
         for epoch in range(epochs):
@@ -177,7 +177,7 @@ class Schedule:
                 yield replace(task, probed=True, epoch=epoch + 1)
 
     def _pass(self, segment: Segment, learns: bool = False, graded: bool = False) -> Iterator[Task]:
-        for rows in segment.spans(self.rules.batch_size):
+        for rows in segment.batch_rows(self.rules.batch_size):
             position = segment.start + rows.start
             yield Task(segment, rows, position=position, learns=learns, graded=graded)
 

@@ -21,7 +21,7 @@ from streamtta.files import PathLike
 from streamtta.launch.memory import estimate_memory, machine_memory
 from streamtta.launch.preflight import plan_jobs
 from streamtta.launch.run import default_out
-from streamtta.launch.sanity import MAX_SEGMENTS, has_remote_shards, try_source
+from streamtta.launch.sanity import MAX_SEGMENTS, try_source
 from streamtta.results.outputs import check_figure_path
 from streamtta.results.plots.figures import save_figure
 from streamtta.results.plots.timeline import draw_timeline
@@ -140,7 +140,7 @@ def _warn_of_batch_statistics(jobs: list[Job], cache: ExperimentCache) -> None:
 
 def _classes_come_in_runs(data: StreamData, seed: int, batch_size: int) -> bool:
     """Return whether some segment's batches hold far fewer classes than shuffled ones would."""
-    if has_remote_shards(data):
+    if data.has_remote_shards:
         return False
     rng = np.random.default_rng(0)
     for segment in islice(plan.segments(data, seed), MAX_SEGMENTS):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from streamtta.errors import InputError, describe_unknown, first_few
-from streamtta.launch.preflight import Planned
+from streamtta.launch.preflight import PlannedRun
 from streamtta.runs.claim import REDO_REASON, locked
 from streamtta.store.folder import Run, read_run
 from streamtta.store.record import Record, differences
@@ -17,8 +17,8 @@ from streamtta.store.record import Record, differences
 log = logging.getLogger(__name__)
 
 
-def settle_conflicts(
-    planned: list[Planned], out: Path, overwrite: bool, redo: Collection[str]
+def check_stored_runs(
+    planned: list[PlannedRun], out: Path, overwrite: bool, redo: Collection[str]
 ) -> None:
     """Refuse stored runs that differ from the plan, or with `overwrite` mark them outdated."""
     plans = {plan.job.folder: plan for plan in planned}
@@ -53,7 +53,7 @@ def mark_for_redoing(run: Run) -> None:
     _update_record(run.folder, run, {"outdated": REDO_REASON})
 
 
-def _runs_of_learners(planned: list[Planned], names: Collection[str]) -> list[Planned]:
+def _runs_of_learners(planned: list[PlannedRun], names: Collection[str]) -> list[PlannedRun]:
     """Return the runs of the named learners. A learner's name covers all its points in a sweep."""
     known = [name for plan in planned for name in (plan.job.label, plan.job.learner.label)]
     for name in names:
@@ -71,7 +71,7 @@ def _read(folder: Path, may_be_damaged: bool) -> Run | None:
         raise
 
 
-def _differences_from_plan(run: Run, planned: list[Planned]) -> list[str]:
+def _differences_from_plan(run: Run, planned: list[PlannedRun]) -> list[str]:
     """Compare a stored run with its learner's planned run, or else with the most similar one."""
     if run.damage and any(plan.job.folder == run.folder for plan in planned):
         return [run.damage]

@@ -30,7 +30,7 @@ from streamtta.stream.definition import Stream
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedRun:
     """A planned run is a job, with the record that it would write."""
 
     job: Job
@@ -43,7 +43,7 @@ def plan_jobs(
     plugins: Iterable[PathLike],
     out: Path,
     cache: ExperimentCache,
-) -> list[Planned]:
+) -> list[PlannedRun]:
     """Check a scenario, and return a planned run for each point of its sweep, learner and seed."""
     files = tuple(Path(file).resolve() for file in plugins)
     load_plugins(files)
@@ -53,7 +53,7 @@ def plan_jobs(
     if any(domain.ccc for point in points for domain in point.scenario.stream.domains.values()):
         _reuse_stored_calibrations(out, cache)
 
-    planned: list[Planned] = []
+    planned: list[PlannedRun] = []
     places: dict[str, int] = {}
     for point in points:
         with errors_with_line_numbers(point.tree):
@@ -74,7 +74,7 @@ def plan_jobs(
                 if learner.source_data:  # This raises if too few source images are left.
                     with errors_with_line_numbers(point.tree, "source_data"):
                         without_graded_source_images(experiment, job.seed)
-                planned.append(Planned(job, record_for(job, experiment)))
+                planned.append(PlannedRun(job, record_for(job, experiment)))
     return planned
 
 

@@ -16,12 +16,12 @@ from streamtta.devices import choose_device, current_device, device_name
 from streamtta.errors import InputError, RunsFailedError
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.files import PathLike, check_output, outdated_outputs_removed
-from streamtta.launch.conflicts import settle_conflicts
-from streamtta.launch.preflight import Planned, plan_jobs
+from streamtta.launch.conflicts import check_stored_runs
+from streamtta.launch.preflight import PlannedRun, plan_jobs
 from streamtta.launch.processes import run_in_processes
 from streamtta.launch.sanity import refuse_permuted_labels
 from streamtta.launch.slurm import Slurm, run_on_slurm
-from streamtta.results.outputs import is_figure, is_verdicts
+from streamtta.results.outputs import is_figure, is_verdicts_file
 from streamtta.results.text import escape_control_characters
 from streamtta.runs.execute import Failure, ProgressUpdate, execute
 from streamtta.runs.job import Job
@@ -73,7 +73,7 @@ def run(
         raise InputError(f"{folder} is a file; results need a folder")
     summaries = {
         folder / "domains.parquet": has_columns("learner", "seed", "segment", "domain", "errors"),
-        folder / "verdicts.parquet": is_verdicts,
+        folder / "verdicts.parquet": is_verdicts_file,
         folder / "error.png": is_figure,
     }
     for path, is_ours in summaries.items():
@@ -83,7 +83,7 @@ def run(
     cache = ExperimentCache(model, None if cluster else device)
     planned = plan_jobs(scenario, overrides, plugins, folder.absolute(), cache)
     refuse_permuted_labels([plan.job for plan in planned], cache, None if cluster else device)
-    settle_conflicts(planned, folder, overwrite, [redo] if isinstance(redo, str) else list(redo))
+    check_stored_runs(planned, folder, overwrite, [redo] if isinstance(redo, str) else list(redo))
     todo = [replace(job, device=device, network=model) for job in unfinished(planned)]
     if len(todo) < len(planned):
         log.info(f"{len(planned) - len(todo)} of {len(planned)} runs have finished already")
@@ -93,7 +93,7 @@ def run(
         failures = run_jobs(todo, cache, jobs, cluster, progress)
         results = _write_summaries(folder)
     if failures:
-        raise error_for(failures, len(planned))
+        raise runs_failed_error(failures, len(planned))
     return results
 
 
@@ -112,7 +112,7 @@ def has_columns(*names: str) -> Callable[[Path], bool]:
     return test
 
 
-def unfinished(planned: list[Planned]) -> list[Job]:
+def unfinished(planned: list[PlannedRun]) -> list[Job]:
     return [
         plan.job for plan in planned if not ((run := read_run(plan.job.folder)) and run.finished)
     ]
@@ -133,7 +133,7 @@ def run_jobs(
     return failures
 
 
-def error_for(failures: dict[str, Failure], planned: int) -> RunsFailedError:
+def runs_failed_error(failures: dict[str, Failure], planned: int) -> RunsFailedError:
     """Return one error for all failures. Runs with the same message share a line."""
     by_message: dict[str, list[str]] = {}
     for name, failure in failures.items():
@@ -166,11 +166,11 @@ def _write_summaries(folder: Path) -> Results:
     results = Results(folder)
     if len(domains := results.domains()):
         write_table(folder / "domains.parquet", domains)
-        _draw(folder)
+        _draw_error_plot(folder)
     return results
 
 
-def _draw(folder: Path) -> None:
+def _draw_error_plot(folder: Path) -> None:
     # Matplotlib takes 50 MB, which would count towards the runs' memory if it were imported first.
     from streamtta.results.plots.plotting import plot
 

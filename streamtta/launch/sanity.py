@@ -25,7 +25,6 @@ from streamtta.runs.job import Job
 from streamtta.seeding import rng_for
 from streamtta.store.tables import is_wrong
 from streamtta.stream import plan
-from streamtta.stream.data import StreamData
 from streamtta.stream.plan import Pick, Segment
 from streamtta.vision.preprocessing import NORMALIZATIONS
 
@@ -82,17 +81,12 @@ def refuse_permuted_labels(jobs: Iterable[Job], cache: ExperimentCache, device: 
     tried: set[int] = set()
     for job in jobs:
         experiment = cache.open(job.scenario)
-        is_remote = has_remote_shards(experiment.data)
-        if experiment.class_map.is_assumed and not is_remote and id(experiment) not in tried:
+        if experiment.class_map.is_assumed and id(experiment) not in tried:
             tried.add(id(experiment))
             labels, predictions = _cached_labels_and_predictions(
                 job.adapter_config(experiment, choose_device(device)), experiment
             )
             _check_for_permuted_labels(labels, predictions, experiment)
-
-
-def has_remote_shards(data: StreamData) -> bool:
-    return any(samples.is_remote for samples in data.packed.values())
 
 
 def _cached_labels_and_predictions(config: AdapterConfig, experiment: Experiment) -> Array:
@@ -106,10 +100,9 @@ def _cached_labels_and_predictions(config: AdapterConfig, experiment: Experiment
         return np.stack([sample.labels, _classify(config, sample.images)])
 
     model = experiment.model.digest, experiment.model.identity
+    data = experiment.data.digest, experiment.data.content_fingerprints, experiment.class_map.digest
     with suppress(InputError):  # The run reports a bad image, and says where it is.
-        return cached_array(
-            "trials", (model, experiment.data.digest, experiment.class_map.digest), measure
-        )
+        return cached_array("trials", (model, data), measure)
     return np.zeros((2, 0), int)
 
 
@@ -185,7 +178,7 @@ def find_permutation(labels: Array, predictions: Array) -> dict[int, int]:
 def _sample_from_stream(experiment: Experiment, seed: int) -> _Sample:
     """Load samples spread evenly over the first segments, or the first ones of remote shards."""
     data = experiment.data
-    if has_remote_shards(data):
+    if data.has_remote_shards:
         segment, rows = next(plan.steps(data, seed, _SAMPLES_TRIED))
         return _load(experiment, [(segment, segment.picks(rows))])
     segments = list(islice(plan.segments(data, seed), MAX_SEGMENTS))
@@ -203,10 +196,10 @@ def _sample_from_shards(experiment: Experiment, segment: Segment) -> _Sample | N
     """
     data, rng = experiment.data, rng_for("check")
     few_classes = (experiment.loader.classes or 0) <= _MAX_CLASSES
-    if has_remote_shards(data):
+    if data.has_remote_shards:
         return None
     labelled = [name for name, samples in data.samples.items() if samples.labels.max() >= 0]
-    complete = all(samples.labels.min() >= 0 for samples in data.packed.values())
+    complete = all(samples.labels.min() >= 0 for samples in data.samples_by_owner.values())
     if not labelled or (few_classes and complete and not any(data.corruptions.values())):
         return None
     domains = list({id(data.samples[name]): name for name in labelled}.values())

@@ -203,10 +203,7 @@ def _open_model(model: nn.Module | PathLike | Mapping[str, Any]) -> SourceModel:
         return open_model(Model(resize=None, normalize="none"), copy.deepcopy(model))
     given = dict(model) if isinstance(model, Mapping) else {"checkpoint": model}
     if isinstance(path := given.get("checkpoint"), str):
-        if path.startswith(bundled.DATA_PREFIX):
-            given["checkpoint"] = bundled.DATA / path.removeprefix(bundled.DATA_PREFIX)
-        else:
-            given["checkpoint"] = Path(path).expanduser()
+        given["checkpoint"] = Path(bundled.resolve(path)).expanduser()
     try:
         settings = Model.model_validate(given)
     except ValidationError as error:

@@ -65,7 +65,7 @@ def features_of(arch: str) -> str | None:
     return _FEATURES.get(arch)
 
 
-def is_registered(arch: str) -> bool:
+def is_from_plugin(arch: str) -> bool:
     """Return whether a plugin builds the architecture."""
     return arch in _BUILDERS and not _BUILDERS[arch].__module__.startswith("streamtta.")
 

@@ -39,7 +39,7 @@ def is_report(path: Path) -> bool:
     return content_matches(_REPORT_PATTERNS[path.suffix.lower()])(path)
 
 
-def is_verdicts(path: Path) -> bool:
+def is_verdicts_file(path: Path) -> bool:
     return open_table(path).schema_arrow.names[:2] == ["learner", "verdict"]
 
 

@@ -30,7 +30,7 @@ from streamtta.adapt.config import checked_options
 from streamtta.evaluate.experiment import Experiment
 from streamtta.learners.registry import learner_class, methods
 from streamtta.migrate.records import SOURCE_DATA
-from streamtta.models.architectures import is_registered
+from streamtta.models.architectures import is_from_plugin
 from streamtta.plugins import is_installed
 from streamtta.runs.job import Job
 from streamtta.shards.urls import WITHOUT_SECRETS
@@ -85,7 +85,7 @@ def record_for(job: Job, experiment: Experiment) -> Record:
         behaviour=current_behaviour(*_versioned_parts(method, source_data is not None)),
         range_ends={
             domain: tuple(samples.range_ends)
-            for domain, samples in experiment.data.packed.items()
+            for domain, samples in experiment.data.samples_by_owner.items()
             if samples.range_ends
         },
         tuning=job.learner.model_dump(mode="json")["tuned"],
@@ -120,7 +120,7 @@ def _evidence(
     }
     model, evidence = experiment.model, remote | _plugin_digests(method) | _built_in_digests(method)
     evidence["the mapping of classes"] = experiment.class_map.digest
-    if model.arch is None or is_registered(model.arch):
+    if model.arch is None or is_from_plugin(model.arch):
         libraries = _versions(("torch", "torchvision", "timm", "transformers"))
         evidence |= _network_digests(model.network, libraries)
     return evidence

@@ -114,7 +114,7 @@ def read_arguments_tree(values: Mapping[str, Any], where: str) -> Node:
     return Document(_from_python(values, where)).resolved()
 
 
-def files_of(scenario: ScenarioLike) -> list[Path]:
+def scenario_input_files(scenario: ScenarioLike) -> list[Path]:
     """Return the scenario's file, which no output may overwrite. A mapping has no file."""
     return [] if isinstance(scenario, Mapping) else [Path(scenario).expanduser()]
 
@@ -166,8 +166,7 @@ def _with_absolute_paths(node: Node, keys: tuple[str, ...]) -> Node:
 
 
 def _absolute(path: str, folder: Path) -> str:
-    if path.startswith(bundled.DATA_PREFIX):
-        return str(bundled.DATA / path.removeprefix(bundled.DATA_PREFIX))
+    path = bundled.resolve(path)
     return path if is_url(path) else os.path.abspath(folder / os.path.expanduser(path))
 
 

@@ -173,7 +173,7 @@ class LearnerEntry(Rules):
         own = OPTION_NAMES.get(data["method"], set()) & (cls.model_fields.keys() - _RESERVED_KEYS)
         return {(_OPTION_PREFIX if key in own else "") + key: value for key, value in data.items()}
 
-    def rules_over(self, defaults: Rules) -> Rules:
+    def rules_with_defaults(self, defaults: Rules) -> Rules:
         """Return the rules that this entry sets, with `defaults` for the rest."""
         rules = {
             key: getattr(self if key in self.model_fields_set else defaults, key)
@@ -279,7 +279,7 @@ class Scenario(Rules, Arithmetic):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        for key, names in self.side_domains.items():
+        for key, names in self.probe_and_source_domains.items():
             for name in names:
                 if name not in self.stream.domains:
                     raise validation_error(
@@ -301,7 +301,7 @@ class Scenario(Rules, Arithmetic):
         return self
 
     @property
-    def side_domains(self) -> dict[str, tuple[str, ...]]:
+    def probe_and_source_domains(self) -> dict[str, tuple[str, ...]]:
         """Return the domains that `probes` and `source_data` name, under those two keys."""
         return {
             "probes": self.probes.domains if self.probes else (),
@@ -309,4 +309,4 @@ class Scenario(Rules, Arithmetic):
         }
 
     def rules_for(self, learner: LearnerEntry) -> Rules:
-        return learner.rules_over(self)
+        return learner.rules_with_defaults(self)

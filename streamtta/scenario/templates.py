@@ -9,12 +9,12 @@ from itertools import product
 from string import Template
 
 from streamtta.scenario.tree import MAX_BYTES, MAX_NODES, Node
-from streamtta.vision.corruptions import HELD_OUT, KINDS
+from streamtta.vision.corruptions import BENCHMARK_CORRUPTIONS, HELD_OUT_CORRUPTIONS
 
 Values = dict[str, str]
 """This maps each variable to its value in one copy."""
 
-_NAMED_LISTS = {"all": list(KINDS), "held-out": list(HELD_OUT)}
+_NAMED_LISTS = {"all": list(BENCHMARK_CORRUPTIONS), "held-out": list(HELD_OUT_CORRUPTIONS)}
 
 
 def expand_templates(stream: Node) -> Node:

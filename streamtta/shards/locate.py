@@ -20,6 +20,7 @@ from urllib.parse import unquote
 from braceexpand import UnbalancedBracesError, braceexpand
 from natsort import natsorted
 
+from streamtta import bundled
 from streamtta.errors import InputError, first_few
 from streamtta.shards import manifest, transport
 from streamtta.shards.download import list_folder, read_if_present
@@ -84,7 +85,7 @@ def resolve(name: str, root: Location) -> Location:
         raise InputError("`pipe:` is a command, and a scenario runs none; give a path or a URL")
     if is_url(name):
         return Location(name)
-    path = os.path.expanduser(name)
+    path = os.path.expanduser(bundled.resolve(name))
     if root.is_url and not os.path.isabs(path):
         return root if name == "." else root / name
     return Location(os.path.abspath(os.path.join(root.with_secrets, path)))
@@ -193,7 +194,7 @@ def _find(name: str, root: Location) -> list[Location]:
         return [location]
 
     start = root.with_secrets
-    found = natsorted(glob.glob(os.path.expanduser(name), root_dir=start))
+    found = natsorted(glob.glob(os.path.expanduser(bundled.resolve(name)), root_dir=start))
     if not found:
         advice = "" if os.path.isdir(start) else "; point `stream.root` at the packed data"
         raise InputError(f"there is no shard at {location}{advice}")

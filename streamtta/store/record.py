@@ -134,7 +134,7 @@ class Record(BaseModel):
     """This is the stream's definition with its paths, which are no part of the run's identity."""
 
     @property
-    def task(self) -> str:
+    def stream_and_model(self) -> str:
         """Return a text that is the same for runs on the same stream with the same model."""
         engine = self.behaviour[ENGINE]
         return json.dumps([self.hashes.stream, self.hashes.weights, self.settings.model, engine])

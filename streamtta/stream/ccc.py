@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, model_validator
 from streamtta.errors import describe_unknown
 from streamtta.seeding import rng_for
 from streamtta.settings import Settings, validation_error
-from streamtta.vision.corruptions import EVERY_KIND, KINDS, Corruption
+from streamtta.vision.corruptions import ALL_CORRUPTIONS, BENCHMARK_CORRUPTIONS, Corruption
 
 Severity = Annotated[float, Field(ge=0, le=5)]
 Scale = Annotated[int, Field(ge=32, le=224)]
@@ -33,7 +33,7 @@ class Ccc(Settings):
     """
     transition: PositiveInt = 20_000
     """It takes this many samples to get from one corruption to the next."""
-    corruptions: Annotated[tuple[str, ...], Field(min_length=2)] = tuple(KINDS)
+    corruptions: Annotated[tuple[str, ...], Field(min_length=2)] = tuple(BENCHMARK_CORRUPTIONS)
     """These corruptions come in shuffled rounds, each once a round. By default they are those of
     ImageNet-C's 15 that are strong enough to reach `accuracy`.
     """
@@ -53,8 +53,10 @@ class Ccc(Settings):
     def _is_consistent(self) -> Self:
         for key, kinds in ("corruptions", self.corruptions), ("paths", self.kinds_in_paths):
             for kind in kinds:
-                if kind not in EVERY_KIND:
-                    raise validation_error(describe_unknown("corruption", kind, EVERY_KIND), key)
+                if kind not in ALL_CORRUPTIONS:
+                    raise validation_error(
+                        describe_unknown("corruption", kind, ALL_CORRUPTIONS), key
+                    )
         if len(set(self.corruptions)) < len(self.corruptions):
             raise validation_error("a corruption is named twice", "corruptions")
         if (paths := self.paths) is not None:

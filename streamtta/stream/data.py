@@ -48,14 +48,16 @@ class StreamData:
         self.stream, self._cache = stream, cache or DomainCache()
         self._owners = owners = {name: stream.lineage(name)[0] for name in stream.used_domains}
         """This maps each played domain to the one that has its shards, which may be itself."""
-        self.packed = {owner: self._open(owner) for owner in dict.fromkeys(owners.values())}
+        self.samples_by_owner = {
+            owner: self._open(owner) for owner in dict.fromkeys(owners.values())
+        }
         """These are the samples of each domain that has shards of its own."""
-        self.samples = {name: self.packed[owner] for name, owner in owners.items()}
+        self.samples = {name: self.samples_by_owner[owner] for name, owner in owners.items()}
         """These are the samples of each played domain, before any corruption."""
         self.stream = stream = stream.with_default_order(lambda name: bool(self.samples[name].log))
         """This is the definition, with the default order filled in."""
         self.corruptions = {name: stream.corruptions(name) for name in owners}
-        self.walks = {name: ccc for name in owners if (ccc := stream.ccc_of(name))}
+        self.ccc_settings = {name: ccc for name in owners if (ccc := stream.ccc_of(name))}
         """These are the `ccc` settings of each played domain that has them."""
         with under_keys("domains"):
             self._inferred_ranges = self._infer_pixel_ranges()
@@ -64,22 +66,28 @@ class StreamData:
             for name, owner in owners.items()
         }
         self.unknown = stream.unknown or ()
-        self.class_names = next(filter(None, (s.class_names for s in self.packed.values())), None)
+        self.class_names = next(
+            filter(None, (s.class_names for s in self.samples_by_owner.values())), None
+        )
         """These are the names of the classes, in the order of the shards' labels."""
-        self._domain_columns = {name: self._domain_column(name) for name in self.packed}
+        self._domain_columns = {name: self._domain_column(name) for name in self.samples_by_owner}
         with under_keys("domains"):
-            require_same_classes(list(self.packed.items()), self.unknown)
-            headers = [samples.log[:0] for samples in self.packed.values() if samples.log]
+            require_same_classes(list(self.samples_by_owner.items()), self.unknown)
+            headers = [samples.log[:0] for samples in self.samples_by_owner.values() if samples.log]
             self._empty_log = columns.concatenate(headers) if headers else None
         for at, entry, _ in stream.segments():
             with under_keys(*at):
                 self._check_segment(entry)
 
+    @property
+    def has_remote_shards(self) -> bool:
+        return any(samples.is_remote for samples in self.samples_by_owner.values())
+
     @cached_property
     def digest(self) -> str:
         """Return a digest of the definition and the data. With a seed, they fix every pixel."""
-        contents = {name: samples.digest for name, samples in self.packed.items()}
-        paths = [ccc.paths for ccc in self.walks.values()]
+        contents = {name: samples.digest for name, samples in self.samples_by_owner.items()}
+        paths = [ccc.paths for ccc in self.ccc_settings.values()]
         # The usual range is left out, so that it gives the same digest as no range at all.
         unusual = [ends for ends in self._inferred_ranges.values() if ends != FULL_RANGE]
         described = json.dumps(
@@ -93,19 +101,19 @@ class StreamData:
 
         The data have changed if a key that was recorded earlier now has a different value.
         """
-        budget = min(_MAX_FINGERPRINT_BYTES, cache_limit()) / len(self.packed)
+        budget = min(_MAX_FINGERPRINT_BYTES, cache_limit()) / len(self.samples_by_owner)
         return {
             f"domain {name!r}: {kind}": fingerprint
-            for name, samples in self.packed.items()
+            for name, samples in self.samples_by_owner.items()
             for kind, fingerprint in samples.content_fingerprints(budget).items()
         }
 
     def only(self, numbers: NDArray[np.int64]) -> "StreamData":
         """Return a copy of this one-domain stream, with only the samples at these indices."""
         chosen = copy.copy(self)
-        ((owner, samples),) = self.packed.items()
-        chosen.packed = {owner: samples.only(numbers)}
-        chosen.samples = dict.fromkeys(self.samples, chosen.packed[owner])
+        ((owner, samples),) = self.samples_by_owner.items()
+        chosen.samples_by_owner = {owner: samples.only(numbers)}
+        chosen.samples = dict.fromkeys(self.samples, chosen.samples_by_owner[owner])
         chosen._domain_columns = {owner: chosen._domain_column(owner)}
         for cached in "digest", "content_fingerprints":
             vars(chosen).pop(cached, None)
@@ -118,7 +126,7 @@ class StreamData:
         column = self._domain_columns[self._owners[name]]
         if column is None or not (value := column[number].as_py()):
             return name
-        return value if name in self.packed else f"{name} {value}"
+        return value if name in self.samples_by_owner else f"{name} {value}"
 
     def log_rows(self, names: Sequence[str], numbers: Sequence[int]) -> pa.Table | None:
         """Return the log's row for each sample, with the columns of all the stream's logs.
@@ -170,7 +178,7 @@ class StreamData:
 
         Markov walks and CCC do so, unless there is an imbalance.
         """
-        walks = entry.markov or any(name in self.walks for name in entry.domains)
+        walks = entry.markov or any(name in self.ccc_settings for name in entry.domains)
         return bool(walks) and not self.imbalance_of(entry)
 
     def counts(self, entry: Entry) -> list[int]:
@@ -189,7 +197,7 @@ class StreamData:
     def _infer_pixel_ranges(self) -> dict[str, PixelRange]:
         """Infer the `pixel_range` of local domains that have images of more than 8 bits."""
         spreads = {}
-        for name, samples in self.packed.items():
+        for name, samples in self.samples_by_owner.items():
             if not (samples.is_remote or self.stream.domains[name].pixel_range):
                 # Look at 256 images only if one of 16 has more than 8 bits, which is rare.
                 spreads[name] = _sample_spreads(samples, 16) and _sample_spreads(samples, 256)
@@ -211,7 +219,7 @@ class StreamData:
         if (column := self.stream.domains[name].domain_column) is None:
             return None
         with under_keys("domains", name, "domain_column"):
-            return text_column(self.packed[name].log, column)
+            return text_column(self.samples_by_owner[name].log, column)
 
     def _check_segment(self, entry: Entry) -> None:
         """Stop if the domains cannot supply what the segment asks for."""

@@ -20,7 +20,7 @@ from streamtta.settings import Name, OneOrMore, Settings, validation_error
 from streamtta.shards.urls import Location
 from streamtta.stream.ccc import CCC, Ccc, Scale, Severity
 from streamtta.times import parse_unambiguous_time
-from streamtta.vision.corruptions import EVERY_KIND, Corruption
+from streamtta.vision.corruptions import ALL_CORRUPTIONS, Corruption
 
 MAX_SEGMENTS = 1_000_000
 MAX_SEGMENT_SAMPLES = 100_000_000
@@ -119,8 +119,10 @@ class Domain(Settings):
                 "give the value of black, and then a higher one of white", "pixel_range"
             )
         for kind in self.corrupt or ():
-            if kind not in EVERY_KIND:
-                raise validation_error(describe_unknown("corruption", kind, EVERY_KIND), "corrupt")
+            if kind not in ALL_CORRUPTIONS:
+                raise validation_error(
+                    describe_unknown("corruption", kind, ALL_CORRUPTIONS), "corrupt"
+                )
         for key in "severity", "scale":
             if key in given and not self.corrupt:
                 raise validation_error(f"`{key}` needs `corrupt`", key)

@@ -24,7 +24,7 @@ from streamtta.vision.corruptions import Corruption
 from streamtta.vision.decode import PixelRange, UnreadableImageError, size_of
 from streamtta.vision.preprocessing import Preprocessing
 from streamtta.vision.render import render, renderer_version
-from streamtta.vision.workers import RenderArguments, render_in_process
+from streamtta.vision.workers import RenderArguments, render_in_worker
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Loader:
             self._read(segment, shard, [(picks[i], found[i][1]) for i in indices], stats)
             for shard, indices in by_shard.items()
         )
-        rendered = render_in_process(calls) if use_process else starmap(render, calls)
+        rendered = render_in_worker(calls) if use_process else starmap(render, calls)
         unreadable = set()
         for index, pixels in zip(chain(*by_shard.values()), rendered, strict=True):
             if isinstance(pixels, UnreadableImageError):
@@ -175,7 +175,7 @@ def image_size(data: StreamData, preprocessing: Preprocessing) -> tuple[int, int
     if preprocessing.size:
         return preprocessing.size
     size = None
-    for name, samples in data.packed.items():
+    for name, samples in data.samples_by_owner.items():
         with under_keys("domains", name):
             for number in range(samples.count_up_to(16)):
                 found = size_of(samples.read(number).image)

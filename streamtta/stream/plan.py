@@ -79,7 +79,9 @@ def steps(
     data: StreamData, seed: int, batch_size: int, start: int = 0
 ) -> Iterator[tuple["Segment", range]]:
     """Yield each batch from step `start` on, as a segment and a range of its rows."""
-    batches = ((each, rows) for each in segments(data, seed) for rows in each.spans(batch_size))
+    batches = (
+        (each, rows) for each in segments(data, seed) for rows in each.batch_rows(batch_size)
+    )
     return islice(batches, start, None)
 
 
@@ -118,7 +120,7 @@ class Segment:
     def size(self) -> int:
         return self.entry.samples or sum(self.counts)
 
-    def spans(self, batch_size: int, taken: int = 0) -> Iterator[range]:
+    def batch_rows(self, batch_size: int, taken: int = 0) -> Iterator[range]:
         """Yield the rows of each batch.
 
         The first batch already holds `taken` samples from earlier segments, and so gets fewer rows.
@@ -165,7 +167,7 @@ class Segment:
 
     @cached_property
     def _walks(self) -> dict[str, Walk]:
-        return {name: Walk(ccc, self.seed) for name, ccc in self.data.walks.items()}
+        return {name: Walk(ccc, self.seed) for name, ccc in self.data.ccc_settings.items()}
 
     def _corruptions_at(self, name: str, row: int) -> list[Corruption]:
         """Return the domain's corruptions at this row, with the entry's `severity` applied."""
@@ -297,7 +299,7 @@ def _full_batches(data: StreamData, seed: int, batch_size: int) -> Iterator[Part
     parts: Parts = []
     taken = 0
     for segment in segments(data, seed):
-        for rows in segment.spans(batch_size, taken):
+        for rows in segment.batch_rows(batch_size, taken):
             parts.append((segment, rows))
             taken += len(rows)
             if taken == batch_size:

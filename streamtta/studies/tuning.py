@@ -22,7 +22,7 @@ from streamtta.results.metrics.marks import describe_tuning_samples, hardly_lear
 from streamtta.results.metrics.scores import mean_error
 from streamtta.results.metrics.series import Array
 from streamtta.results.report.tables import Cell, Table
-from streamtta.scenario.document import ScenarioLike, files_of, split_key
+from streamtta.scenario.document import ScenarioLike, scenario_input_files, split_key
 from streamtta.scenario.load import Point, load_points
 from streamtta.scenario.schema import Rules
 from streamtta.store.folder import Run, find_runs
@@ -98,7 +98,7 @@ def tune(
     out = Path(out)
     if out.suffix.lower() not in (".yaml", ".yml") or out.is_dir():
         raise InputError(f"--out is the tuned scenario, so {out} must be a .yaml file")
-    check_scenario_output(out, "tune", files_of(scenario))
+    check_scenario_output(out, "tune", scenario_input_files(scenario))
     points = load_points(scenario, overrides)
     _check_sweep(points)
     first = points[0]

@@ -62,7 +62,7 @@ def corrupt(
     """Apply corruptions, one after the other, to an image of shape (height, width, 3)."""
     image = pixels * np.float32(1 / 255)
     for kind, severity, scale in corruptions:
-        image = EVERY_KIND[kind].apply(image, severity, scale or min(image.shape[:2]), rng)
+        image = ALL_CORRUPTIONS[kind].apply(image, severity, scale or min(image.shape[:2]), rng)
     return (image * 255 + 0.5).astype(np.uint8)
 
 
@@ -328,8 +328,8 @@ _HELD_OUT_KINDS = (
         [[0.3, 0.1, 2, 5, 20], [0, 0, 0, 0.1, 0.2]],
     ),
 )
-KINDS = {kind.name: kind for kind in _BENCHMARK_KINDS}
+BENCHMARK_CORRUPTIONS = {kind.name: kind for kind in _BENCHMARK_KINDS}
 """These are ImageNet-C's 15 kinds, in the order of the continual benchmarks."""
-HELD_OUT = {kind.name: kind for kind in _HELD_OUT_KINDS}
+HELD_OUT_CORRUPTIONS = {kind.name: kind for kind in _HELD_OUT_KINDS}
 """These are the four kinds that ImageNet-C keeps out of its benchmark, for tuning."""
-EVERY_KIND = KINDS | HELD_OUT
+ALL_CORRUPTIONS = BENCHMARK_CORRUPTIONS | HELD_OUT_CORRUPTIONS

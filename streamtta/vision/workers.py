@@ -42,7 +42,7 @@ _idle: list["_Worker"] = []
 """Idle workers are kept for the next run, since one takes a third of a second to start."""
 
 
-def render_in_process(calls: Iterable[RenderArguments]) -> Iterator[Rendered]:
+def render_in_worker(calls: Iterable[RenderArguments]) -> Iterator[Rendered]:
     """Yield what `render` returns for each call. Each calling thread gets its own worker."""
     for group in _groups(calls):
         worker = _take_worker()

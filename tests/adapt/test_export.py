@@ -123,6 +123,26 @@ def clean():
     return next(streamtta.batches({"stream": stream | {"sequence": ["clean"]}, "batch_size": 2000}))
 
 
+@pytest.mark.parametrize("label", range(10))
+def test_the_statistics_of_no_single_class_are_exported(clean, label):
+    adapter = Adapter(FASHION, "tent")
+    for images in clean.images[clean.labels == label][:128].split(64):
+        adapter.step(images)
+    with pytest.raises(InputError, match="only a few classes"):
+        adapter.export("frozen.pt")
+
+
+@pytest.mark.parametrize("corruption", ["fog", "contrast"])
+def test_mixed_classes_that_the_source_takes_for_one_are_exported(corruption):
+    domains = {"low": {"shards": "shard-000000.tar", "corrupt": corruption}}
+    stream = NOISE["stream"] | {"domains": domains, "sequence": [{"domain": "low", "samples": 128}]}
+    adapter = Adapter(FASHION, "bn")
+    for batch in streamtta.batches({"stream": stream}):
+        adapter.step(batch.images)
+    adapter.export("frozen.pt")
+    assert Path("frozen.pt").exists()
+
+
 @pytest.mark.parametrize("label", [0, 5, 8])
 def test_statistics_of_one_class_are_not_exported_even_after_a_restart(clean, label):
     adapter = Adapter(FASHION, "tent")

@@ -30,7 +30,7 @@ def folders():
 @pytest.fixture
 def finished(scenario, monkeypatch):
     """Run `source` and `bn` into the folder `out`."""
-    monkeypatch.setattr("streamtta.launch.run._draw", lambda *_: None)
+    monkeypatch.setattr("streamtta.launch.run._draw_error_plot", lambda *_: None)
     command(f"run {save_scenario(scenario | {'learners': ['source', 'bn']})} --out out")
 
 
@@ -69,7 +69,7 @@ def test_report_prints_and_stores_the_verdicts(finished):
 
 
 def test_a_run_without_labels_points_to_ask(scenario, monkeypatch):
-    monkeypatch.setattr("streamtta.launch.run._draw", lambda *_: None)
+    monkeypatch.setattr("streamtta.launch.run._draw_error_plot", lambda *_: None)
     for n in range(3):
         write(f"raw/{n}.png", encoded(n))
     command("pack raw --out data")
@@ -92,7 +92,7 @@ def test_check_keeps_a_picture_that_it_did_not_draw(scenario):
 
 
 def test_more_runs_keep_the_mode_and_the_link_of_the_table(scenario, monkeypatch):
-    monkeypatch.setattr("streamtta.launch.run._draw", lambda *_: None)
+    monkeypatch.setattr("streamtta.launch.run._draw_error_plot", lambda *_: None)
     command(f"run {save_scenario(scenario)} --out out")
     Path("out/domains.parquet").rename("real.parquet").chmod(0o600)
     Path("out/domains.parquet").symlink_to("../real.parquet")

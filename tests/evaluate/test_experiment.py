@@ -80,7 +80,7 @@ def library_map(names, **model):
     opened = replace(open_model(scenario.model), labels=tuple(names))
     data = StreamData(scenario.stream)
     matched, mapping, _ = match_classes(opened, scenario.model, (12, 12), [data])
-    table = mapping.outputs_for(samples := data.packed["data"])
+    table = mapping.outputs_for(samples := data.samples_by_owner["data"])
     return matched.subset, mapping.names, [table.get(n, n) for n in samples.labels.tolist()]
 
 

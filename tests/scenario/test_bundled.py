@@ -17,7 +17,7 @@ from streamtta.scenario.load import load_points
 from streamtta.stream import plan
 from streamtta.stream.data import StreamData
 from streamtta.stream.definition import Entry, Stream
-from streamtta.vision.corruptions import KINDS
+from streamtta.vision.corruptions import BENCHMARK_CORRUPTIONS
 
 CLASSES = ("ant", "bee")
 VISDA = "aeroplane bicycle bus car horse knife motorcycle person plant skateboard train truck"
@@ -43,7 +43,9 @@ def home(tmp_path_factory):
     raw, data = home / "raw", home / "data"
     folders = {
         "pacs": ["art_painting", "cartoon", "photo", "sketch"],
-        "imagenet-c": [f"{kind}/{level}" for kind in KINDS for level in range(1, 6)],
+        "imagenet-c": [
+            f"{kind}/{level}" for kind in BENCHMARK_CORRUPTIONS for level in range(1, 6)
+        ],
     }
     for name, domains in folders.items():
         for path in (f"{domain}/{kind}/1.JPEG" for domain in domains for kind in CLASSES):
@@ -68,7 +70,7 @@ def home(tmp_path_factory):
     pack_lists(home, "office-home-partial", lists, "office-home", classes=every)
 
     (raw / "cifar").mkdir()
-    for kind in KINDS:
+    for kind in BENCHMARK_CORRUPTIONS:
         np.save(raw / f"cifar/{kind}.npy", np.stack([pixels(n) for n in range(10)]))
     np.save(raw / "cifar/labels.npy", np.tile([0, 1], 5))
     streamtta.pack(raw / "cifar", data / "cifar10-c")

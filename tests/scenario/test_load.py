@@ -222,3 +222,9 @@ def test_only_what_stress_and_tune_wrote_in_format_1_is_upgraded(comment, order,
         if is_upgraded
         else ({"strong_view": "full", "refresh": "epoch"}, {"refresh": "epoch"})
     )
+
+
+def test_a_domains_shards_may_be_a_bundled_path():
+    domains = {"clean": {"shards": "bundled:fashion-mnist/shard-000000.tar"}}
+    scenario = {"stream": {"domains": domains, "sequence": [{"domain": "clean", "samples": 5}]}}
+    assert [len(batch.images) for batch in streamtta.batches(scenario)] == [5]

@@ -9,6 +9,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import tarfile
 import threading
 import time
 import traceback
@@ -23,6 +24,7 @@ import pytest
 from helpers import encoded, rows, write, write_domain, write_tar
 
 import streamtta
+from streamtta import bundled
 from streamtta.runs.recorder import Recorder
 from streamtta.shards import download, shard, transport
 from streamtta.shards.manifest import Manifest
@@ -481,3 +483,14 @@ def test_selecting_from_a_remote_log_fetches_no_shard_before_its_rows(server):
     scenario["stream"]["domains"]["d"]["where"] = {"camera": "b"}
     assert [batch.keys for batch in streamtta.batches(scenario)] == [["1"]]
     assert "shard-000000" not in str(server.requested)
+
+
+def test_remote_labels_that_look_permuted_stop_the_run(server):
+    with tarfile.open(bundled.DATA / "fashion-mnist/shard-000000.tar") as tar:
+        members = {each.name: tar.extractfile(each).read() for each in tar.getmembers()[:640]}
+    shifted = {name: b"%d" % ((int(members[name]) + 1) % 10) for name in members if "cls" in name}
+    write_tar("served/shifted/0.tar", members | shifted)
+    model = {"checkpoint": "bundled:fashion-mnist/model.pt"}
+    scenario = streaming(f"{server.url}/shifted/0.tar") | {"model": model, "learners": "source"}
+    with pytest.raises(streamtta.InputError, match="the labels look permuted"):
+        streamtta.run(scenario)

@@ -6,7 +6,7 @@ from helpers import encoded, rows, write_domain, write_tar
 import streamtta
 from streamtta import InputError
 from streamtta.scenario.load import load_points
-from streamtta.vision.corruptions import KINDS
+from streamtta.vision.corruptions import BENCHMARK_CORRUPTIONS
 
 
 def test_the_shard_column_tells_apart_samples_with_the_same_key(scenario):
@@ -55,7 +55,7 @@ def test_all_is_the_15_corruptions_and_held_out_is_the_other_four(scenario):
         stream = {"domains": domains, "sequence": [{"each": {"k": name}, "domain": "$k"}]}
         return load_points(scenario | {"stream": stream})[0].scenario.stream.used_domains
 
-    assert kinds("all") == list(KINDS) and len(KINDS) == 15
+    assert kinds("all") == list(BENCHMARK_CORRUPTIONS) and len(BENCHMARK_CORRUPTIONS) == 15
     assert kinds("held-out") == ["speckle_noise", "gaussian_blur", "spatter", "saturate"]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from streamtta.vision.corruptions import EVERY_KIND, KINDS, Corruption, corrupt
+from streamtta.vision.corruptions import ALL_CORRUPTIONS, BENCHMARK_CORRUPTIONS, Corruption, corrupt
 
 
 def picture(side):
@@ -18,14 +18,16 @@ def damage(image, *corruptions):
 
 
 @pytest.mark.parametrize("side", [32, 224])
-@pytest.mark.parametrize("kind", [*KINDS, "speckle_noise", "gaussian_blur", "spatter"])
+@pytest.mark.parametrize(
+    "kind", [*BENCHMARK_CORRUPTIONS, "speckle_noise", "gaussian_blur", "spatter"]
+)
 def test_damage_grows_with_severity(kind, side):
     damages = [damage(picture(side), Corruption(kind, level)) for level in (0, 0.5, 1, 3, 5)]
     assert damages[0] == 0
     assert damages == sorted(set(damages))
 
 
-@pytest.mark.parametrize("kind", EVERY_KIND)
+@pytest.mark.parametrize("kind", ALL_CORRUPTIONS)
 def test_any_shape_works_and_a_seed_repeats(kind):
     for image in picture(40)[:17], picture(8)[:1, :1]:
         first, again = (

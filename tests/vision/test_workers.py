@@ -13,22 +13,22 @@ from PIL import Image
 
 from streamtta import InputError
 from streamtta.vision import workers
-from streamtta.vision.corruptions import EVERY_KIND, Corruption
+from streamtta.vision.corruptions import ALL_CORRUPTIONS, Corruption
 from streamtta.vision.decode import UnreadableImageError
 from streamtta.vision.preprocessing import Preprocessing
 from streamtta.vision.render import render
-from streamtta.vision.workers import render_in_process
+from streamtta.vision.workers import render_in_worker
 
 SIZING = Preprocessing(resize=40), (40, 40)
 CALLS = [
     (encoded(seed, side=48), None, [Corruption(kind, 5)], seed, *SIZING)
-    for seed, kind in enumerate(EVERY_KIND)
+    for seed, kind in enumerate(ALL_CORRUPTIONS)
 ]
 
 
 def agrees(calls=CALLS[:2]):
     """Tell whether a worker renders the same pixels as this process."""
-    return np.array_equal(list(render_in_process(calls)), [render(*call) for call in calls])
+    return np.array_equal(list(render_in_worker(calls)), [render(*call) for call in calls])
 
 
 def test_a_process_gives_the_very_same_pixels(monkeypatch):
@@ -37,12 +37,12 @@ def test_a_process_gives_the_very_same_pixels(monkeypatch):
 
 
 def test_a_process_returns_the_error_of_an_unreadable_image():
-    [problem] = render_in_process([(b"no image", None, [], 0, *SIZING)])
+    [problem] = render_in_worker([(b"no image", None, [], 0, *SIZING)])
     assert isinstance(problem, UnreadableImageError)
 
 
 def test_unread_images_do_not_reach_the_next_caller():
-    next(render_in_process(CALLS[2:5]))
+    next(render_in_worker(CALLS[2:5]))
     assert agrees()
 
 
@@ -85,7 +85,7 @@ def test_an_unclear_range_stops_the_run_instead_of_skipping_the_image():
     file = io.BytesIO()
     Image.fromarray(np.full((4, 4), 3000, np.uint16)).save(file, "PNG")
     with pytest.raises(InputError, match=r"`pixel_range: \[0, 4095\]`"):
-        list(render_in_process([(file.getvalue(), None, [], 0, *SIZING)]))
+        list(render_in_worker([(file.getvalue(), None, [], 0, *SIZING)]))
     assert agrees()
 
 
@@ -94,8 +94,8 @@ def test_a_script_needs_no_guard_and_its_kill_leaves_no_process():
     script = """
 import os
 from streamtta.vision.preprocessing import Preprocessing
-from streamtta.vision.workers import _idle, render_in_process
-list(render_in_process([(b"", None, [], 0, Preprocessing(), (1, 1))]))
+from streamtta.vision.workers import _idle, render_in_worker
+list(render_in_worker([(b"", None, [], 0, Preprocessing(), (1, 1))]))
 print(len(_idle), flush=True)
 os.kill(os.getpid(), 9)
 """

@@ -83,7 +83,7 @@ def group_by_task(runs: Iterable[Run]) -> list[list[SeedGroup]]:
     """Return a list of groups for each task. A run that is given twice counts once."""
     tasks: dict[str, list[SeedGroup]] = {}
     for run in runs:
-        groups = tasks.setdefault(run.record.task, [])
+        groups = tasks.setdefault(run.record.stream_and_model, [])
         for group in groups:
             if group.name == run.record.learner and can_pool(group.record, run.record):
                 if run.record.seed not in group.seeds:

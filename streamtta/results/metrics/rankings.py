@@ -69,7 +69,9 @@ def _split_by_folder(
     if len(names) == len(task.groups):
         yield task
         return
-    task_runs = [run for run in runs if run.record.task == task.groups[0].record.task]
+    task_runs = [
+        run for run in runs if run.record.stream_and_model == task.groups[0].record.stream_and_model
+    ]
     for folder in dict.fromkeys(map(output_folder, task_runs)):
         (groups,) = group_by_task(run for run in task_runs if output_folder(run) == folder)
         yield main_scores(groups, baseline, options)

@@ -115,7 +115,7 @@ def _source_runs(groups: list[SeedGroup]) -> dict[int, Run]:
         for run in runs
         if run.finished
         and run.record.settings.method == "source"
-        and run.record.task == groups[0].record.task
+        and run.record.stream_and_model == groups[0].record.stream_and_model
     }
 
 

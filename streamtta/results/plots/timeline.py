@@ -18,7 +18,7 @@ _MAX_NAMED_TICKS = 20
 
 def draw_timeline(data: StreamData, loader: Loader, seed: int) -> Figure:
     total = data.size
-    if total is None or any(samples.is_remote for samples in data.packed.values()):
+    if total is None or data.has_remote_shards:
         raise InputError("drawing a stream reads all its labels, so its shards must be local")
     dot_positions = np.unique(np.linspace(0, total - 1, _MAX_DOTS).astype(int))
     image_positions = ((np.arange(_IMAGES) + 0.5) * total / _IMAGES).astype(int)

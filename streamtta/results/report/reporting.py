@@ -18,7 +18,7 @@ from streamtta.results.metrics.groups import SeedGroup, find_baselines, group_by
 from streamtta.results.metrics.rankings import rank_learners
 from streamtta.results.metrics.series import count_ungraded
 from streamtta.results.metrics.verdicts import Judgement, VerdictOptions, judge_learners
-from streamtta.results.outputs import is_report, is_verdicts
+from streamtta.results.outputs import is_report, is_verdicts_file
 from streamtta.results.report import formats
 from streamtta.results.report.csv_rows import csv_rows
 from streamtta.results.report.formats import Report, Section
@@ -71,7 +71,7 @@ def report(
     if out is not None:
         check_output(out, is_report, label_files)
     for folder in runs_by_folder:
-        check_output(folder / "verdicts.parquet", is_verdicts, label_files)
+        check_output(folder / "verdicts.parquet", is_verdicts_file, label_files)
 
     runs = [run for folder_runs in runs_by_folder.values() for run in folder_runs]
     finished = [run for run in runs if run.finished]
@@ -110,7 +110,7 @@ def print_errors(console: Console, folder: Path) -> None:
         log.warning(warning)
 
 
-def next_step(folder: Path) -> str:
+def verdict_advice(folder: Path) -> str:
     """Return advice on getting a verdict. It suggests `ask` if most samples have no label."""
     for groups in _finished_tasks(require_runs(folder)):
         run = groups[0].runs[0]

@@ -55,7 +55,7 @@ class BaseStream:
         """A condition plays about this many samples."""
         self._max_domains = max(2, 2 * self.samples // (_BATCHES_PER_DOMAIN * self.batch_size))
         self.is_streamed = _is_streamed(self._data)
-        if not (self.is_streamed or any(map(_has_labels, self._data.packed.values()))):
+        if not (self.is_streamed or any(map(_has_labels, self._data.samples_by_owner.values()))):
             raise InputError("`stress` needs labels to tell harm by, and this stream has none")
         self.short = ShortStream(self._data, self.samples, self.batch_size, self._max_domains)
 
@@ -83,11 +83,16 @@ class BaseStream:
     @cached_property
     def clean_domains(self) -> list[DomainSubset]:
         """Return the domains whose images are like those that the model was trained on."""
-        side_domains, stream = self.base_scenario.scenario.side_domains, self._stream
+        probe_and_source_domains, stream = (
+            self.base_scenario.scenario.probe_and_source_domains,
+            self._stream,
+        )
         named = [name for name in stream.domains if name.casefold() in ("clean", "source")]
         # A probed domain that the stream also plays may well be a shifted one.
-        probed = [name for name in side_domains["probes"] if name not in stream.used_domains]
-        for name in *named, *side_domains["source_data"], *probed:
+        probed = [
+            name for name in probe_and_source_domains["probes"] if name not in stream.used_domains
+        ]
+        for name in *named, *probe_and_source_domains["source_data"], *probed:
             if not stream.corruptions(name):
                 return self._open_clean_domain(name)
         # Several corruptions of the same images give only one clean domain.
@@ -188,7 +193,9 @@ class ShortStream:
             )
             cuts.append(_ShortSegment(entry, length, length if stays_whole else min(length, share)))
         # A stream that is too short is repeated, up to its own length or the number of its images.
-        images = sum(each.count_up_to(samples) for each in set(self._data.packed.values()))
+        images = sum(
+            each.count_up_to(samples) for each in set(self._data.samples_by_owner.values())
+        )
         return cuts, max(1, min(samples, max(sum(totals), images)) // sum(lengths))
 
     def _segment(self, builder: StreamBuilder, cut: _ShortSegment, seed: int) -> Settings:

@@ -12,7 +12,7 @@ from streamtta.errors import InputError
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.evaluate.leakage import without_graded_source_images
 from streamtta.files import short_folder_name
-from streamtta.launch.conflicts import settle_conflicts
+from streamtta.launch.conflicts import check_stored_runs
 from streamtta.launch.preflight import plan_jobs
 from streamtta.launch.run import run_jobs, unfinished
 from streamtta.launch.slurm import Slurm
@@ -147,7 +147,7 @@ class ConditionRunner:
         with _without_warnings():  # The user's own scenario has given the same warnings.
             planned = plan_jobs(scenario, None, (), folder, self.cache)
         with _without_warnings() if self.planned_folders else nullcontext():
-            settle_conflicts(planned, folder, self.overwrite, ())
+            check_stored_runs(planned, folder, self.overwrite, ())
         folders = [plan.job.folder for plan in planned]
         if self.planned_folders.isdisjoint(folders):
             write_scenario(folder / "scenario.yaml", "stress", scenario, f"With {condition}.")

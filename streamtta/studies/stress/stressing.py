@@ -16,8 +16,8 @@ from streamtta.errors import InputError, describe_unknown
 from streamtta.evaluate.experiment import ExperimentCache
 from streamtta.files import PathLike, check_output, outdated_outputs_removed, short_folder_name
 from streamtta.launch.conflicts import mark_for_redoing
-from streamtta.launch.preflight import Planned, plan_jobs
-from streamtta.launch.run import default_out, error_for, has_columns
+from streamtta.launch.preflight import PlannedRun, plan_jobs
+from streamtta.launch.run import default_out, has_columns, runs_failed_error
 from streamtta.launch.sanity import refuse_permuted_labels
 from streamtta.launch.slurm import Slurm
 from streamtta.results.metrics.intervals import judge
@@ -31,7 +31,7 @@ from streamtta.results.report.stress import (
     stress_to_arrow,
     version_notes,
 )
-from streamtta.scenario.document import ScenarioLike, files_of
+from streamtta.scenario.document import ScenarioLike, scenario_input_files
 from streamtta.scenario.load import load_points
 from streamtta.store.folder import find_runs
 from streamtta.store.tables import write_table
@@ -121,7 +121,7 @@ def stress(
 
     table_path, figure_path = folder / "stress.parquet", folder / "stress.png"
     break_paths = [_break_path(folder, *pair) for pair in pairs] if search else []
-    user_files = files_of(scenario)
+    user_files = scenario_input_files(scenario)
     check_output(table_path, has_columns("learner", "stress", "level", "verdict"))
     check_output(figure_path, is_figure)
     for path in break_paths:
@@ -169,7 +169,7 @@ def stress(
     learners = [learner for base in bases for learner in base.learners]
     print_stress(Console(), folder, learners, outcomes, skips, breaks)
     if runner.failures:
-        raise error_for(runner.failures, len(runner.planned_folders))
+        raise runs_failed_error(runner.failures, len(runner.planned_folders))
     return table
 
 
@@ -216,7 +216,7 @@ def _lock_folder(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _mark_runs_to_redo(out: Path, names: list[str], user_plans: list[Planned]) -> None:
+def _mark_runs_to_redo(out: Path, names: list[str], user_plans: list[PlannedRun]) -> None:
     """Mark these learners' runs to be redone in all conditions, even those only a search uses."""
     if not names:
         return
