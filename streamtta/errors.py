@@ -44,7 +44,7 @@ class RunsFailedError(Exception):
 
 @contextmanager
 def under_keys(*keys: str | int) -> Iterator[None]:
-    """Prefix these scenario keys to the `at` of each `InputError` raised inside."""
+    """If the block raises an `InputError`, put these scenario keys in front of its key path."""
     try:
         yield
     except InputError as error:

@@ -74,7 +74,7 @@ def _requeue_if_preempted() -> None:
     Slurm does not requeue a job that exits by itself during the grace time. `scancel` also sends
     SIGTERM, but by then the job no longer counts as running.
     """
-    # The id names the task too, since the last task's plain id stands for the whole array.
+    # Use the form JOB_TASK, because the last task's SLURM_JOB_ID is also the whole array's id.
     parts = [os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
     job_id = "_".join(parts) if all(parts) else os.environ["SLURM_JOB_ID"]
     command = ["squeue", "--noheader", "--jobs", job_id, "--format", "%T"]
@@ -86,7 +86,7 @@ def _requeue_if_preempted() -> None:
 def run_on_slurm(
     jobs: list[Job], slurm: Slurm, at_once: int | None
 ) -> Iterator[tuple[Job, Failure | None]]:
-    """Submit the jobs as an array, and wait. Too many for one array go in several, in turn."""
+    """Submit the jobs and wait. If they do not fit in one array, submit one array at a time."""
     slurm = replace(slurm, gpus=_gpus_for(jobs[0].device, slurm.gpus))
     if not shutil.which("sbatch"):
         raise InputError("there is no `sbatch` here; run this on the cluster's login node")

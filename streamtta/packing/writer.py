@@ -104,7 +104,7 @@ class DomainWriter:
     _samples_per_shard: Counter[str] = field(default_factory=Counter)
     _unlabelled_per_shard: Counter[str] = field(default_factory=Counter)
     _key_uses: dict[str, int] = field(default_factory=dict)
-    """This holds the keys in the order of writing, and counts the items that came with each."""
+    """This lists the keys in the order written, and counts the items that wanted each key."""
     _log_rows: list[int | None] = field(default_factory=list)
     _changed_keys: list[str] = field(default_factory=list)
     _multi_frame_files: list[str] = field(default_factory=list)
@@ -134,11 +134,12 @@ class DomainWriter:
         ).write(folder)
 
     def report(self, name: str) -> None:
-        """Log what may surprise the user about the domain of this name."""
+        """Tell the user of multi-frame files, unlabelled samples and renamed keys in a domain."""
         if files := self._multi_frame_files:
             log.warning(
                 f"domain {name!r} has {len(files):,} files with several pages or frames, of which "
-                f"only the first is played: {first_few(files)}; to play all, save each alone"
+                f"only the first is played: {first_few(files)}; to play every frame, save each "
+                "frame as a separate file"
             )
         if self.log:  # It is normal for a log to lack labels and to repeat paths.
             return
@@ -146,14 +147,14 @@ class DomainWriter:
             log.info(f"Domain {name!r} has {count:,} samples without a label, which are not graded")
         if keys := self._changed_keys:
             log.info(
-                f"Domain {name!r} has {len(keys):,} samples whose keys were taken, and so got a "
-                f"number: {first_few(keys)}; use these in a `keys` file"
+                f"Domain {name!r} has {len(keys):,} samples with duplicate keys, so a number was "
+                f"added to each: {first_few(keys)}; use these new keys in a `keys` file"
             )
 
     def _write_shard(self, path: Path, samples: Iterable[CheckedItem]) -> None:
         import webdataset  # This import is slow, because it imports torch.
 
-        # webdataset gets an open file, because it would run a name that starts with `pipe:`.
+        # Pass an open file, because webdataset runs a path that starts with `pipe:` as a command.
         with path.open("wb") as file, webdataset.TarWriter(file, encoder=False, mtime=0) as tar:
             tar.tarstream.encoding = "utf-8"  # The default depends on the locale.
             for sample in samples:
@@ -213,7 +214,7 @@ def _check_image(item: Item) -> CheckedItem | str:
 
 
 def _check_labels(items: Iterable[Item], classes: Classes | None) -> Iterator[Item]:
-    """Yield the items, and stop at one whose label is past the last class."""
+    """Yield the items. Raise `InputError` if an item's label is past the last class."""
     for item in items:
         if classes and item.label >= len(classes):
             raise InputError(
@@ -289,7 +290,7 @@ def _domain_name(wanted: str, taken: Container[str]) -> str:
 
 
 def _domain_folder(domain: DomainPath) -> Path:
-    # An empty name becomes a lone `%`, which `folder_name` gives for no other name.
+    # An empty name becomes `%`. That cannot clash, because `folder_name` escapes a real `%`.
     return Path(*(_shorten(folder_name(part) or "%", _MAX_FOLDER_NAME_LENGTH) for part in domain))
 
 

@@ -55,6 +55,7 @@ class _Expansion:
             yield self.expand(body, inner), inner
 
     def _substitute(self, text: str, values: Values, node: Node) -> str:
+        # Text counts towards the limit too: 100 times `MAX_BYTES` characters would use all of it.
         longest = len(text) + text.count("$") * max(map(len, values.values()), default=0)
         self._count(longest * MAX_NODES / (100 * MAX_BYTES), node)
         return Template(text).safe_substitute(values) if values else text
@@ -79,7 +80,7 @@ def _choices(each: Node) -> dict[str, list[str]]:
 
 
 def _bare_name(entry: Node) -> Node:
-    """Shorten `{domain: x}` to `x`, so that `each` can also fill the list of a mix."""
+    """Shorten `{domain: x}` to `x`, so that `each` also works in the names listed under `mix`."""
     if isinstance(entry.value, dict) and list(entry.value) == ["domain"]:
         return entry.value["domain"]
     return entry

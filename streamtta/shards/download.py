@@ -51,7 +51,7 @@ _PREFETCH_THREAD = "streamtta-fetch-ahead"
 _ABSENT, _REFUSED = b"", b"\0refused"
 
 _offline_until: dict[str, float] = {}
-"""Until this time, cached answers stand in for a server, since each request would time out."""
+"""After a server times out, its cached answers are used without a request until this time."""
 
 T = TypeVar("T")
 
@@ -152,7 +152,10 @@ def allow_downloads() -> None:
 
 
 class _Cancellation:
-    """The state of cancellation has no lock, because a signal handler could deadlock on one."""
+    """This records whether downloads are cancelled now, and how often they have been.
+
+    It has no lock, because a signal handler that took one could deadlock.
+    """
 
     is_active = False
     count = 0
@@ -291,6 +294,7 @@ def _with_retries(attempt: Callable[[], T], waiter: _Waiter) -> T:
         except TransientError as error:
             asked = error.retry_after
             if asked > _MAX_RETRY_AFTER_SECONDS:
-                raise InputError(f"{error}; try again in {asked:,.0f} s, as it asks") from None
+                advice = f"the server asks you to try again in {asked:,.0f} s"
+                raise InputError(f"{error}; {advice}") from None
         waiter.sleep(max(pause, asked))
     return attempt()

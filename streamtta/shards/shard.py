@@ -78,7 +78,7 @@ class Shard:
         return self._index
 
     def images(self, rows: Iterable[IndexRow]) -> Iterator[bytes]:
-        """Yield the encoded images of these rows, and stop if the shard has changed."""
+        """Yield the encoded images of these rows. Raise an error if the shard has changed."""
         with self.open() as file:
             for row in rows:
                 if (image := row.read_image(file)) is None:

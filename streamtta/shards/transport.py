@@ -102,7 +102,7 @@ def request_version(url: Location) -> Stamp:
 
 
 def read_blocks(url: Location, expected: Stamp | None = None) -> Iterator[bytes]:
-    """Yield a file's bytes, and stop if the file no longer has the `expected` version."""
+    """Yield a file's bytes. Raise an error if the file no longer has the `expected` version."""
     is_object = url.scheme in _STORE_SCHEMES
     file: Any = _on_store(url, lambda store, path: store.open(path)) if is_object else _request(url)
     with file:

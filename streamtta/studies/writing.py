@@ -1,4 +1,4 @@
-"""This module writes the scenario files of `stress` and `tune`, which run from any folder."""
+"""This module writes scenario files for `stress` and `tune`. The files work from any folder."""
 
 import os
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ class _Representer(SafeRepresenter):
         """Write a string without quotes if it looks like a number or a boolean.
 
         That is safe, because a scenario's scalars, such as `1e-3`, are read back as text.
-        A path to bundled data gets its prefix back, so that it works in any installation.
+        A path to bundled data is written as `bundled:...`, so that it works in any installation.
         """
         if text == str(bundled.DATA) or text.startswith(f"{bundled.DATA}{os.sep}"):
             text = bundled.DATA_PREFIX + os.path.relpath(text, bundled.DATA)
@@ -37,7 +37,7 @@ _Representer.add_representer(str, _Representer.represent_text)
 
 
 def check_scenario_output(path: Path, command: Command, inputs: Iterable[PathLike]) -> None:
-    """Stop unless `path` is new, or is an earlier output of `command` and none of its inputs."""
+    """Refuse to overwrite one of the `inputs`, or a file that `command` did not write."""
 
     def is_earlier_output(path: Path) -> bool:
         text = read_text(path)

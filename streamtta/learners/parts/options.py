@@ -11,16 +11,16 @@ from streamtta.settings import Share, validation_error
 from streamtta.vision.views import Views
 
 Length = Annotated[int, Field(gt=0, le=100_000_000)]
-"""A length is a number of samples to hold or to search. Its upper limit catches typing errors."""
+"""This type is for the size of a queue or a number of neighbours. Its upper limit catches typos."""
 Count = Annotated[int, Field(gt=0, le=100_000)]
-"""A count multiplies the time or the memory of every step, so its limit is lower."""
+"""This type is for a number that multiplies the cost of every step, so its limit is lower."""
 
 
 class FixedOptions(LearnerOptions):
-    """These options also accept the names in `fixed`, each only with the authors' value."""
+    """These are the options of a method that has some settings which cannot be changed."""
 
     fixed: ClassVar[dict[str, Any]] = {}
-    """These are choices of the authors' code. A scenario may state them, but not change them."""
+    """The authors' code fixes these settings. A scenario may repeat them, but not change them."""
 
     @model_validator(mode="before")
     @classmethod
@@ -37,7 +37,7 @@ class FixedOptions(LearnerOptions):
 
 
 class ScheduleOptions(FixedOptions, OptimizerOptions):
-    """These are the options of a method whose learning rate decays. It counts steps from 1."""
+    """These are the options of a method with a learning-rate schedule, whose first step is 1."""
 
     fixed: ClassVar[dict[str, Any]] = {"first_step": 1}
 

@@ -5,7 +5,7 @@ text, and lists, tuples and dicts of those stay as they are. Any other value bec
 `{TAG: kind, "content": ..., "class": "module:Class"}`, of one of these kinds:
 
     Kind          Value                                  Content
-    alias         one that was packed or saved earlier   its location
+    alias         a value that is stored elsewhere       its location
     constant      a function, a path, an open file       nothing; the live value is kept
     weight        a tensor that is trained               its values and `requires_grad`
     state dict    an optimiser, a scheduler, a module    its state dict
@@ -167,7 +167,7 @@ class Unpacker:
             (name,): member for name, member in registered.items()
         }
         self._in_use = {id(member) for member in registered.values()}
-        """These are the ids of the live objects that already stand for a saved one."""
+        """These are the ids of the live objects into which a saved value is already restored."""
 
     def set_attribute(self, root: Any, name: str, saved: Any, location: Location) -> None:
         """Restore an attribute of `root`. A dotted name leads to a module inside `root`."""
@@ -233,8 +233,8 @@ class Unpacker:
                 array = np.frombuffer(raw.cpu().numpy().tobytes(), dtype).reshape(shape).copy()
                 return array[()] if is_scalar else array
 
-        # The other kinds can be built from their class alone. The file names that class, so it
-        # is checked against the kind before it is called.
+        # The other kinds need no live value, only their class. A state file could name any
+        # class, so each case checks that the class suits its kind before building an object.
         cls = type(current) if is_same_class else _find_class(class_name)
         match saved[TAG]:
             case "enum" if issubclass(cls, Enum):
@@ -303,8 +303,8 @@ def _is_record(kind: type) -> bool:
     if kind is SimpleNamespace or is_dataclass(kind):
         return True
     package = kind.__module__.partition(".")[0]
-    is_helper = package == "streamtta" or package in sys.stdlib_module_names - {"__main__"}
-    return not is_helper and is_plain_python(kind) and not hasattr(kind, "__del__")
+    is_excluded = package == "streamtta" or package in sys.stdlib_module_names - {"__main__"}
+    return not is_excluded and is_plain_python(kind) and not hasattr(kind, "__del__")
 
 
 def _is_weight(value: Any) -> bool:
@@ -323,7 +323,7 @@ def _copy_into(weight: Tensor, values: Tensor) -> Tensor:
 
 
 def _match_moment_strides(optimizer: torch.optim.Optimizer) -> None:
-    """Give each moment its parameter's strides, since fused optimisers pair them by address."""
+    """Give each moment its parameter's strides, since fused optimisers assume equal layouts."""
     for parameter, moments in optimizer.state.items():
         if not isinstance(parameter, Tensor):
             continue

@@ -91,8 +91,8 @@ def _read_learners(folder: Path) -> list[SeedGroup]:
     tasks = group_by_task(run for run in runs if run.finished)
     if len(tasks) > 1:
         raise InputError(
-            f"{folder} holds runs on {len(tasks)} streams, models or versions, and a draw is "
-            "for one; run each into a folder of its own"
+            f"{folder} holds runs on {len(tasks)} streams, models or versions, but `ask` can "
+            "compare learners on only one; use a separate folder for each"
         )
     seeds = [seed for groups in tasks for group in groups for seed in group.seeds]
     if len(set(seeds)) == len(seeds):
@@ -109,7 +109,9 @@ def _read_earlier_rows(out: Path) -> list[Row]:
         problem = "it has no id that `ask` wrote"
     except InputError as error:
         problem = str(error)
-    raise InputError(f"{out} exists, and cannot take another round: {problem}. Or name a new file")
+    raise InputError(
+        f"{out} exists, but `ask` cannot add rows to it: {problem}. You can name a new file instead"
+    )
 
 
 def _find_or_make_draw(folder: Path, groups: list[SeedGroup], seed: int | None) -> Draw:
@@ -124,7 +126,7 @@ def _find_or_make_draw(folder: Path, groups: list[SeedGroup], seed: int | None) 
     if draws and not draw:
         log.info(
             "The runs have changed since the last draw, so this is a new one. Earlier answers "
-            "still serve the runs that they were drawn for."
+            "remain valid for the earlier runs."
         )
     draw = draw or make_draw(groups, seed)
     if not len(draw.order):
@@ -162,7 +164,9 @@ def _encode_images(samples: dict[str, DrawnSample]) -> dict[str, str]:
     pictures = {}
     for run in {sample.run.folder: sample.run for sample in samples.values()}.values():
         if not run.record.data:
-            raise InputError("these runs do not say where their data lay; run one with --redo")
+            raise InputError(
+                "the runs did not record the path of their data; repeat a run with --redo"
+            )
         in_run = sorted((each.position, name) for name, each in samples.items() if each.run is run)
         images = Images(run).at([position for position, _ in in_run])
         for (_, name), pixels in zip(in_run, images, strict=True):
