@@ -132,9 +132,9 @@ def test_the_statistics_of_no_single_class_are_exported(clean, label):
         adapter.export("frozen.pt")
 
 
-@pytest.mark.parametrize("corruption", ["fog", "contrast"])
-def test_mixed_classes_that_the_source_takes_for_one_are_exported(corruption):
-    domains = {"low": {"shards": "shard-000000.tar", "corrupt": corruption}}
+@pytest.mark.parametrize(("corruption", "severity"), [("fog", 5), ("contrast", 3)])
+def test_mixed_classes_that_the_source_takes_for_one_are_exported(corruption, severity):
+    domains = {"low": {"shards": "shard-000000.tar", "corrupt": corruption, "severity": severity}}
     stream = NOISE["stream"] | {"domains": domains, "sequence": [{"domain": "low", "samples": 128}]}
     adapter = Adapter(FASHION, "bn")
     for batch in streamtta.batches({"stream": stream}):

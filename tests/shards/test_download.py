@@ -467,6 +467,7 @@ def test_a_run_that_waits_for_a_stalled_download_saves_and_stops(server, scenari
     scenario |= streaming(server.shards)
     add, server.stalls = Recorder.add, "5.tar"
     monkeypatch.setattr(StreamData, "content_fingerprints", {})
+    monkeypatch.setattr("streamtta.launch.run.refuse_permuted_labels", lambda *_: None)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Recorder, "add", interrupt_once_waiting)
         streamtta.run(scenario | {"workers": 0}, "out")
