@@ -23,7 +23,7 @@ class Commands(click.Group):
         log.handlers, log.propagate = [_MessageHandler()], False
         log.setLevel(logging.INFO)
         arguments = list(ctx.args)
-        usual = signal.signal(signal.SIGTERM, lambda *_: _stop("Stopped.", 143))
+        previous_handler = signal.signal(signal.SIGTERM, lambda *_: _stop("Stopped.", 143))
         try:
             return super().invoke(ctx)
         except click.UsageError as error:
@@ -40,7 +40,7 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             _stop("Stopped.", 130)
         finally:
-            signal.signal(signal.SIGTERM, usual)
+            signal.signal(signal.SIGTERM, previous_handler)
 
 
 class _MessageHandler(logging.Handler):
@@ -65,7 +65,7 @@ def _safe_to_print(message: str) -> str:
 
 
 def _without_secrets(message: str, arguments: list[str]) -> str:
-    """Remove secrets from a message of click's, which may quote a malformed URL as it was typed."""
+    """Remove secrets from a click message, which may quote a malformed URL as it was typed."""
     from streamtta.shards.urls import strip_secrets
 
     for argument in arguments:

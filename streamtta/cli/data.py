@@ -27,14 +27,14 @@ from streamtta.cli.common import POSITIVE, device_option, plugins_option
     "--depth",
     type=click.IntRange(min=0),
     metavar="N",
-    help="This many levels of folders, above the classes, are domains.",
+    help="This many levels of folders above the class folders name the domains.",
 )
 @click.option("--images", metavar="DIR", help="The paths in a list or a log start at this folder.")
 @click.option(
     "--first-label",
     type=click.IntRange(0, 1),
     metavar="0|1",
-    help="The labels count from this number. Give it where that is not evident.",
+    help="The labels count from this number. Give it if the labels do not show which.",
 )
 @click.option("--image-column", metavar="NAME", help="This column or tar member holds the images.")
 @click.option(
@@ -59,12 +59,12 @@ from streamtta.cli.common import POSITIVE, device_option, plugins_option
 @click.option(
     "--time-unit",
     type=click.Choice(["seconds", "milliseconds", "days"]),
-    help="A log's times count this unit. Give it where they are small numbers.",
+    help="A log's times are in this unit. Give it if the times are small numbers.",
 )
 @click.option(
     "--unlabelled",
     is_flag=True,
-    help="Do not take folders for classes, and allow samples without labels.",
+    help="Do not treat folders as classes, and allow samples without labels.",
 )
 @click.option(
     "--pixel-range",
@@ -138,7 +138,7 @@ def pack(source: tuple[str, ...], out: str, **options: Any) -> None:
 @click.option(
     "--flip/--no-flip",
     default=True,
-    help="Mirror images at random, or never, as digits and text need.",
+    help="Mirror images at random. Use --no-flip for digits and text.",
 )
 @click.option(
     "--seed",

@@ -28,9 +28,9 @@ from streamtta.results.text import decode_file_name
     metavar="NAME,...",
     help="Draw accuracy, pseudo_label_accuracy or a logged number against the epoch or step.",
 )
-@click.option("--probes", is_flag=True, help="Draw the frozen error on the probed domains.")
+@click.option("--probes", is_flag=True, help="Draw the error that the probes measured.")
 @click.option("--features", is_flag=True, help="Draw the features, marked as clean or noisy.")
-@click.option("--gallery", is_flag=True, help="Show images that were called clean and noisy.")
+@click.option("--gallery", is_flag=True, help="Show images marked as clean or noisy.")
 @click.option(
     "--window", type=POSITIVE, metavar="N", help="Average each point over this many samples."
 )
@@ -38,7 +38,7 @@ from streamtta.results.text import decode_file_name
     "--width",
     type=float,
     metavar="INCHES",
-    help="Make the figure this wide. The default is 3.3 for a PDF, and else 9.5.",
+    help="Make the figure this wide. The default is 3.3 for a PDF, and 9.5 for other formats.",
 )
 def plot(folder: str, out: str | None, **options: Any) -> None:
     """Draw error over time, or another figure."""
@@ -56,7 +56,7 @@ def plot(folder: str, out: str | None, **options: Any) -> None:
     "--out",
     metavar="ASK.csv",
     required=True,
-    help="Write the rows to this file, or add them to an earlier round's.",
+    help="Write the rows to this file, or add them to it if an earlier `ask` wrote it.",
 )
 @click.option(
     "--samples",
@@ -64,9 +64,11 @@ def plot(folder: str, out: str | None, **options: Any) -> None:
     default=200,
     metavar="N",
     show_default=True,
-    help="Draw this many images.",
+    help="Choose this many images.",
 )
-@click.option("--seed", type=int, metavar="N", help="Seed a new draw, which is otherwise random.")
+@click.option(
+    "--seed", type=int, metavar="N", help="Seed a new draw of images. The default is a random seed."
+)
 def ask(folder: str, out: str, samples: int, seed: int | None) -> None:
     """Choose the images whose labels would best tell the learners apart."""
     rows = streamtta.ask(folder, out, samples, seed=seed)
@@ -101,7 +103,7 @@ def ask(folder: str, out: str, samples: int, seed: int | None) -> None:
     "--labels",
     metavar="ASK.csv",
     multiple=True,
-    help="Judge by the labels in this file from `ask`.",
+    help="Judge by the labels filled into this file, which `ask` wrote.",
 )
 def report(folders: tuple[str, ...], out: str | None, **options: Any) -> None:
     """Show the errors, and say whether each learner helps."""

@@ -99,8 +99,8 @@ _OPTIONS_OF_RUN = [option for option in run.params if option.name not in ("scena
 def stress(scenario: str, out: str | None, only: str | None, **options: Any) -> None:
     """Find the conditions under which adapting hurts.
 
-    They are derived from the stream of SCENARIO: classes in runs, a long tail, mixed and short
-    domains, small batches, a long horizon, no shift, and junk frames.
+    The conditions are derived from the stream of SCENARIO: classes in runs, a long tail, mixed and
+    short domains, small batches, a long horizon, no shift, and junk frames.
     """
     cluster = _take_slurm_options(options)
     streamtta.stress(scenario, out, only=only or (), cluster=cluster, **options)
@@ -123,7 +123,7 @@ def stress(scenario: str, out: str | None, only: str | None, **options: Any) -> 
 def tune(scenario: str, out: str, by: str, **options: Any) -> None:
     """Choose each learner's settings from a sweep.
 
-    SCENARIO has a `sweep`, and its stream is the one to tune on.
+    SCENARIO must have a `sweep`. The learners are tuned on its stream.
     """
     from rich.console import Console
 
@@ -157,7 +157,7 @@ def check(scenario: str, **options: Any) -> None:
     help="Write the files here. The default is the current folder.",
 )
 def init(name: str, out: str) -> None:
-    """Copy a bundled scenario, with its stream, to edit."""
+    """Copy a bundled scenario and its stream for editing."""
     for path in streamtta.init(name, out):
         click.echo(f"Wrote {path}")
 

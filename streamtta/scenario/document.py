@@ -16,10 +16,10 @@ from streamtta.scenario.tree import Node, parse_tree, read_tree
 from streamtta.shards.urls import Location, is_url, strip_secrets
 
 ScenarioLike = PathLike | Mapping[str, Any]
-"""A scenario is given as a path, as a bundled name, or as a mapping of what such a file holds."""
+"""A scenario is given as a path, as a bundled name, or as a mapping with a file's keys."""
 
 INCLUDABLE = ("stream", "learners", "cases")
-"""The value of these keys may be the name of another YAML file."""
+"""Each of these keys may name another YAML file, which is then included as its value."""
 _SUBSET = ("model", "subset")
 _PATH_KEYS = (
     ("model", "checkpoint"),
@@ -171,7 +171,7 @@ def _absolute(path: str, folder: Path) -> str:
 
 
 def override(tree: Node, key: str, new: Node) -> Node:
-    """Replace the setting at a dotted `key`, which gives list items by number or learner name."""
+    """Replace the setting at a dotted `key`. A number or a learner's name selects a list item."""
     if not key:
         return new
     if isinstance(tree.value, list):
@@ -194,7 +194,7 @@ def override(tree: Node, key: str, new: Node) -> Node:
 
 
 def split_key(key: str, names: list[str]) -> tuple[str, str]:
-    """Split a dotted key after its first part, which may be one of `names` that has dots."""
+    """Split a dotted key after its first part. That part may contain dots if it is in `names`."""
     known = [name for name in names if name and f"{key}.".startswith(f"{name}.")]
     head = max(known, key=len, default=key.partition(".")[0])
     return head, key[len(head) + 1 :]

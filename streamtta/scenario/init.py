@@ -15,7 +15,7 @@ def init(name: str = "quickstart", out: PathLike = ".") -> list[Path]:
 
     Args:
         name: A bundled scenario, as `catalog` lists them.
-        out: The folder to write to. A file in it that differs from the copy is never overwritten.
+        out: The folder to write to. An existing file with other content is never overwritten.
 
     >>> [path.name for path in streamtta.init("quickstart", "mine")]
     ['quickstart.yaml', 'quickstart-stream.yaml']

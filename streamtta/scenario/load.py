@@ -75,7 +75,7 @@ def load_points(scenario: ScenarioLike, overrides: Mapping[str, Any] | None = No
     points = []
     for case, document in cases.items():
         axes = _swept_values(document.tree.child("sweep"))
-        for key in overrides:  # An override replaces the sweep of its setting.
+        for key in overrides:  # A setting that is overridden is no longer swept.
             axes.pop(key, None)
         texts = {key: _distinct_texts(values) for key, values in axes.items()}
         for chosen in _combinations(axes, document.tree, MAX_POINTS // len(cases)):
@@ -91,7 +91,7 @@ def _refuse_ignored_rules(scenario: Scenario, overrides: Mapping[str, Any]) -> N
         chose_it = learner.tuned and rule in learner.tuned.chose
         if chose_it and rule in overrides and getattr(learner, rule) != getattr(scenario, rule):
             raise InputError(
-                f"--set {rule}: {learner.label} has its own, which was tuned; replace that with "
+                f"--set {rule}: {learner.label} has its own tuned value; replace it with "
                 f"--set learners.{learner.label}.{rule}=VALUE"
             )
 
@@ -127,8 +127,8 @@ def _swept_values(sweep: Node | None, prefix: str = "") -> dict[str, list[Node]]
 def _combinations(axes: dict[str, list[Node]], tree: Node, limit: int) -> Iterator[dict[str, Node]]:
     """Yield the sweep's combinations of values.
 
-    One learner's options do not affect another, so the learners' grids are zipped, and shorter ones
-    repeat. Each step of that zip is combined with every combination of the shared settings.
+    One learner's options do not affect another, so the learners' grids are zipped, and shorter
+    grids repeat. Each item of the zip is paired with every combination of the shared settings.
     """
     listed = tree.child("learners")
     names = (
@@ -180,7 +180,7 @@ def _read_cases(scenario: ScenarioLike, overrides: Mapping[str, Any]) -> dict[st
     whole = read_document(scenario, of_cases)
     cases = _chosen_cases(_defined_cases(whole.tree), whole.tree)
     if len(cases) > 1:
-        _refuse_one_value_for_all(cases, others)
+        _refuse_overriding_cases(cases, others)
     documents: dict[str | None, Document] = {}
     for name, case in cases.items():
         document = whole.without(*_CASE_KEYS)
@@ -201,7 +201,7 @@ def _defined_cases(scenario: Node) -> dict[str, Case]:
 
 
 def _flattened(case: Node) -> Case:
-    """Turn `model: {checkpoint: x}` into `model.checkpoint: x`, so that other keys stay."""
+    """Turn `model: {checkpoint: x}` into `model.checkpoint: x`, to keep the model's other keys."""
     assert isinstance(case.value, dict)
     values: Case = {}
     for key, node in case.value.items():
@@ -227,7 +227,7 @@ def _chosen_cases(cases: dict[str, Case], scenario: Node) -> dict[str, Case]:
     return {name: cases[name] for name in names}
 
 
-def _refuse_one_value_for_all(cases: dict[str, Case], overrides: Mapping[str, Any]) -> None:
+def _refuse_overriding_cases(cases: dict[str, Case], overrides: Mapping[str, Any]) -> None:
     """Refuse to override what the cases set, since every case would then play the same thing."""
     for key in overrides:
         if any(f"{own}.".startswith(f"{key}.") for case in cases.values() for own in case):

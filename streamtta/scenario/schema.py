@@ -34,9 +34,9 @@ _RESERVED_KEYS = {
     "budget",
     "guard",
 }
-"""The engine keeps these keys of a learner's entry, even if a plugin has an option of that name."""
+"""These keys of a learner's entry keep their meaning, even if a plugin has an option so named."""
 _OPTION_PREFIX = "own "
-"""This prefix hides a plugin's option from the engine's key of the same name."""
+"""This prefix marks a plugin's option, so that it is not read as the rule of the same name."""
 
 
 class Guard(Settings):
@@ -44,14 +44,14 @@ class Guard(Settings):
 
     diversity: Annotated[float, Field(gt=0, lt=1)] = 0.75
     """The guard raises an alarm when the effective number of predicted classes falls below this
-    share of the same number for an unadapted copy of the learner.
+    share of the number that an unadapted copy of the learner predicts.
     """
     window: PositiveInt = 1000
-    """The guard judges by about this many recent samples."""
+    """The guard counts the predicted classes over about this many recent samples."""
 
 
 class Rules(Settings):
-    """Rules say how the engine treats a learner. A learner's entry may override the scenario's."""
+    """Rules say how a learner is run. A learner's entry may override the scenario's rules."""
 
     batch_size: PositiveInt = 64
     """The learner gets this many images in each step."""
@@ -122,7 +122,7 @@ class Tuned(Settings):
     """
 
     by: Name
-    """The settings were chosen by this criterion, which is `labels` or a label-free one."""
+    """The settings were chosen by this criterion, such as `labels` or `infomax`."""
     chose: dict[str, str] = Field(default_factory=dict)
     """These are the swept settings, with the values that won."""
     points: PositiveInt | None = None
@@ -130,7 +130,7 @@ class Tuned(Settings):
     stream: str | None = None
     """This is the hash of the tuning stream's definition and data."""
     shards: tuple[str, ...] = ()
-    """The tuning stream's images were in these places."""
+    """The tuning stream's images came from these paths or URLs."""
     keys: str = ""
     """These are checksums of some of the tuning images' keys. A report uses them to tell whether it
     grades the same images.
@@ -145,7 +145,7 @@ class LearnerEntry(Rules):
     method: str
     """The learner runs this method, which is built in or comes from a plugin."""
     name: Name | None = None
-    """Tables and plots call the learner by this name. By default it is the method's."""
+    """Tables and plots call the learner by this name. By default it is the method's name."""
     source_data: bool = False
     """The learner studies the scenario's `source_data` before the stream. `eata`, `rmt`, `santa`,
     `foa` and `dpcore` do so unless this is set to false.
@@ -192,8 +192,8 @@ class Probes(Settings):
     domains: OneOrMore[str]
     """These domains of the stream are probed."""
     every: Literal["segment", "end"] | PositiveInt = "segment"
-    """A probe runs after each `segment`, or every so many steps. One always runs at the start and
-    one at the end. With `end`, only those two run.
+    """A probe runs after each `segment`, or every so many steps. Probes always run at the start
+    and the end of the stream. With `end`, only those two run.
     """
     samples: PositiveInt | None = None
     """A probe grades this many samples of each domain, the same ones every time. By default it
@@ -205,7 +205,7 @@ class SourceData(Settings):
     """Some methods study images of the source domain before the stream starts."""
 
     domain: str
-    """The images come from this domain. Those that the run grades are left out."""
+    """The images come from this domain. Any image that the run grades is left out."""
     samples: PositiveInt | None = None
     """The learner gets this many images. By default it gets all."""
 
@@ -221,8 +221,8 @@ class Published(Settings):
     metric: Literal["accuracy", "error", "class accuracy"] = "accuracy"
     """The figures are percentages of this metric."""
     columns: OneOrMore[str]
-    """Each column is a domain, a case, or `CASE/DOMAIN`. For `class accuracy`, classes replace
-    domains.
+    """Each column is a domain, a case, or `CASE/DOMAIN`. For `class accuracy`, the columns name
+    classes instead of domains.
     """
     rows: dict[Name, OneOrMore[Percent]]
     """Each learner's row has a figure for each column and then their mean, or the mean alone."""
@@ -244,7 +244,7 @@ class Scenario(Rules, Arithmetic):
     """A scenario says which learners face which stream, with which model and under which rules."""
 
     stream: Stream
-    """The stream is defined here, or in the YAML file that this names."""
+    """The stream is defined here, or in a YAML file whose path is given here."""
     model: Model = Model()
     """Every learner starts from this source model."""
     learners: OneOrMore[Annotated[LearnerEntry, BeforeValidator(_expand_bare_name)]]
@@ -263,18 +263,18 @@ class Scenario(Rules, Arithmetic):
     published: Published | None = None
     """`report` prints this published table beside the runs' figures."""
     save_model: bool = False
-    """Each run exports its final model as `model.pt`, if a frozen model can answer as the learner
-    does.
+    """Each run exports its final model as `model.pt`, if a frozen model can reproduce the
+    learner's predictions.
     """
     skip_unreadable: bool = False
-    """An image that cannot be read is counted and left out. By default it stops the run."""
+    """An image that cannot be read is counted and left out. By default it makes the run fail."""
     checkpoint_seconds: NonNegativeFloat = 60
     """A run saves its state this often, so that it can resume."""
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
     """Torch uses this many threads for each run. The last bits of a result depend on the number."""
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
-    """This many processes load images. No result depends on the number. By default there is one for
-    each of torch's threads, or with a GPU one for each core, up to 8.
+    """This many processes load images. No result depends on the number. By default there is one
+    process for each of torch's threads, or with a GPU one for each core, up to 8.
     """
 
     @model_validator(mode="after")

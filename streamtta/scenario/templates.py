@@ -55,7 +55,7 @@ class _Expansion:
             yield self.expand(body, inner), inner
 
     def _substitute(self, text: str, values: Values, node: Node) -> str:
-        # Text counts towards the limit too: 100 times `MAX_BYTES` characters would use all of it.
+        # Text counts towards the limit too: 100 times `MAX_BYTES` characters would reach it.
         longest = len(text) + text.count("$") * max(map(len, values.values()), default=0)
         self._count(longest * MAX_NODES / (100 * MAX_BYTES), node)
         return Template(text).safe_substitute(values) if values else text

@@ -79,7 +79,7 @@ class Node:
         return InputError(f"{self.where}: {self.without_secrets(message)}")
 
     def without_secrets(self, message: str) -> str:
-        """Remove the secrets of all URLs from a message. The tree's own may even be malformed."""
+        """Remove the secrets of all URLs from a message, including malformed URLs in this tree."""
         for text in sorted(set(secrets_in(self.plain())), key=len, reverse=True):
             for spelling in text, repr(text)[1:-1], str(Path(text)):
                 message = message.replace(spelling, strip_secrets(text))
@@ -180,7 +180,7 @@ class _Builder:
 
 @contextmanager
 def errors_with_line_numbers(tree: Node, *keys: str | int) -> Iterator[None]:
-    """Add the file, line and key to errors raised inside, whose keys are relative to `keys`."""
+    """Add the file, line and key to errors from the block. Their keys are relative to `keys`."""
     try:
         yield
     except ValidationError as error:
@@ -200,7 +200,7 @@ def _with_place(tree: Node, at: KeyPath, message: str) -> str:
 
 
 def _describe_errors(tree: Node, keys: KeyPath, errors: list[ErrorDetails]) -> str:
-    """Return one line for each wrong setting, though pydantic reports each member of a union."""
+    """Return one line for each wrong setting. Pydantic gives an error for each type in a union."""
     by_place: dict[KeyPath, list[ErrorDetails]] = {}
     for error in errors:
         at = (*keys, *error["loc"], *error.get("ctx", {}).get("keys", ()))

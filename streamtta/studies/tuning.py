@@ -37,10 +37,10 @@ class Criterion(NamedTuple):
 
     score: str
     best: Callable[..., Any]
-    """This is `min` or `max`."""
+    """This function picks the best score. It is `min` or `max`."""
 
     def choose(self, rows: Iterable[Row]) -> Row:
-        """Return the best of the rows. Of rows that tie, the first wins."""
+        """Return the best of the rows. If rows tie, the first wins."""
         return self.best(rows, key=itemgetter(self.score))
 
 
@@ -103,7 +103,7 @@ def tune(
     _check_sweep(points)
     first = points[0]
     folder = Path(f"{default_out(scenario)}-tuning" if runs is None else runs)
-    # Logits are recorded whatever the criterion, so that another criterion needs no new runs.
+    # Logits are recorded whatever the criterion, so that changing `by` needs no new runs.
     record = list(dict.fromkeys([*first.scenario.record, "logits"]))
     try:
         run(
@@ -163,8 +163,8 @@ def _tune_learner(
     is_swept = bool(_swept_settings(points[0], index))
     if is_swept and any(each.record.version_mark for group in groups for each in group.runs):
         raise InputError(
-            f"another version of streamtta made some runs of {learner}, so they cannot choose its "
-            f"settings for this one; give --redo {shlex.quote(learner)}, or another --runs"
+            f"another version of streamtta made some runs of {learner}, so they cannot be used to "
+            f"tune it for this version; give --redo {shlex.quote(learner)}, or another --runs"
         )
 
     rows: list[Row] = []
@@ -237,7 +237,7 @@ def _mean_scores(scores: list[dict[str, float]]) -> dict[str, float]:
 
 
 class _ProbabilitySums:
-    """These running sums over predicted probabilities give the scores in constant memory."""
+    """This class sums predicted probabilities, to give the label-free scores in constant memory."""
 
     def __init__(self) -> None:
         self.samples = 0
@@ -277,7 +277,7 @@ def tuning_tables(points: pa.Table, by: str) -> list[Table]:
 def _points_table(rows: list[Row], by: str) -> Table:
     cells = []
     for row in rows:
-        # A table that is split repeats only its first column, so the settings go there.
+        # The settings go in the first column, since only that is repeated if the table is split.
         name = f"{row['learner']} ({row['point']})" if row["point"] else row["learner"]
         remarks = ["chosen"] if row["chosen"] and row["point"] else []
         if row["hardly_learnt"]:

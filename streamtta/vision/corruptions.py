@@ -53,7 +53,7 @@ class Corruption(NamedTuple):
     kind: str
     severity: float
     scale: int | None = None
-    """The strengths are those for images of this side. By default, the image's own side is used."""
+    """The parameters are chosen for this side length. The default is the image's shorter side."""
 
 
 def corrupt(
@@ -83,7 +83,7 @@ class Kind:
         return self.function.__name__
 
     def apply(self, image: Pixels, severity: float, side: int, rng: Generator) -> Pixels:
-        """Corrupt the image with the strengths for this severity and this side in pixels."""
+        """Corrupt the image with the parameters for this severity and this side in pixels."""
         parameters = _parameters(self, max(severity, 1), side)
         changed = self.function(image, rng, *parameters).clip(0, 1)
         # Below severity 1 the corruption fades out, so a ramp can start from the clean image.
@@ -163,7 +163,7 @@ def snow(
 
 
 def frost(image: Pixels, rng: Generator, kept: float, ice: float) -> Pixels:
-    """Overlay feathered needles of ice on a haze. The published files use photographs instead."""
+    """Overlay feathered needles of ice on a haze. ImageNet-C uses photographs instead."""
     # Each of 60 needles has a place, a direction, a length and a brightness.
     x, y, turn, size, glint = rng.random((60, 5)).T[..., None]
     needle = np.exp(2j * np.pi * turn) * (15 + 45 * size)

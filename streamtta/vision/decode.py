@@ -28,12 +28,12 @@ RARE_SUFFIXES = frozenset(
 MAX_PIXELS = 80_000_000
 
 PixelRange = tuple[float, float]
-"""A pixel range gives the values that stand for black and white in a deep image."""
+"""A pixel range gives the values that are shown as black and as white in a deep image."""
 
 FULL_RANGE: PixelRange = (0.0, 65535.0)
 _SENSOR_BITS = (8, 10, 12, 14, 32)
 _OVERSHOOT = 0.05
-"""Floating-point values may lie this share beyond black and white, as they do after resampling."""
+"""Floating-point values may overshoot the pixel range by this share, as after resampling."""
 
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -96,10 +96,10 @@ def value_spread(data: bytes) -> ValueSpread | None:
 
 
 def infer_pixel_ranges(domains: Mapping[str, Sequence[ValueSpread]]) -> dict[str, PixelRange]:
-    """Infer the pixel range of each domain that has deep images, or stop if it is unclear.
+    """Infer the pixel range of each domain with deep images. Raise an error if it is unclear.
 
     All domains share one range for integers and one for floats. A dark domain therefore stays dark,
-    and is not mistaken for one from a sensor with fewer bits.
+    and is not mistaken for the output of a sensor with fewer bits.
     """
     ranges: dict[str, PixelRange] = {}
     for is_float in False, True:
@@ -136,7 +136,7 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
         tags = getattr(image, "tag_v2", {})
         planar = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and image.mode.startswith("RGB")
         if planar and max(tags[ExifTags.Base.BitsPerSample]) > 8 and image.tile[0][0] == "raw":
-            # Pillow would take each byte for a pixel.
+            # Pillow would read each byte as a pixel.
             raise ValueError("16-bit colour in separate planes; save it interleaved")
         return image
 
@@ -175,7 +175,7 @@ def _grey_values(image: Image.Image) -> NDArray[Any]:
     tags = getattr(image, "tag_v2", None)
     signed = tags is None or tags.get(ExifTags.Base.SampleFormat) == (2,)
     values = np.asarray(_upright(image))
-    # Pillow takes all 32-bit integers for signed ones.
+    # Pillow reads all 32-bit integers as signed.
     return values if signed or image.mode != "I" else values.view(np.uint32)
 
 
@@ -260,7 +260,7 @@ def _only_possible_range(spread: ValueSpread) -> PixelRange | None:
 
 
 def _filled_range(spread: ValueSpread) -> PixelRange | None:
-    """Return the usual range that a whole domain's values fill, or None."""
+    """Return the usual range, such as 0 to 4095, that a whole domain's values fill, or None."""
     if spread.is_float:
         return _only_possible_range(spread) if spread.high > 0 else None
     # Values that stop just short of a power of two come from a sensor of that many bits.

@@ -1,7 +1,7 @@
 """This module holds the image filters that the corruptions are built from.
 
-Filters along one side of an image are sparse matrices, whose products move whole rows at a time.
-Unlike dense products they use no threads, so the number of threads cannot change a pixel.
+A filter along one side of an image is a sparse matrix, which is applied to whole rows at a time.
+Unlike dense products, sparse ones use no threads, so the thread count cannot change a pixel.
 """
 
 import math

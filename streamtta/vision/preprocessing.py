@@ -33,7 +33,7 @@ class Preprocessing:
     mean: Triple = NORMALIZATIONS["none"][0]
     std: Triple = NORMALIZATIONS["none"][1]
     bgr: bool = False
-    """If true, the network takes blue first, and `mean` and `std` are in that order too."""
+    """If true, the network takes channels in BGR order, and `mean` and `std` are in that order."""
     truncate_crop: bool = False
     """If true, crops follow `transformers`, which rounds odd margins down and pads small images."""
     if_crop_size: Literal["resize", "keep", "pad"] = "resize"

@@ -26,7 +26,7 @@ _SOURCE_FILES = (
 )
 """These files decide the pixels, so editing any of them invalidates the pixel cache."""
 
-# They are read on import, since a file that is edited later is not the code that runs.
+# The files are read on import, since later edits do not change the code that is running.
 _SOURCE_DIGEST = hashlib.sha256(
     b"".join((Path(__file__).parents[1] / name).read_bytes() for name in _SOURCE_FILES)
 ).hexdigest()

@@ -39,12 +39,12 @@ MOCO_JITTER = Jitter(0.4, 0.4, 0.4, 0.1)
 class Views:
     """`Views` augments uint8 images. A view holds floats from 0 to 1, which a model also accepts.
 
-    Each image gets its own draws, from torch's default generator. The views are `plain`, `weak`,
-    `strong`, `warped` and `warped_noisy`.
+    Each image gets its own random parameters, from torch's default generator. The views are
+    `plain`, `weak`, `strong`, `warped` and `warped_noisy`.
 
     Args:
         size: The (height, width) of the views, which is `model.size`.
-        flip: Whether they may be mirrored.
+        flip: Whether the views may be mirrored.
 
     >>> import torch
     >>> images = torch.zeros(4, 3, 32, 32, dtype=torch.uint8)
@@ -234,7 +234,7 @@ def _random_affine(images: Tensor, degrees: float, shift: float, zoom: float, fi
 
 
 def _random_box(images: Tensor, min_area: float) -> tuple[Tensor, Tensor]:
-    """Draw a box as torchvision does, in ten attempts, so that large ones are rarer."""
+    """Draw a box as torchvision does, in ten attempts, so that large boxes are rarer."""
     height, width = images.shape[2:]
     box_height = images.new_full((len(images),), min(height, width * 4 / 3))
     box_width = images.new_full((len(images),), min(width, height * 4 / 3))

@@ -1,8 +1,8 @@
 """This module runs `render` in other processes.
 
 Threads would be too slow, since they share the GIL with each other and with the learner. The
-workers are plain subprocesses. Those of `multiprocessing` would either fork a program that has
-threads, or run its main module again, which breaks a script without a `__main__` guard.
+workers are plain subprocesses. `multiprocessing` would either fork a program that has threads, or
+run the program's main module again, which breaks a script without a `__main__` guard.
 """
 
 import atexit
@@ -39,7 +39,7 @@ _ENVIRONMENT = {
 }
 
 _idle: list["_Worker"] = []
-"""Idle workers are kept for the next run, since one takes a third of a second to start."""
+"""Idle workers are kept for the next run, since starting a worker takes a third of a second."""
 
 
 def render_in_worker(calls: Iterable[RenderArguments]) -> Iterator[Rendered]:
@@ -55,7 +55,7 @@ def render_in_worker(calls: Iterable[RenderArguments]) -> Iterator[Rendered]:
 
 
 class _Worker:
-    """A worker ends when its socket closes, so it does not outlive a program that is killed."""
+    """A worker is a subprocess. It ends when its socket closes, even if its parent is killed."""
 
     def __init__(self) -> None:
         paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
@@ -80,7 +80,7 @@ class _Worker:
             raise
 
     def render(self, calls: list[RenderArguments]) -> Iterator[Rendered]:
-        with suppress(ConnectionError):  # `_receive` reports it.
+        with suppress(ConnectionError):  # `_receive` reports a worker that has died.
             pickle.dump((ImageFile.LOAD_TRUNCATED_IMAGES, calls), self._channel, protocol=5)
             self._channel.flush()
         return (_unpacked(self._receive()) for _ in calls)
@@ -134,7 +134,7 @@ def _groups(calls: Iterable[RenderArguments]) -> Iterator[list[RenderArguments]]
 
 
 def _packed(rendered: Rendered) -> _Packed:
-    """Return an array as its shape and bytes. Pickling a small one would slow decoding by 20%."""
+    """Return an array as its shape and bytes. Pickling small arrays would slow decoding by 20%."""
     return (rendered.shape, rendered.tobytes()) if isinstance(rendered, np.ndarray) else rendered
 
 
@@ -159,7 +159,7 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 def _serve() -> None:
     """Render images for the parent process until it closes the socket."""
-    # Slurm signals all of a job's processes, and the run needs this one to finish its step.
+    # Slurm signals all of a job's processes, but the run needs its workers to finish a step.
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR2:
         signal.signal(number, signal.SIG_IGN)
     end = socket.socket(fileno=sys.stdin.fileno())

@@ -5,7 +5,7 @@ as a batch size of 4. A *condition* is a stress at one level, and is run as a sc
 
 - `stressing` is the command.
 - `base_scenario` and `base_stream` hold what the conditions take from the user's scenario.
-- `stresses` defines each stress, and `builder` assembles the streams that they ask for.
+- `stresses` defines each stress, and `builder` assembles the stream of each condition.
 - `conditions` runs the conditions and reads their gains. `duration` says how long that will take.
-- `search` looks for breaking points.
+- `search` looks for each learner's *breaking point*, the mildest level at which adapting hurts.
 """

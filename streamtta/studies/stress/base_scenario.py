@@ -14,7 +14,7 @@ Settings = dict[str, Any]
 
 _SCENARIO_RULES = ("batch_size", "full_batches")
 _LEARNER_RULES = tuple(rule for rule in Rules.model_fields if rule not in _SCENARIO_RULES)
-"""These rules move into each learner's entry, because the source has no use for them."""
+"""These rules move into each learner's entry, so that they do not apply to `source`."""
 _NOT_INHERITED = ("stream", "learners", "seeds", "probes", "record", "save_model", "published")
 _MAX_NAME_LENGTH = 100
 
@@ -23,7 +23,7 @@ _MAX_NAME_LENGTH = 100
 class BaseScenario:
     """A base scenario is one stream and one model, with all the learners that run on them.
 
-    A scenario gives several if it has cases, or if it sweeps its stream or its model.
+    The user's scenario has several base scenarios if it has cases, or sweeps its stream or model.
     """
 
     name: str
@@ -31,13 +31,13 @@ class BaseScenario:
     scenario: Scenario
     experiment: Experiment
     inherited: Settings
-    """Every derived scenario keeps these settings."""
+    """Every condition's scenario keeps these settings."""
     learners: dict[str, Settings] = field(default_factory=dict)
     """This maps each learner's name in the results to its entry. The source is left out."""
     rules: dict[str, Rules] = field(default_factory=dict)
 
     def derive(self, stream: Settings, rules: Settings, learners: list[str], seed: int) -> Settings:
-        """Return a scenario that plays `stream`, in which `rules` override each learner's own."""
+        """Return a scenario that plays `stream`. `rules` override the learners' own rules."""
         entries = [
             {key: value for key, value in self.learners[name].items() if key not in rules}
             for name in learners

@@ -56,7 +56,7 @@ class BaseStream:
         self._max_domains = max(2, 2 * self.samples // (_BATCHES_PER_DOMAIN * self.batch_size))
         self.is_streamed = _is_streamed(self._data)
         if not (self.is_streamed or any(map(_has_labels, self._data.samples_by_owner.values()))):
-            raise InputError("`stress` needs labels to tell harm by, and this stream has none")
+            raise InputError("`stress` needs labels to measure harm, and this stream has none")
         self.short = ShortStream(self._data, self.samples, self.batch_size, self._max_domains)
 
     def describe_length(self) -> str:
@@ -83,12 +83,10 @@ class BaseStream:
     @cached_property
     def clean_domains(self) -> list[DomainSubset]:
         """Return the domains whose images are like those that the model was trained on."""
-        probe_and_source_domains, stream = (
-            self.base_scenario.scenario.probe_and_source_domains,
-            self._stream,
-        )
+        probe_and_source_domains = self.base_scenario.scenario.probe_and_source_domains
+        stream = self._stream
         named = [name for name in stream.domains if name.casefold() in ("clean", "source")]
-        # A probed domain that the stream also plays may well be a shifted one.
+        # A probed domain that the stream also plays may well be shifted, so it is left out.
         probed = [
             name for name in probe_and_source_domains["probes"] if name not in stream.used_domains
         ]
@@ -157,8 +155,8 @@ class _ShortSegment(NamedTuple):
 class ShortStream:
     """A short stream is the user's stream, cut to about `samples` samples.
 
-    Its segments keep their order and their kind. If they do not all fit, it takes `max_segments`
-    of them, evenly spaced.
+    Its segments keep their order and their kind. If the user's stream is longer than `samples`, at
+    most `max_segments` of them are kept, evenly spaced.
     """
 
     def __init__(self, data: StreamData, samples: int, batch_size: int, max_segments: int) -> None:
@@ -175,14 +173,14 @@ class ShortStream:
         return [self._segment(builder, cut, seed) for cut in cuts] * rounds
 
     def _full_length(self, entry: Entry, limit: int) -> int:
-        """Return a segment's length. If that takes downloads, count only as far as `limit`."""
+        """Return a segment's length. If counting needs downloads, count only up to `limit`."""
         return self._data.size_of(entry) or self._data.samples[entry.domains[0]].count_up_to(limit)
 
     def _shorten_segments(self, samples: int) -> tuple[list[_ShortSegment], int]:
-        """Divide `samples` among the segments. Return them, and how often the whole is played."""
+        """Divide `samples` among the segments. Return the segments and the number of rounds."""
         lengths = [self._full_length(entry, samples) for entry, _ in self.segments]
         totals = [n * repeats for (_, repeats), n in zip(self.segments, lengths, strict=True)]
-        # Lengths are whole batches, since a small batch at each segment's end would be a stress.
+        # Lengths are whole batches, since a small last batch in each segment would add a stress.
         unit = min(self._batch_size, max(samples // len(self.segments), 1))
         cuts = []
         for (entry, _), length, total in zip(self.segments, lengths, totals, strict=True):
@@ -224,8 +222,8 @@ class ShortStream:
     def _excerpt(self, entry: Entry, length: int, seed: int) -> DomainSubset:
         """Choose `length` rows of a segment, in the order in which the user's stream plays them.
 
-        If labels are few, the labelled rows are chosen first. If not, the rows are a few unbroken
-        stretches.
+        If most rows have no label, the labelled rows are chosen first. Otherwise the rows come from
+        a few unbroken stretches of the segment.
         """
         (name,) = entry.domains
         samples = self._data.samples[name]

@@ -34,7 +34,7 @@ class DomainSubset:
     indices: IntArray | None = None
     """The indices say which samples to keep, and in what order. None keeps all of them."""
     severity: float | None = None
-    """If a severity is given, it replaces that of the domain's last corruption."""
+    """If this is given, it replaces the severity of the domain's last corruption."""
     uncorrupted: bool = False
     has_distinct_keys: bool = True
     """A stream chooses samples by key, which works only if no key repeats."""
@@ -47,7 +47,7 @@ class DomainSubset:
 
 
 class StreamBuilder:
-    """A builder collects the domains of a derived stream.
+    """A builder collects the domains of one condition's stream.
 
     It writes lists of keys and junk frames to `folder`. A file's name determines its content, so
     the conditions can share the files.
@@ -77,7 +77,7 @@ class StreamBuilder:
         if subset.indices is None and subset.severity is None and not subset.uncorrupted:
             self.add_domain(subset.domain)
             return subset.domain
-        # A lineage is a chain of `base` domains. The first has the shards, and the rest corrupt it.
+        # A lineage is a chain of `base` domains. The first has shards, and the rest corrupt them.
         lineage = self._stream.lineage(subset.domain)
         if subset.uncorrupted:
             lineage = lineage[:1]

@@ -64,7 +64,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class ConditionRunner:
-    """A runner runs many conditions at once under `out`, so that jobs and a cluster stay busy."""
+    """A runner runs conditions under `out`. It starts many at once, to keep all workers busy."""
 
     out: Path
     cache: ExperimentCache
@@ -107,7 +107,7 @@ class ConditionRunner:
         self.planned_folders.update(self._run_folders(condition, learner))
 
     def exhausts_source_data(self, condition: Condition, learner: str) -> bool:
-        """Tell whether a condition grades so many of the source images that too few remain."""
+        """Tell whether too few `source_data` images remain once the graded ones are left out."""
         base = condition.base_scenario
         entry = LearnerEntry.model_validate(base.learners[learner])
         if not (base.scenario.source_data and with_needed_source_data(entry, None).source_data):
@@ -164,7 +164,8 @@ class ConditionRunner:
     def _comparable_runs(self, condition: Condition, learner: str) -> list[tuple[Run, Run]]:
         """Pair each seed's run with the source's. Keep only pairs with the same version marks.
 
-        The current version is preferred. Its mark is empty, and so sorts first.
+        A version mark flags a run that another version of streamtta made. Runs of the current
+        version have an empty mark, which sorts first, so they are preferred.
         """
         runs, sources = (self.finished_runs(condition, name) for name in (learner, "source"))
         pairs = list(zip(runs, sources, strict=False))
@@ -177,7 +178,7 @@ class ConditionRunner:
             name += f"-x{condition.length_factor}"
         if seed:
             name += f"-seed-{seed}"
-        # Each `--samples` has its own folder, since users raise it when a verdict is unclear.
+        # Each `--samples` has its own folder, since users increase it if a verdict is unclear.
         size = f"{condition.stress.stream.samples}-samples"
         return self.out / "runs" / short_folder_name(condition.base_scenario.name) / size / name
 

@@ -23,7 +23,7 @@ class _Timing(NamedTuple):
 
 
 class DurationEstimator:
-    """An estimator times each combination of learner, model and batch size only once."""
+    """This class estimates run times. It times each learner, model and batch size only once."""
 
     def __init__(self, cache: ExperimentCache, jobs: int | None, on_cluster: bool) -> None:
         self._cache, self._jobs, self._on_cluster = cache, jobs, on_cluster
@@ -56,7 +56,7 @@ class DurationEstimator:
 
 def _time_first_steps(job: Job, cache: ExperimentCache) -> _Timing:
     experiment, device = cache.open(job.scenario), devices.choose_device(job.device)
-    # An online step costs about as much as an offline one, and needs no first pass over a segment.
+    # Online steps are timed, since they cost about as much as offline steps and need no first pass.
     online = job.rules.model_copy(update={"epochs": 0, "score": "before"})
     config = replace(job.adapter_config(experiment, device), rules=online)
     workers = job.scenario.workers

@@ -1,8 +1,8 @@
 """`--search` finds the mildest level of a stress at which a learner loses to the source.
 
 Bisection finds a *suspect*: a level at which the learner seems to lose. It is a breaking point only
-if the learner also loses clearly on a fresh seed, which had no part in choosing it. So trying many
-levels does not turn noise into a breaking point.
+if the learner also loses clearly on a fresh seed, which was not used to choose the level. So trying
+many levels does not turn noise into a breaking point.
 """
 
 import logging
@@ -24,9 +24,9 @@ Search = Generator[Condition, None, T]
 """A search yields each condition that it needs, and is resumed once that has been run."""
 
 _SUSPECT_ALPHA = 0.3
-"""A level is a suspect if its loss is significant at this lenient significance level."""
+"""A level is a suspect if the learner's loss there is significant at this lenient alpha."""
 _MAX_HORIZON_FACTOR = 16
-"""A horizon is extended to at most this many times the length at which the losses start."""
+"""A `long-horizon` stream grows to at most this many times the length at which losses start."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class SearchResult:
     stress: Stress
     level: int
     verdict: Verdict
-    """The verdict is the fresh seed's. If it is `unclear`, the loss is only suspected."""
+    """The verdict comes from the fresh seed. If it is `unclear`, the loss is only suspected."""
     fresh_condition: Condition
     """This condition gave the verdict."""
     condition_to_save: Condition | None
@@ -50,7 +50,7 @@ class SearchResult:
 def find_breaking_points(
     runner: ConditionRunner, pairs: list[tuple[Stress, str]], estimator: DurationEstimator
 ) -> list[SearchResult]:
-    """Search for each stress and learner at once. A round runs every search's next condition."""
+    """Do the searches for all pairs together. Each round runs every search's next condition."""
     searches = {pair: _LevelSearch(runner, *pair).run() for pair in pairs}
     found: dict[tuple[Stress, str], SearchResult | None] = {}
     while searches:
@@ -64,7 +64,7 @@ def find_breaking_points(
                 continue
             if runner.exhausts_source_data(condition, learner):
                 # The run must count as failed, or the level would be mistaken for a safe one.
-                reason = "the search would grade it on its `source_data`; lower --samples"
+                reason = "the search would grade the learner on its `source_data`; lower --samples"
                 runner.record_failure(condition, learner, reason)
             else:
                 wanted.append((condition, learner))
@@ -90,13 +90,13 @@ class _LevelSearch:
         suspect = yield from _first_loss(self._is_suspect, [*already_run, harshest], safe=-1)
         if suspect is None:
             return None
-        # The loss at the mildest suspect may be too small to confirm, so harsher levels follow it.
+        # The mildest suspect's loss may be too small to confirm, so harsher levels are tried too.
         candidates = [suspect, min(suspect + 1, harshest), harshest]
         confirmed = yield from _first_loss(self._is_confirmed, candidates, safe=suspect - 1)
 
         index = harshest if confirmed is None else confirmed
         gain = yield from self._fresh_gain(index)
-        # A loss that both seeds only hint at is reported too, or the learner would seem to be safe.
+        # A loss that is only suspected on both seeds is reported, or the learner would seem safe.
         if gain is None or not _hurts(gain, _SUSPECT_ALPHA):
             return None
         level, fresh, to_save = self._levels[index], self._fresh_condition(index), None
@@ -124,7 +124,7 @@ class _LevelSearch:
         level, used = self._levels[index], self._stress.stream.base_scenario.scenario.seeds
         seed = next(seed for seed in count() if seed not in used)
         if self._stress.graded_positions(level):
-            length_factor = 1  # A horizon's level fixes its length.
+            length_factor = 1  # In `long-horizon`, the level is the stream's length.
         elif level == self._levels[-1]:
             length_factor = 4  # The harshest level is the last chance to confirm a loss.
         else:

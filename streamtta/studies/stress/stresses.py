@@ -17,7 +17,7 @@ from streamtta.studies.stress.builder import DomainSubset, JunkKind, StreamBuild
 _LENGTHS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
 """Few of these are multiples of a usual batch size, so changes fall mid-batch, as in production."""
 _MIN_CLASS_RUNS = 24
-"""A stream needs this many runs of a class, since each is worth about one independent sample."""
+"""A stream needs this many single-class runs, since each counts as about one independent sample."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,7 @@ class Stress:
 
 
 class AsGiven(Stress):
-    """This is the user's stream, cut short. Its one level is its length."""
+    """This stress only shortens the user's stream. Its single level is the shortened length."""
 
     name = "as-given"
     template = "the stream as given"
@@ -141,7 +141,7 @@ class ClassRuns(Stress):
     def _run_lengths(self, domains: list[DomainSubset]) -> list[int]:
         counts = [np.unique(self._labels(domain), return_counts=True)[1] for domain in domains]
         sizes = np.concatenate(counts)
-        # The longest run is the class size of the median sample, so most samples can be in one.
+        # No run is longer than the median sample's class, so most samples can be in full runs.
         longest = min(int(np.median(sizes.repeat(sizes))), 8 * self.stream.batch_size)
         if longest < 4 or max(map(len, counts)) < 2:
             raise NotApplicableError("it takes two classes of four labelled samples in a domain")
@@ -199,7 +199,7 @@ class MixedDomains(Stress):
         per_domain = samples // len(domains)
         sizes = {builder.add_subset(domain): domain.size_up_to(per_domain) for domain in domains}
         # Each mix takes `level` consecutive domains, and wraps around at the end. So each domain is
-        # in equally many mixes, and has as many samples as it does unmixed.
+        # in equally many mixes, and plays as many samples in all as it would without mixing.
         ring = [*sizes, *sizes]
         mixes = 1 if level == len(domains) else len(domains)
         sequence = []
@@ -218,8 +218,8 @@ class ShortDomains(Stress):
 
     @cached_property
     def search_levels(self) -> list[int]:
-        usual = self._longest_domain(self.stream.samples)
-        return [length for length in reversed(_LENGTHS) if length < max(usual, 2)]
+        longest = self._longest_domain(self.stream.samples)
+        return [length for length in reversed(_LENGTHS) if length < max(longest, 2)]
 
     @property
     def default_levels(self) -> list[int]:
@@ -304,7 +304,7 @@ class LongHorizon(Stress):
         return "it is reset after each segment" if rules.reset == "segment" else None
 
     def level_to_run(self, level: int) -> int:
-        """Return the long horizon whose runs are shared. A shorter one is just the start of it."""
+        """Return the horizon to run. A shorter horizon is graded on the start of the same runs."""
         longest_default = self.default_levels[-1]
         return longest_default if level <= longest_default else self.search_levels[-1]
 

@@ -147,7 +147,7 @@ def stress(
         with outdated_outputs_removed([table_path, figure_path] if todo else []):
             if todo:
                 scope = ", before the search starts" if search else ""
-                log.info(f"The {estimator.describe(todo)}{scope}. For less, lower --samples")
+                log.info(f"The {estimator.describe(todo)}{scope}. To save time, lower --samples")
             runner.run(todo)
             outcomes, ungraded = _grade(runner, tests)
             skips += ungraded
@@ -157,7 +157,7 @@ def stress(
                 save_figure(draw_stress(outcomes, version_notes(folder)), figure_path)
         breaks = None
         if search:
-            log.info("Searching for breaking points, in rounds that each depend on the last")
+            log.info("Searching for breaking points, in rounds that each depend on the one before")
             graded = {(outcome.stress, outcome.learner) for outcome in outcomes}
             searched = [
                 (each, learner) for each, learner in pairs if (each.name, learner) in graded
@@ -202,7 +202,7 @@ def _list_tests(stresses: list[Stress]) -> tuple[list[_Test], list[Skip]]:
 
 @contextmanager
 def _lock_folder(folder: Path) -> Iterator[None]:
-    """Wait for any other `stress` in the folder, since the two would share inputs and runs."""
+    """Wait for any other `stress` in the folder, since both would write the same files."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
@@ -217,7 +217,7 @@ def _lock_folder(folder: Path) -> Iterator[None]:
 
 
 def _mark_runs_to_redo(out: Path, names: list[str], user_plans: list[PlannedRun]) -> None:
-    """Mark these learners' runs to be redone in all conditions, even those only a search uses."""
+    """Mark these learners' runs to be redone in all conditions, including those of `--search`."""
     if not names:
         return
     unswept_names = {plan.job.label: plan.job.learner.label for plan in user_plans}
@@ -232,7 +232,7 @@ def _mark_runs_to_redo(out: Path, names: list[str], user_plans: list[PlannedRun]
 
 
 def _grade(runner: ConditionRunner, tests: list[_Test]) -> tuple[list[Outcome], list[Skip]]:
-    """Return an outcome for each test that has a gain, and a skip for each that has none."""
+    """Return an outcome for each test that has a gain, and a skip for every other test."""
     outcomes, skips = [], []
     for test in tests:
         condition, learner, name = test.condition, test.learner, test.stress.name
