@@ -17,7 +17,7 @@ FIGURE_METADATA = {
 }
 """A figure is saved with this metadata, by which it is later recognised."""
 
-# Each pattern matches from the file's start, so a document that only quotes a report fails it.
+# Each pattern matches from the file's start, so it does not match a mere quote of a report.
 _REPORT_PATTERNS = {
     ".md": rb"\A(> .*\n\n)*(> .* and left out: .*\n\Z|# .*\n\n## (Does adapting help\?"
     rb"|Does a learner beat .*\?|Error by stream, %)\n|# Beside the published figures\n\n## )",

@@ -1,4 +1,4 @@
-"""This module judges a learner against its baseline by the answers to `ask`."""
+"""This module judges a learner against its baseline, from the labels that `ask` collected."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ class DrawnLabels:
         return self.unjudged_warnings() + empty_rounds
 
     def unjudged_warnings(self) -> list[str]:
-        """Return a message for each run that the labels were not drawn for, and so cannot judge."""
+        """Return a warning for each run that cannot be judged, as no labels were drawn for it."""
         return [
             f"Not judged by the labels: {run.record.learner}, seed {run.record.seed}. It was run "
             "after they were drawn, or in another folder, so the samples where it alone disagrees "
@@ -77,9 +77,9 @@ class _Answers:
 
     draw: Draw
     run_folders: set[Path]
-    """The draw covers the runs in these folders."""
+    """These are the folders of the runs that the images were drawn for."""
     labels: Array
-    """An image without a label has `SKIPPED`."""
+    """The entry is `SKIPPED` for an image without a label."""
     filled_in: Array
     """A row is filled in if anything was written in it, even a question mark."""
 
@@ -107,7 +107,7 @@ class _Answers:
 
     @property
     def rounds(self) -> int:
-        """Count the rounds that have a label."""
+        """Count the rounds with at least one label. Each call of `ask` adds a round of images."""
         return sum(bool(self.labelled[rows].any()) for rows in self._rows_of_rounds())
 
     @cached_property
@@ -116,7 +116,7 @@ class _Answers:
         return inclusion_probabilities(weights, clocks, self.reached)
 
     def warnings(self) -> Iterator[str]:
-        """Warn of each empty round that is followed by one with answers."""
+        """Yield a warning for each round without answers, if a later round has some."""
         for number, rows in enumerate(self._rows_of_rounds(), 1):
             if not self.filled_in[rows].any() and self.filled_in[rows[0] :].any():
                 yield f"Round {number} has no answers here. If it has a file, add it with --labels."
@@ -128,7 +128,7 @@ class _Answers:
 def _read_answers(
     files: Sequence[Path], folders: Sequence[Path], runs: list[Run]
 ) -> list[_Answers]:
-    """Return the answers to each draw that has any, and that covers some of the finished runs."""
+    """Group the files' labels by draw. Omit draws that have no label or cover none of `runs`."""
     draws = {draw.name: draw for folder in folders for draw in find_draws(folder)}
     rows_of = defaultdict(list)
     for row in (row for file in files for row in read_rows(file) if row.label):
@@ -189,11 +189,11 @@ class _PairedPredictions:
             seeds.append(np.stack([ours, theirs, draw_rows])[:, ~unknown_class_mask(run)])
         self._ours, self._theirs, self._draw_rows = np.concatenate(seeds, axis=1)
         self._differs = self._ours != self._theirs
-        # The draw left out the samples of unknown classes, and the log may now mark fewer as such.
+        # The draw omitted samples of unknown classes, but the log may since have unmarked some.
         if (self._draw_rows[self._differs] < 0).any():
             raise InputError(
                 "fewer samples are of unknown classes than when the labels were drawn, so some "
-                f"had no chance to be; delete {draw_path(Path(), draw.name)} and ask again"
+                f"could not be drawn; delete {draw_path(Path(), draw.name)} and ask again"
             )
 
     def estimate_gain(self, columns: Sequence[str]) -> GainEstimate:
@@ -216,7 +216,7 @@ class _PairedPredictions:
         )
 
     def _estimator(self, rows: Array, only_class: int | None = None) -> HorvitzThompson:
-        """Return the estimator of the gain on some rows. With `only_class`, other classes add 0."""
+        """Return the estimator of the gain on `rows`, counting only `only_class` if given."""
         answers, differing = self._answers, rows[self._differs[rows]]
         ours, theirs = self._ours[differing], self._theirs[differing]
         draw_rows, image_of_sample = np.unique(self._draw_rows[differing], return_inverse=True)
@@ -245,7 +245,7 @@ class _PairedPredictions:
             yield SubsetGain(column, value, samples_per_run, self._estimator(rows).gain)
 
     def _gains_by_class(self) -> Iterator[SubsetGain]:
-        # Samples on which the learners agree have no label, so the F1 scores take them to be right.
+        # Samples on which the learners agree have no label, so F1 assumes that both are right.
         # With that assumption, a loss of recall is least likely to outweigh a gain in precision.
         labels = np.where(self._differs, self._answers.labels[self._draw_rows], self._ours)
         weights = np.where(self._differs, 1 / self._answers.probabilities[self._draw_rows], 1)

@@ -115,7 +115,7 @@ def _read_earlier_rows(out: Path) -> list[Row]:
 
 
 def _find_or_make_draw(folder: Path, groups: list[SeedGroup], seed: int | None) -> Draw:
-    """Return the draw that was made for exactly these runs, or else a new one."""
+    """Return the stored draw for exactly these runs. If there is none, make a new draw."""
     runs = [run for group in groups for run in group.runs]
 
     def is_current(draw: Draw) -> bool:
@@ -125,7 +125,7 @@ def _find_or_make_draw(folder: Path, groups: list[SeedGroup], seed: int | None) 
     draw = next(filter(is_current, draws), None)
     if draws and not draw:
         log.info(
-            "The runs have changed since the last draw, so this is a new one. Earlier answers "
+            "The runs have changed since the last draw, so a new draw is made. Earlier answers "
             "remain valid for the earlier runs."
         )
     draw = draw or make_draw(groups, seed)

@@ -25,7 +25,7 @@ from streamtta.store.tables import open_table, write_table
 FORMAT = 2
 
 _NAME_LETTERS = list("bcdfghjkmnpqrstvwxz")
-"""No spreadsheet mistakes a word made of these letters for a number or a date."""
+"""A draw's name uses only these letters, so no spreadsheet reads it as a number or a date."""
 
 
 class DrawnSample(NamedTuple):
@@ -44,11 +44,11 @@ class Draw:
 
     name: str
     runs: list[str]
-    """These are the runs that the draw *covers*, each as its `run_signature`."""
+    """This holds the `run_signature` of each run that the draw *covers*, or was made for."""
     columns: list[str]
     """Samples with the same values in these columns show the same image, and share one label."""
     rounds: list[int]
-    """Each entry is the total number of images that had been asked about after a round."""
+    """A round is one call of `ask`. Each entry counts the images asked about up to its end."""
     order: pa.Table
     """The table has a row for each image, with the columns `image`, `weight` and `clock`."""
 
@@ -64,7 +64,7 @@ class Draw:
         """Find where the images at these rows of `order` appear, in runs that the draw covers."""
         found, wanted = {}, list(numbers)
         images = self.order["image"].take(pa.array(wanted, pa.int64()))
-        # Runs with the same seed meet the same samples. Prefer one that records where its data are.
+        # Runs with the same seed meet the same samples. Prefer a run that records its data's path.
         by_seed = {run.record.seed: run for run in sorted(runs, key=lambda r: bool(r.record.data))}
         for run in by_seed.values():
             rows_in_run = pc.index_in(images, image_ids(run, self.columns).combine_chunks())
@@ -90,7 +90,7 @@ def make_draw(groups: list[SeedGroup], seed: int | None) -> Draw:
     """Make a draw of the images on which any run disagrees with the first run of its seed.
 
     Where two runs disagree with each other, one of them disagrees with the first. So the draw
-    serves whichever learner is later taken as the baseline.
+    is valid for any learner that is later chosen as the baseline.
     """
     runs = [run for group in groups for run in group.runs]
     by_seed: dict[int, list[tuple[SeedGroup, Run]]] = defaultdict(list)
@@ -151,7 +151,7 @@ def image_ids(run: Run, columns: list[str]) -> pa.ChunkedArray:
 
 
 def _identifying_columns(runs: list[Run]) -> list[str]:
-    """Choose the columns that identify an image. Add the position if they may not be unique."""
+    """Choose the columns that identify an image. Add `position` if images could be confused."""
     schemas = [next(run.parts("predictions")).column_names for run in runs]
     shared = set.intersection(*map(set, schemas))
     domains = [domain for run in runs for domain in run.record.data.get("domains", {}).values()]
@@ -159,7 +159,7 @@ def _identifying_columns(runs: list[Run]) -> list[str]:
     has_paths = "path" in shared and not any(
         run.table("predictions", ["path"])["path"].null_count for run in runs
     )
-    # Two folders of shards may use the same paths, keys and names of shards.
+    # Different images in two folders of shards may have the same path, key and shard name.
     if None not in folders:
         if has_paths and len(set(filter(None, folders))) <= 1:
             return ["path"]
@@ -169,7 +169,7 @@ def _identifying_columns(runs: list[Run]) -> list[str]:
 
 
 def _shard_folder(domain: dict[str, list[str]]) -> str | None:
-    """Return the one folder of a domain's shards, "" if it has no shards, or None for several."""
+    """Return the folder of a domain's shards: "" if it has no shards, None if they span several."""
     folders = {re.sub(r"[^/]*\.tar$", "", each) or "." for each in domain.get("shards") or ()}
     if len(folders) > 1 or re.search(r"[*?{\[]", "".join(folders)):
         return None
@@ -178,7 +178,7 @@ def _shard_folder(domain: dict[str, list[str]]) -> str | None:
 
 def _read_draw(path: Path) -> Draw:
     def stored_runs() -> list[tuple[Path, Array, str]]:
-        """Read the runs beside the draw, which only the upgrade of an older format needs."""
+        """Read the runs in the draw's folder. They are needed only to upgrade an older format."""
         return [
             (run.folder, read_numbers(run, "prediction"), run_signature(run, stored["columns"]))
             for run in find_runs(path.parent)

@@ -15,7 +15,7 @@ from streamtta.results.metrics.intervals import ALPHA, Gain, Variance
 from streamtta.results.metrics.series import Array
 
 _PSEUDO_COUNT = 3
-"""The variance counts this many extra disagreements, so a few real ones give no clear verdict."""
+"""This many disagreements are added to the variance, so that a few cannot give a clear verdict."""
 _POWER = 0.8
 """The advised number of further labels gives a clear verdict with this probability."""
 
@@ -34,7 +34,7 @@ def sampling_weights(disagreements: list[Array]) -> Array:
 
 
 def random_order(weights: Array, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Return the images in the order in which to ask, and their clocks. Omit those of weight 0."""
+    """Return the images sorted by their clocks, and the clocks. Omit images of weight 0."""
     images = np.flatnonzero(weights)
     clocks = rng.exponential(size=len(images)) / weights[images]
     order = clocks.argsort()
@@ -42,9 +42,9 @@ def random_order(weights: Array, rng: np.random.Generator) -> tuple[Array, Array
 
 
 def inclusion_probabilities(weights: Array, clocks: Array, included: Array) -> Array:
-    """Return each image's probability of landing on an included row, given all the other clocks.
+    """Return each image's probability of being sorted into an included row, given the other clocks.
 
-    This is exact for any set of rows, so a file may stop short, have gaps, or span several rounds.
+    This is exact for any set of rows, so answers may end early, have gaps, or span several rounds.
     """
     rows, padded = np.arange(len(clocks)), np.concatenate([[0], clocks, [np.inf]])
 
@@ -87,9 +87,9 @@ class HorvitzThompson:
         return Gain(value, (Variance(variance, self.label_count),), (), skip_margin)
 
     def further_labels_needed(self, remaining: int) -> int | None:
-        """Return the size of a round that would give a clear verdict, if the gain is as estimated.
+        """Return how many more labels would give a clear verdict, if the gain is as estimated.
 
-        Return None if even all the `remaining` images might not give one.
+        Return None if even labelling all the `remaining` images might not be enough.
         """
         gain, z = abs(self.gain.value) - self.gain.skip_margin, _critical_z(self.rounds + 1)
         if not remaining or gain <= 0:
@@ -110,12 +110,12 @@ class HorvitzThompson:
 
     @property
     def _variance(self) -> float:
-        """Return the variance from the draw, plus that from the stream's own samples."""
+        """Return the variance due to drawing the images, plus the stream's own sampling noise."""
         if not len(self.max_effects):
             return 0
         observed = np.sum(((self.effects + self.skipped_effects) / self.probabilities) ** 2)
-        # An image that is almost sure to precede the answered rows has a tiny probability. Raise
-        # it, or that one image would dominate the variance.
+        # An image that is almost sure to precede the answered rows has a tiny probability. Clip
+        # the probabilities from below, or that one image would dominate the variance.
         probabilities = np.maximum(self.probabilities, self.probabilities.mean() / 10)
         per_disagreement = np.sum(self.max_effects**2 / probabilities) / probabilities.sum()
         return float(observed + _PSEUDO_COUNT * per_disagreement)

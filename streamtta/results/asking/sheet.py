@@ -24,7 +24,7 @@ _SKIP_WORDS = MISSING | {"?", "-", "-1", "skip"}
 
 
 class Row(NamedTuple):
-    """A row of the sheet belongs to one image of one draw."""
+    """This is a row of the CSV file. It asks for the label of one image of a draw."""
 
     draw: str
     number: int
@@ -65,9 +65,10 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def check_ids_match_images(rows: list[Row], samples: dict[int, DrawnSample]) -> None:
-    """Stop if a row names the image of another id, as it does when only some columns were sorted.
+    """Raise an error if a row has the path or key of an image that has another id.
 
-    A name that belongs to no id is ignored, since spreadsheets turn some keys into dates.
+    That happens when only some columns were sorted. A path or key that belongs to no id is ignored,
+    since spreadsheets turn some keys into dates.
     """
     for column in "path", "key":
         names = {n: _normalise_name(getattr(sample, column)) for n, sample in samples.items()}
@@ -90,7 +91,7 @@ def _normalise_name(name: str) -> str:
 
 
 def append_rows(path: Path, rows: list[dict[str, str]]) -> None:
-    """Add rows below all that the file holds, with its own delimiter and order of columns."""
+    """Append rows to the file, using its existing delimiter and order of columns."""
     earlier = path.read_bytes() if path.exists() else b""
     sheet = read_sheet(path, "id") if earlier else None
     header = sheet.header if sheet else _COLUMNS
@@ -111,7 +112,7 @@ def append_rows(path: Path, rows: list[dict[str, str]]) -> None:
 
 
 def accepts_class_numbers(names: tuple[str, ...]) -> bool:
-    """Tell whether a label may be a class's number. It may not if a class has a name like `30`."""
+    """Tell whether class numbers are valid labels. They are unless a class's name is a number."""
     return not any(name.isdecimal() for name in names)
 
 
@@ -137,5 +138,5 @@ def parse_label(row: Row, record: Record) -> int:
     elif names:
         problem = errors.describe_unknown("class", text, names)
     else:
-        problem = f"{text!r} is no class's number"
+        problem = f"{text!r} is not a class number"
     raise InputError(f"{row.place}: {problem} (`unknown` is for a class that the model lacks)")

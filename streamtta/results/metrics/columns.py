@@ -23,7 +23,7 @@ _NOT_FOR_GROUPING = {*PREDICTIONS.names, "unknown"} - {"domain", "segment"}
 def find_column(run: Run, name: str) -> str:
     """Return the column that `--by` names, ignoring case.
 
-    If a log's column has the same name as one of streamtta's, the log's is chosen.
+    If a log has a column with the same name as a built-in column, the log's column is chosen.
     """
     schema = next(run.parts("predictions")).schema
     columns = [
@@ -47,7 +47,7 @@ def find_column(run: Run, name: str) -> str:
         raise InputError(f"--by: {describe_unknown('column', name, dict.fromkeys(columns))}")
     count = 0 if found == CLASS_COLUMN else len(pc.unique(column_as_text(run, found)))
     if count > _MAX_VALUES:
-        raise InputError(f"--by: {name!r} has {count:,} values, and {_MAX_VALUES:,} is the most")
+        raise InputError(f"--by: {name!r} has {count:,} values, but the limit is {_MAX_VALUES:,}")
     return found
 
 

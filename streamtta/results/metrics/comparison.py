@@ -1,4 +1,4 @@
-"""This module compares the learners of one task, sample by sample."""
+"""This module compares learners sample by sample, on one task (a stream and a model)."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, partial
@@ -113,7 +113,7 @@ class Comparison:
     def _design(
         self, averaging: Averaging, seeds: tuple[int, ...]
     ) -> tuple[SamplingDesign | None, Array]:
-        """Return the sampling design and the rows to average. Without rows there is no design."""
+        """Return the sampling design and the rows to average. With no rows, the design is None."""
         samples, (column, value) = self.samples_of(seeds), averaging
         rows, mean_over = np.arange(len(samples.seed)), None
         if column and value is None:
@@ -141,7 +141,7 @@ def significant_gains(gains: dict[_Name, Gain | None]) -> set[_Name]:
 
 
 def _graded_samples(run: Run) -> pa.Table:
-    """Return the samples that have a label. An image is named by its log's path, or its key."""
+    """Return the labelled samples. `image` is the path in the log, or else the sample's key."""
     rows = run.table("predictions", ["segment", "domain", "label", "key", "path"])
     rows = rows.filter(pc.is_valid(rows["label"]))
     image = pc.coalesce(*(rows[name] for name in ("path", "key") if name in rows.column_names))

@@ -26,9 +26,9 @@ class Metric(NamedTuple):
     format: str = ".1%"
     """This is a specification for `format`. A table shows any percent sign only in its title."""
     unit: str = ""
-    """A column's heading adds the unit where the table's title does not give it."""
+    """The unit is added to the column's heading. It is empty if the table's title gives it."""
     csv_table: str = "metric"
-    """A CSV report has this in its column `table`."""
+    """This is the value of the column `table` in the metric's rows of a CSV report."""
 
     def show(self, value: float) -> str:
         """Format a value, without a percent sign."""
@@ -36,7 +36,7 @@ class Metric(NamedTuple):
 
 
 MEAN_ERROR = Key("mean_domain_error")
-"""The mean error over domains sums up a learner on a stream, as it does in published tables."""
+"""The mean error over domains is a learner's main score on a stream, as in published tables."""
 
 MAX_COLUMNS = 130
 """A table of details with more columns than this appears only in the CSV report."""
@@ -93,7 +93,7 @@ METRICS = {
     "clean_share": Metric("called clean", None),
     "clean_label_accuracy": Metric("clean labels right", "higher"),
     "noisy_label_accuracy": Metric("noisy labels right", "higher"),
-    # These sum up a learner over several streams.
+    # These summarise a learner over several streams.
     "mean_stream_error": Metric("mean", "lower", csv_table="across"),
     "mean_rank": Metric("mean rank", "lower", ".1f", csv_table="across"),
     "worst_stream_error": Metric("worst error", "lower", csv_table="across"),

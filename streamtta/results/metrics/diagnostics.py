@@ -68,12 +68,12 @@ def count_labels_by_step(run: Run, steps: pa.Table) -> Array:
     """Count the samples of each step that have a label. The count is 0 where it is not known."""
     if not any(part["label"].null_count for part in run.parts("predictions", ["label"])):
         return _read_floats(steps, "samples")
-    # Only graded steps leave their labels in the predictions.
+    # The table of predictions holds labels only for the steps that were graded.
     return np.bincount(graded_rows(run, ["step"])["step"].to_numpy(), minlength=len(steps))
 
 
 def _weighted_values(run: Run, steps: pa.Table, name: str) -> tuple[Array, Array, Array]:
-    """Return each observation's epoch or step, its sum over samples, and its number of samples."""
+    """Return arrays of the epoch or step, the diagnostic's total, and the number of samples."""
     epochs = run.record.settings.epochs
     if name == "accuracy":
         if epochs:

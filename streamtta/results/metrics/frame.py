@@ -10,7 +10,7 @@ A task is a stream and a model. For a folder with one task, this gives the frame
     tent     0     class_accuracy     null    coat  0.84
     tent     0     mean_domain_error  null    null  0.27
 
-`definitions.METRICS` describes each metric. The seed is null for a cost relative to the source's.
+`definitions.METRICS` describes each metric. A cost relative to the source's has a null seed.
 """
 
 import statistics
@@ -166,7 +166,7 @@ def _measure_errors(group: SeedGroup) -> list[_Measured]:
 
 
 def _measure_alone(group: SeedGroup) -> Iterator[_Measured]:
-    """Yield a learner's scores that do not compare it with another learner."""
+    """Yield the scores of a learner that need no other learner's runs."""
     errors = _measure_errors(group)
     yield from errors
     has_unlabelled = any(scores.get(Key("unlabelled_samples")) for _, _, scores in errors)

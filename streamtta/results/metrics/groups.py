@@ -62,7 +62,7 @@ class SeedGroup:
         return name
 
     def name_without(self, keys: Collection[str]) -> str:
-        """Return the name without some swept settings, which a table or a plot shows elsewhere."""
+        """Return the name without the swept settings `keys`, for when they are shown elsewhere."""
         if not any(key in keys for key in self.record.sweep):
             return self.record.learner
         sweep = self.record.sweep.items()
@@ -75,7 +75,7 @@ class SeedGroup:
         return f"{name} [{mark}]" if mark and f"[{mark}]" not in name else name
 
     def matches_name(self, name: str) -> bool:
-        """Tell whether this is the learner's name, with or without its swept settings."""
+        """Tell whether `name` is the learner's name, with or without its swept settings."""
         return name in (self.name, self.record.learner, self.learner)
 
 
@@ -102,9 +102,9 @@ def task_title(groups: list[SeedGroup]) -> str:
 
 
 def without_shared_settings(groups: list[SeedGroup]) -> list[SeedGroup]:
-    """Remove the settings in the task's title from its learners' names.
+    """Remove the swept settings that all the learners share from their names.
 
-    A learner then has the same name in every task.
+    The task's title shows those settings, and a learner then has the same name in every task.
     """
     shared = _shared_settings(groups)
     return [
@@ -139,9 +139,9 @@ def find_baselines(groups: list[SeedGroup], name: str | None) -> list[SeedGroup]
 
 
 def baseline_for(group: SeedGroup, baselines: list[SeedGroup]) -> SeedGroup | None:
-    """Choose the baseline to compare a learner with. A baseline itself has none.
+    """Choose the baseline to compare a learner with. Return None if the learner is a baseline.
 
-    The choice prefers a shared seed, then the same point of the sweep, and then the same folder.
+    Prefer a baseline with a shared seed, then with the same swept values, then in the same folder.
     """
     if not baselines or group in baselines:
         return None

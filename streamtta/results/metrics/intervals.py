@@ -24,7 +24,8 @@ Short stretches give a steadier estimate, and long ones capture more of a slow c
 _MIN_STRATUM_SIZE = 5
 """In a mean over classes, the domains with fewer samples of a class than this form one stratum.
 
-A separate mean for each of them would fit so few samples too well, and hide their noise.
+A stratum is a set of samples that share a fitted mean. A mean for each such domain would fit its
+few samples too well, and hide their noise.
 """
 
 
@@ -62,11 +63,11 @@ class Gain:
     value: float
     """The value is a share of the samples, so 0.1 is ten percentage points."""
     sampling_variances: tuple[Variance, ...]
-    """Each clustering gives its own estimate of the sampling noise. The widest interval is used."""
+    """Each way of clustering the samples gives one variance. The widest interval is used."""
     added_variances: tuple[Variance, ...]
-    """These add to the sampling noise. They come from images that recur, and from seeds."""
+    """These add to the sampling noise. They come from repeated images and from seeds."""
     skip_margin: float = 0
-    """Images that a person skipped could move the value this far either way, besides the noise."""
+    """The interval is this much wider on each side, for drawn images that a person skipped."""
 
     def margin(self, alpha: float = ALPHA) -> float:
         """Return the half-width of the confidence interval at the significance level `alpha`."""
@@ -116,7 +117,7 @@ class SamplingDesign:
     """A sampling design holds the samples' weights, strata and clusters.
 
     These are the same for every pair of learners. The gain is a mean over seeds of a mean over
-    samples. If `mean_over` gives a column, such as the domains, its values all get equal weight.
+    samples. If `mean_over` is a column, such as the domains, each of its values has equal weight.
     """
 
     def __init__(self, samples: Samples, mean_over: Array | None = None) -> None:
@@ -153,7 +154,7 @@ class SamplingDesign:
         weights, stratum = self._weights, self._stratum
         stratum_means = np.bincount(stratum, sample_gains) / np.bincount(stratum)
         residuals = weights * (sample_gains - stratum_means[stratum])
-        # Count two extra disagreements, so that a handful of real ones cannot give a clear verdict.
+        # Add the variance of two extra disagreements, so that a few cannot give a clear verdict.
         pseudo_count_variance = 2 * float(np.average(weights**2, weights=weights**2))
         sampling = []
         for codes, correction, degrees_of_freedom in self._clusterings:

@@ -73,19 +73,20 @@ def protocol_marks(run: Run) -> list[str]:
 def hardly_learnt(run: Run) -> bool:
     """Tell whether a learner learnt from so few samples that its scores say little of its method.
 
-    It must have chosen few samples, and have chosen any in only a few steps. Neither test is enough
-    alone: a small share of a large batch still teaches much, and small batches often yield nothing.
+    That is so if it chose few samples overall, and also chose none in most steps. Both are needed,
+    because a small share of a large batch still teaches much, and in a small batch a learner often
+    chooses nothing.
     """
     if len(shares := chosen_shares(run)):
         return bool(shares.mean() < _FEW_SAMPLES and np.mean(shares > 0) < _FEW_STEPS)
-    # Under a budget, the engine skips steps, so few backward passes are not the learner's choice.
+    # A compute budget prevents learning in some steps, which is not the learner's choice.
     if run.record.settings.budget:
         return False
     return 0 < run.record.cost.get("backward", 0) < _FEW_SAMPLES
 
 
 def chosen_shares(run: Run) -> Array:
-    """Return `chosen_share` for each step that logged it. A step that was undone counts as 0."""
+    """Return each step's logged share of samples learnt from. A step that was undone has 0."""
     steps = run.table("steps", ["step", "chosen_share", "recovered"])
     if "chosen_share" not in steps.column_names:
         return np.zeros(0)
@@ -113,7 +114,7 @@ def is_graded_on_tuning_samples(run: Run) -> bool | None:
 
 def describe_tuning_samples(run: Run, stream: Stream) -> dict[str, Any]:
     """Return the fields of a learner's `tuned` entry that identify the tuning stream's samples."""
-    # The lowest checksums are a random sample of the keys, and are the same in any order.
+    # The lowest checksums are a random sample of the keys that does not depend on their order.
     lowest = heapq.nsmallest(_STORED_KEYS, set(_key_checksums(run)))
     keys = " ".join(f"{checksum:x}" for checksum in lowest)
     return {"stream": run.record.hashes.stream, "shards": _shard_locations(stream), "keys": keys}

@@ -1,4 +1,4 @@
-"""This module sums up each learner over several streams: its mean, its rank and its worst case."""
+"""This module summarises each learner over several streams, by mean, rank and worst case."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from streamtta.results.metrics.verdicts import VerdictOptions
 from streamtta.store.folder import Run
 
 _TASK_SETTINGS = ("stream", "model", "case")
-"""A sweep over these settings changes the task, and leaves the learner as it is."""
+"""A sweep over these settings changes the stream or the model, but not the learner."""
 _SCHEMA = {"learner": pl.String, "stream": pl.String, "error": pl.Float64, "gain": pl.Float64}
 
 
@@ -31,7 +31,7 @@ class Standing:
 def rank_learners(
     runs: list[Run], tasks: list[TaskScores], baseline: str | None, options: VerdictOptions
 ) -> list[Standing]:
-    """Return each learner's standing, or nothing if fewer than two streams have labels.
+    """Return each learner's standing. The list is empty if fewer than two streams have labels.
 
     A stream that several folders ran under different rules counts once for each folder.
     """
@@ -78,7 +78,7 @@ def _split_by_folder(
 
 
 def _summarise(standings: list[Standing], stream_count: int) -> pl.DataFrame:
-    """Return a row for each learner that ran on every stream. Tied learners share their ranks."""
+    """Return a row for each learner that ran on every stream. Ties get their average rank."""
     rows = []
     for standing in standings:
         for title, (scores, group) in standing.streams.items():

@@ -1,6 +1,7 @@
 """This module finds which samples a learner called clean or noisy, early and late in each domain.
 
-Tables are read a part at a time, so memory does not grow with the stream.
+A sample is clean if the learner trusts its pseudo-label. Tables are read a part at a time, so
+memory does not grow with the stream.
 """
 
 from collections.abc import Iterator
@@ -47,7 +48,7 @@ class Window:
         return self.rows[name].fill_null(-1).cast(pa.int64()).to_numpy()
 
     def features(self) -> NDArray[np.float32]:
-        """Return the features at grading time. For an offline run, use the end of the epoch."""
+        """Return the features as they were at grading, or at the end of an offline epoch."""
         wanted = pc.field("position").isin(self.rows["position"].to_pylist())
         if self.epoch:
             wanted &= pc.field("epoch") == self.epoch

@@ -112,7 +112,7 @@ def _measure_graded_samples(run: Run) -> RunScores:
 
 
 def _measure_steps(run: Run, steps: pa.Table) -> RunScores:
-    """Measure the run's cost, and count its events."""
+    """Measure the run's cost, and count events such as alarms and skipped samples."""
     settings, cost, chosen = run.record.settings, run.record.cost, chosen_shares(run)
     return {
         Key("forward_passes"): cost.get("forward"),
@@ -135,7 +135,7 @@ def _measure_pseudo_labels(run: Run, steps: pa.Table) -> RunScores:
         return {}
     after_warmup = pc.field("voting") > 0
     voting = steps.filter(after_warmup)
-    # A step stores only its count of clean samples, so accuracy uses only fully labelled steps.
+    # Steps do not store how many clean samples have a label, so only fully labelled steps count.
     has_all_labels = count_labels_by_step(run, steps) == steps["samples"].to_numpy()
     labelled = steps.filter(has_all_labels).filter(after_warmup)
     clean = _total(labelled, "clean_samples")

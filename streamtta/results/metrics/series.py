@@ -78,8 +78,8 @@ def hurt_share(wrong: Array, baseline_wrong: Array, window: int) -> float:
 def recovery(wrong: Array, segments: Array, positions: Array) -> float | None:
     """Return the mean number of samples that the error takes to settle in a new segment.
 
-    The error has settled when it comes near that of the segment's second half. Return None if the
-    stream has only one segment.
+    The error has settled when its moving average nears the error on the segment's second half.
+    Return None if the stream has only one segment.
     """
     starts = np.diff(segments).nonzero()[0] + 1
     delays = []
@@ -99,7 +99,7 @@ def collapse_onset(wrong: Array, source_wrong: Array, window: int) -> int | None
     """
     gain = source_wrong.astype(np.int8) - wrong
     # The onset is where the cumulative gain peaks. While the learner only matches the source, the
-    # sum would be flat, and noise would place the peak. Adding half the margin makes it rise there.
+    # sum is flat, so the peak would be random. Adding half the margin keeps the sum rising there.
     onset = int(np.concatenate([[0], (gain + _COLLAPSE_MARGIN / 2).cumsum()]).argmax())
     if len(gain) - onset < 2 * window or gain[onset:].mean() > -_COLLAPSE_MARGIN:
         return None

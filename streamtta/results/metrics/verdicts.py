@@ -34,7 +34,7 @@ class SubsetGain(NamedTuple):
     samples: int | None
     """This is the number of such samples in one run, or None if it is not known."""
     gain: Gain | None
-    """This is None for a class on which the learner is no worse, unless `--by` asks for it."""
+    """This is None for a class on which the learner is no worse, except with `--by class`."""
     f1_gain: float | None = None
     """For a class, this is the rise in its F1 score. The `gain` is the rise in its recall."""
 
@@ -56,7 +56,7 @@ class GainEstimate(NamedTuple):
     labels_left: int = 0
     """This many images in the draw have no label yet."""
     labels_needed: int | None = None
-    """This many more labels would settle an unclear verdict. It is None if too few may be left."""
+    """An unclear verdict needs this many more labels. It is None if the draw may have too few."""
     skipped: Sequence[str] = ()
     """These are the ids of the drawn rows that the person skipped."""
 
@@ -127,7 +127,7 @@ def clearly_hurt(subsets: list[SubsetGain]) -> list[SubsetGain]:
 def f1_scores(labels: Array, predictions: Array, weights: Array | None = None) -> Array:
     """Return the F1 score of each class, up to the highest label.
 
-    Negative labels are in no class. `weights` gives the number of samples that a label stands for.
+    Negative labels are in no class. Each label is counted as many times as its entry in `weights`.
     """
     size, known = max(labels.max() + 1, 1), labels >= 0
     weights = np.ones(len(labels)) if weights is None else weights
@@ -157,14 +157,14 @@ class _StreamLabels:
         sample_gains = self._comparison.sample_gains(learner, baseline)
         our_f1 = f1_scores(samples.label, _graded_predictions(learner, seeds))
         their_f1 = f1_scores(samples.label, _graded_predictions(baseline, seeds))
-        # Runs of one class are numbered on the whole stream, since a subset hides where they end.
+        # Number the stretches of one class on the whole stream, as a subset hides where they end.
         with_class_runs = samples._replace(label=number_class_runs(samples.label))
 
         subsets = []
         for column in columns:
             for value, rows in self._subset_rows(column, seeds).items():
                 subset_gain = None
-                # Of many classes, only those that lose get an interval, unless `--by` shows all.
+                # Classes may be many, so without `--by class` only those that lose get an interval.
                 if column != CLASS_COLUMN or column == self._by or sample_gains[rows].sum() < 0:
                     mean_over = samples.label[rows] if self._balanced else None
                     design = SamplingDesign(with_class_runs.take(rows), mean_over)

@@ -68,7 +68,7 @@ def label_bands(bands: list[Band], axes: Axes, layout: Layout) -> None:
     if not all_fit:
         name_width, font_size = min(characters // 2, 30), min(font_size, 7.5)
         slant = {"rotation": 45, "ha": "left", "rotation_mode": "anchor"}
-    # The default functions are lambdas, which would keep the figure from being pickled.
+    # Matplotlib's default `functions` are lambdas, with which the figure could not be pickled.
     top = axes.secondary_xaxis("top", functions=(np.asarray, np.asarray))
     top.spines["top"].set_visible(False)
     top.tick_params(length=0 if len(labelled) == len(bands) else 3, labelsize=font_size)
@@ -79,7 +79,7 @@ def label_bands(bands: list[Band], axes: Axes, layout: Layout) -> None:
 def _bands_to_label(bands: list[Band], limit: int) -> list[Band]:
     """Choose at most `limit` bands, far enough apart for their names not to overlap."""
     stride = ceil(len(bands) / limit)
-    # A stride that shares a factor with the number of names would label the same few every time.
+    # If the stride shared a factor with the number of names, some names would never be shown.
     while gcd(stride, len({band.name for band in bands})) > 1:
         stride += 1
     min_distance = _total_length(bands) / (1.5 * limit)

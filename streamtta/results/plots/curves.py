@@ -31,7 +31,7 @@ def round_panels(groups: list[SeedGroup]) -> list[Panel]:
 
 
 def probe_panels(groups: list[SeedGroup]) -> list[Panel]:
-    """Return a panel for each probed domain, with its frozen error along the stream."""
+    """Return a panel for each probed domain, with the error of each probe along the stream."""
     lines_of: dict[str, list[Line]] = defaultdict(list)
     for group, name in legend_names(groups).items():
         seeds = [_probe_errors(run) for run in group.runs]
@@ -85,7 +85,7 @@ def cost_panels(groups: list[SeedGroup]) -> list[Panel]:
 def sweep_panel(groups: list[SeedGroup], key: str) -> Panel:
     """Return a panel of accuracy against a swept setting.
 
-    `key` is a swept key or its last parts, so `lr` stands for the `lr` of every learner.
+    `key` is matched against the last parts of the swept keys, so `lr` matches every learner's `lr`.
     """
     curves = _groups_by_swept_value(groups, key)
     x_of = _x_of_values([value for curve in curves.values() for value in curve])

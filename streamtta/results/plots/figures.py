@@ -77,7 +77,7 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 
 def apply_style(axes: Axes, font_size: float) -> None:
-    """Style the axes and what they hold now. Anything added later needs another call."""
+    """Style the axes and their contents. Call this again after adding anything to the axes."""
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=font_size)
     for label in axes.xaxis.label, axes.yaxis.label:
@@ -130,7 +130,7 @@ def _drawable_code_points() -> set[int]:
 def _render_pdf(figure: Figure) -> bytes:
     """Render a PDF without Type 3 fonts, which publishers refuse.
 
-    Only `rcParams` can turn them off. Ours must not change, so another process does the drawing.
+    Only `rcParams` can turn those fonts off. The caller's must not change, so a subprocess draws.
     """
     command = [sys.executable, "-P", "-c", _PDF_SCRIPT]
     # The list of fonts is sent too, because the caller may have added some that are not installed.

@@ -37,7 +37,7 @@ class _Measure(NamedTuple):
     reduce: Callable[[Array, Array, Array], Array]
     """The arguments are the values, and the start and the end of each window."""
     legend_title: str = "mean over samples"
-    """The legend names its kind of mean, because the table of `run` has the mean over domains."""
+    """The title says how the legend's numbers are averaged, since `run` averages over domains."""
 
 
 def moving_window_panels(
@@ -190,7 +190,7 @@ def _x_values(run: Run, by_time: bool) -> Array:
 
 
 def _events(run: Run, by_time: bool) -> list[Events]:
-    if run.record.settings.score == "frozen":  # Its events are not in the graded pass.
+    if run.record.settings.score == "frozen":  # Its events precede the pass that is drawn.
         return []
     steps = run.table("steps", ["position", "alarm", "voting"])
     alarms = pc.filter(steps["position"], steps["alarm"]).to_numpy()

@@ -62,7 +62,7 @@ class Panel:
     format_axes: Callable[[Axes, Layout], None] | None = None
     """This is called after the lines are drawn, to set limits, ticks and background."""
     draw_heading: Callable[[Axes, Layout], None] | None = None
-    """This draws above the axes. If the panel is split, only its first part has the heading."""
+    """This function draws above the axes. In a split panel, only the first part has it."""
 
 
 def draw_panels(panels: list[Panel], width: float) -> Figure:
@@ -106,7 +106,7 @@ def draw_panels(panels: list[Panel], width: float) -> Figure:
 
 
 def legend_names(groups: list[SeedGroup]) -> dict[SeedGroup, str]:
-    """Return each learner's name, followed by the marks that set it apart from the others."""
+    """Return each learner's name, followed by the protocol marks that not all learners share."""
     _, own_marks = shared_and_own_marks(groups)
     return {
         group: f"{group.name} ({marks})" if marks else group.name
@@ -115,7 +115,7 @@ def legend_names(groups: list[SeedGroup]) -> dict[SeedGroup, str]:
 
 
 def _split_crowded(panel: Panel, style_order: list[str]) -> list[Panel]:
-    """Split a panel into parts with no more lines than there are colours. Each shows the source."""
+    """Split a panel into parts with at most one line per colour. Every part shows the source."""
     names = [line.name for line in panel.lines if not line.group.is_source]
     if panel.kind == "points" or len(names) <= len(COLOURS):
         return [panel]

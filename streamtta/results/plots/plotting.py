@@ -164,7 +164,7 @@ def _choose_panels(
 
 
 def _check_diagnostics(names: list[str], groups: list[SeedGroup]) -> list[str]:
-    """Return the names as the runs spell them. A hyphen or a space may stand for an underscore."""
+    """Return the names as the runs spell them. Accept a hyphen or a space for an underscore."""
     known = dict.fromkeys(name for group in groups for name in diagnostics_of(group.runs[0]))
     names = [name if name in known else re.sub("[- ]", "_", name) for name in names]
     for name in names:

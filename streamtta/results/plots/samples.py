@@ -196,7 +196,7 @@ def _legend_entries(rows: list[_Row]) -> dict[str, Line2D]:
         f"clean, {shorten(class_name(windows[0].run, label), 18)}": _CLASS_COLOURS[label]
         for label in classes[classes < len(_CLASS_COLOURS)]
     }
-    if len(colours) < len(classes):  # The colours repeat, so none stands for one class.
+    if len(colours) < len(classes):  # The colours repeat, so they cannot identify classes.
         colours = {"clean, coloured by class": _CLASS_COLOURS[0]}
     fills = {"noisy, pseudo-label wrong": _WRONG_FILL, "noisy, pseudo-label right": _RIGHT_FILL}
     if any((window.column("label") < 0).any() for window in windows):

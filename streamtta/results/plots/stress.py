@@ -22,7 +22,7 @@ _VERDICT_COLOURS = {"helps": COLOURS[0], "hurts": COLOURS[1], "unclear": "0.72"}
 _MAX_COLUMNS = 5
 _FONT_SIZE = 9
 _GAP_BETWEEN_STRESSES = 0.45
-"""The gap is measured in bars."""
+"""The unit is the distance from one bar to the next."""
 _BAR_INCHES = 0.19
 _MAX_HEIGHT_INCHES = 300
 

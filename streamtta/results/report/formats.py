@@ -54,7 +54,7 @@ class CsvRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """A section holds the tables of one task, or tables that sum up several tasks."""
+    """A section holds the tables of one task, or tables that summarise several tasks."""
 
     title: str
     tables: list[Table]
@@ -136,7 +136,7 @@ def to_markdown(report: Report) -> str:
 
 
 def to_latex(report: Report) -> str:
-    """Return a whole LaTeX document. Its tables can be copied to any that loads booktabs."""
+    """Return a whole LaTeX document. Its tables work in any document that loads booktabs."""
     lines = list(_LATEX_PREAMBLE)
     lines += [rf"\noindent {_escape_for_latex(warning)}\par" for warning in report.warnings]
     for section in report.sections:
@@ -149,7 +149,7 @@ def to_latex(report: Report) -> str:
 
 def _latex_table(section_title: str, table: Table) -> str:
     def line(cells: list[Cell]) -> str:
-        # The braces keep a name that starts with [ or * from joining the line break before it.
+        # Without braces, LaTeX would read a leading [ or * as part of the line break before it.
         texts = [(f"{{{_escape_for_latex(text)}}}", bold) for text, bold in cells]
         return " & ".join(rf"\textbf{text}" if bold else text for text, bold in texts) + r" \\"
 

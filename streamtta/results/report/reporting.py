@@ -135,8 +135,8 @@ def _check_arguments(out: PathLike | None, metric: str, label_files: list[Path])
         raise InputError(describe_unknown("metric", metric, _VERDICT_METRICS))
     if label_files and metric == "balanced":
         raise InputError(
-            "--metric balanced needs the size of each class, which labels drawn where the learners "
-            "disagree cannot tell. Leave it out: the verdict still names classes that are hurt"
+            "--metric balanced needs the size of each class, but `ask` draws images only where "
+            "the learners disagree. Leave --metric out: the verdict still names the hurt classes"
         )
 
 
@@ -151,7 +151,7 @@ def _find_shared_column(tasks: list[list[SeedGroup]], name: str) -> str | None:
     found = {find_column(groups[0].runs[0], name) for groups in tasks}
     if len(found) > 1:
         raise InputError(
-            f"--by: the streams call it {' and '.join(sorted(found))}; report them apart"
+            f"--by: the streams call it {' and '.join(sorted(found))}; report them separately"
         )
     return next(iter(found), None)
 
@@ -163,7 +163,7 @@ def _build_report(
     options: VerdictOptions,
     warnings: list[str],
 ) -> Report:
-    """Arrange the tables in sections. Those that sum up several tasks come first."""
+    """Arrange the tables in sections. Summaries of several tasks come first."""
     sections = []
     if published := published_tables(tasks):
         sections.append(Section("Beside the published figures", published))
@@ -181,7 +181,7 @@ def _build_report(
 
 
 def _judge_folder(runs: list[Run], baseline: str | None, options: VerdictOptions) -> pa.Table:
-    """Return the verdicts that one folder's runs give without those of the other folders."""
+    """Return the verdicts from one folder's runs alone, ignoring the other folders."""
     judgements: list[Judgement] = []
     for groups in _finished_tasks(runs):
         judgements += judge_learners(Comparison(groups), baseline, options).values()

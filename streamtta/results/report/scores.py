@@ -168,7 +168,7 @@ def _probe_tables(scores: TaskScores) -> Iterator[Table]:
 
 
 def _range_notes(groups: list[SeedGroup]) -> list[str]:
-    """Say where each open range of shards was found to end."""
+    """Return a note on the last shard that was found for each open-ended range of shards."""
     notes = (
         f"The range {end.pattern} of domain {domain!r} ended at {end.last}, after "
         f"{end.shards:,} {'shard' if end.shards == 1 else 'shards'}."

@@ -28,7 +28,7 @@ class BreakingPoint(NamedTuple):
     """This is the mildest level of a stress at which a learner seems to lose to the source."""
 
     outcome: Outcome
-    """The outcome comes from a fresh seed, which had no part in choosing the level."""
+    """The outcome is measured with a new seed, which was not used to choose the level."""
     path: Path | None
     """This is the scenario file that reproduces the loss, if there is one."""
 
@@ -53,7 +53,7 @@ def print_stress(
     skips: list[Skip],
     breaks: list[BreakingPoint] | None,
 ) -> None:
-    """Print the tables and each learner's summary. `breaks` is None if none were searched for."""
+    """Print the tables and each learner's summary. `breaks` is None if there was no search."""
     if outcomes:
         print_table(console, _gain_table(learners, outcomes))
     if breaks is not None:
@@ -89,7 +89,7 @@ def _describe_outcomes(
     learner: str, outcomes: list[Outcome], confirmed_losses: list[Outcome]
 ) -> list[str]:
     hurts = [each for each in outcomes if each.verdict.verdict == "hurts"]
-    # The search for breaking points may confirm a loss that was unclear, or not tried, before it.
+    # The search for breaking points may confirm a loss in a condition that was unclear or untried.
     known = {each.condition for each in hurts}
     hurts += [each for each in confirmed_losses if each.condition not in known]
     harmful = {each.condition for each in hurts}

@@ -110,7 +110,7 @@ def _published_table(published: dict[str, Any], scored: list[_ScoredGroup]) -> T
 
 
 def _cases_by_variant(learner: str, scored: list[_ScoredGroup]) -> dict[str, list[_ScoredGroup]]:
-    """For each version of a learner and each point of its sweep, list the cases that it ran."""
+    """Group a learner's runs by version and swept settings. Within a group only `case` differs."""
     variants: dict[str, list[_ScoredGroup]] = {}
     for scores, group in scored:
         if group.learner == learner:
@@ -173,7 +173,7 @@ def _tuning_row(group: SeedGroup) -> list[str]:
 
 
 def _describe_choices(choices: dict[str, str], settings: RunSettings) -> str:
-    """List the tuned settings. If a number was changed after tuning, add the one that ran."""
+    """List the tuned settings. If a number was changed after tuning, add the value used."""
     used_settings, texts = settings.model_dump() | settings.options, []
     for key, chosen in choices.items():
         used = used_settings.get(key)

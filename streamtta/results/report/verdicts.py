@@ -27,7 +27,7 @@ _SCHEMA = pa.schema(
 def verdict_tables(
     scores: TaskScores, baseline: str | None, options: VerdictOptions
 ) -> list[Table]:
-    """Return the table of verdicts, then those of hurt subsets and of `--by` if they have rows."""
+    """Return the tables of verdicts, of hurt subsets and for `--by`. Omit the last two if empty."""
     title = f"Does a learner beat {baseline}?" if baseline else "Does adapting help?"
     judgements = list(scores.judgements.values())
     if not judgements:
