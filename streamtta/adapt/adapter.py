@@ -42,11 +42,13 @@ from streamtta.vision.decode import PixelRange
 class Adapter:
     """An adapter is a model that adapts as it answers, for a server or a loop of your own.
 
-    Given a run's batches, it gives that run's predictions, with two exceptions. It answers a batch
-    of fewer than 8 images with the statistics of recent images, and gathers such batches into full
-    ones to learn from, unless the learner's `batch_size` is that small. And it starts again from
-    the source model if its outputs are not finite. It opens no file unless asked, and may be called
-    from several threads. docs/deploying.md is its manual.
+    Given a run's batches, an adapter gives that run's predictions, with two exceptions. First, it
+    normalises a batch of fewer than 8 images by the statistics of recent images, and gathers such
+    batches until it has a full batch to learn from, unless the learner's `batch_size` is that
+    small. Second, it starts again from the source model if its outputs are not finite.
+
+    An adapter opens only the files that you name, and may be called from several threads.
+    docs/deploying.md is its manual.
 
     Args:
         model: A checkpoint's path, a mapping like a scenario's `model`, or an `nn.Module`, which
@@ -126,7 +128,7 @@ class Adapter:
     def save(self, path: PathLike) -> None:
         """Write all that `load` needs to `path`. A crash during the write leaves the old file.
 
-        The file holds no image, unless the method itself keeps a bank of them.
+        The file holds no image, unless the method itself keeps a bank of images.
         """
         if self._unsaved_attributes:
             raise InputError(
@@ -163,8 +165,8 @@ class Adapter:
         Args:
             path: The file that `save` wrote.
             model: A module of the same kind, if the adapter was made from an `nn.Module`.
-            device: As for a new adapter. It may differ from the saved one's.
-            plugins: Files that register its learner or architecture, unless they are imported.
+            device: As for a new adapter. It need not be the device that the saved adapter used.
+            plugins: Files that register the saved learner or architecture, if not yet imported.
         """
         load_plugins(plugins)
         path, device = Path(path), choose_device(device)
@@ -190,11 +192,11 @@ class Adapter:
     def export(self, path: PathLike) -> None:
         """Write a frozen model that answers as the learner does now, at any batch size.
 
-        Where no such model exists, as for `steady`, this raises `InputError` and writes nothing.
+        If no frozen model can do that, as for `steady`, raise `InputError` and write nothing.
 
         Args:
             path: A `.pt2` or `.onnx` file gets a graph that runs without streamtta, and a `.pt`
-                file gets a checkpoint. Only an earlier export is overwritten.
+                file gets a checkpoint. An existing file is overwritten only if it is an export.
         """
         check_export_path(Path(path), [self._checkpoint] if self._checkpoint else [])
         with self._lock, self._config.seeded("export"):
@@ -216,7 +218,7 @@ class Adapter:
     ) -> Self:
         """Return the adapter for a simulated run, which measures the learner exactly as it is set.
 
-        It gathers small batches only under `gather`, and is not reset after a non-finite output.
+        It gathers small batches only if `gather` is set, and a non-finite output does not reset it.
 
         Args:
             config: The model, learner, rules and seed.
@@ -240,7 +242,7 @@ class Adapter:
         reset: bool = False,
         survey: Target | None = None,
     ) -> Answer:
-        """Take the step with this number. Every step, live or in a run, goes through here.
+        """Take the step with this number. Deployed adapters and runs both step through here.
 
         Args:
             step: The step number, from which the step's random numbers are seeded.
@@ -248,7 +250,7 @@ class Adapter:
             ids: The number by which the learner knows each image.
             learn: Whether the learner learns from the images, or only answers.
             reset: Whether to reset the learner first, as at the start of a segment.
-            survey: The data that the learner surveys first, as at the start of an offline epoch.
+            survey: A segment's images, which the learner looks through before an offline epoch.
         """
         with self._lock, self._config.seeded(step, "step"):
             state = self._state
@@ -301,7 +303,7 @@ class Adapter:
         self._size: tuple[int, int] | None = None
         """Without a `resize`, the size of the images is unknown until the first ones arrive."""
         self._unsaved_attributes: Sequence[str] = ()
-        """Studying the source data changed these attributes, which `save` would lose."""
+        """These private attributes changed as the learner studied, so `save` would lose them."""
 
     def _build_learner(
         self,

@@ -53,7 +53,8 @@ class AdapterConfig:
     def source_batch_size(self) -> int:
         """Return the batch size of the source data.
 
-        A learner trains on labelled source data, so under `gather` those batches have that size.
+        If `gather` is set and the learner trains on labelled source data, the size is `gather`,
+        as for its other updates.
         """
         if self.rules.gather and studies_labelled_source(learner_class(self.learner.method)):
             return self.rules.gather
@@ -68,7 +69,7 @@ class AdapterConfig:
     def batch(self, images: Tensor, ids: IntArray) -> Batch:
         """Return a batch on the device.
 
-        The images are copied, since the caller may reuse them, or have made them in inference mode.
+        The images are copied, since the caller may reuse them, or they may be inference tensors.
         """
         images = images.to(self.device, memory_format=torch.channels_last, copy=True)
         # Only CUDA may copy without waiting. MPS would read the ids after they are freed.

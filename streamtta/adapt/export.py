@@ -37,7 +37,7 @@ from streamtta.models.source_model import SourceModel, open_model
 _GRAPHS = (".pt2", ".onnx")
 _EXPORT_KEY = "streamtta_export"
 _TOLERANCE = 1e-3
-"""Rounding may move an image's logits by this share of its largest logit."""
+"""An export's logits may differ from the learner's by this share of an image's largest logit."""
 
 _LogitsFunction = Callable[[Tensor], Tensor]
 
@@ -49,7 +49,7 @@ def check_export_path(path: Path, inputs: Iterable[PathLike]) -> None:
             "a .safetensors file has no place for the architecture and the preprocessing; "
             "export to .pt, .pt2 or .onnx"
         )
-    if path.suffix.lower() in _GRAPHS:  # An exported graph holds this module's name.
+    if path.suffix.lower() in _GRAPHS:  # An exported graph contains this module's name.
         check_output(path, content_matches(rb"streamtta\.adapt\.export"), inputs)
     else:
         check_output(path, is_torch_file_with(_EXPORT_KEY), inputs)
@@ -103,7 +103,7 @@ def _checked_content(
     for trial, logits in zip(trials, wanted, strict=True):
         if not _difference(answer(trial.cpu()), logits) <= _TOLERANCE:
             raise InputError(
-                f"the file would answer a batch of {len(trial)} otherwise than the learner does; "
+                f"the file would answer a batch of {len(trial)} differently from the learner; "
                 "deploy a streamtta.Adapter"
             )
     return content
@@ -137,7 +137,7 @@ def _answering_networks(learner: Learner, outputs: dict[str, Tensor], wanted: Te
 
 
 def _check_statistics(state: LearnerWithRules, images: Tensor) -> None:
-    """Refuse a learner that uses batch statistics, if no sound fixed ones can replace them."""
+    """Refuse a learner that uses batch statistics, if it has no reliable fixed statistics."""
     if state.rules.gather or not measure_statistics(state.learner, [images]):
         return
     if not state.statistics or min(state.samples, state.rules.batch_size) < SMALL_BATCH:
@@ -160,7 +160,7 @@ def _difference(found: Tensor, wanted: Tensor) -> float:
 
 
 def _frozen_copy(learner: Learner, name: str, measured: str, statistics: Statistics) -> Classifier:
-    """Copy a network to the CPU, and fold in the statistics of the network called `measured`."""
+    """Copy the network `name` to the CPU, with the statistics of the network `measured`."""
     network = copy.deepcopy(networks_of(learner)[name]).requires_grad_(False).cpu()
     network.bf16 = False
     network.to(memory_format=torch.contiguous_format)

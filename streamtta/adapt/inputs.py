@@ -57,7 +57,7 @@ def read_arguments(
     settings: Mapping[str, Any],
     has_source_data: bool,
 ) -> Arguments:
-    """Validate the arguments. Keys of `settings` that the adapter lacks are passed to the model."""
+    """Validate the arguments. Any of `settings` that is not the adapter's goes to the model."""
     if not isinstance(model, Mapping):
         model = {} if isinstance(model, nn.Module) else {"checkpoint": model}
     entry = dict(learner) if isinstance(learner, Mapping) else {"method": learner}
@@ -99,7 +99,7 @@ def _refuse_what_needs_the_simulator(rules: Rules) -> None:
 def resized_images(
     images: Images, preprocessing: Preprocessing, pixel_range: PixelRange | None = None
 ) -> Tensor:
-    """Return the images as (batch, 3, height, width), resized as the model asks."""
+    """Return the images as (batch, 3, height, width), resized by `preprocessing`."""
     if isinstance(images, Tensor):
         if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
             raise InputError(
@@ -165,7 +165,7 @@ def study_source_data(learner: Learner, source_data: Iterable[SourceBatch]) -> N
 
 
 def _batches(given: Any, size: int) -> Iterator[tuple[Any, Any]]:
-    """Yield (images, labels). Loose images are cut into batches, and given batches stay whole."""
+    """Yield (images, labels). Single images are grouped by `size`. Ready batches stay whole."""
     images, labels = _images_and_labels(given)
     if isinstance(images, Tensor) or labels is not None:
         _require_one_label_each(images, labels)
@@ -204,7 +204,7 @@ def _is_label(value: object) -> bool:
 
 
 def _labelled(source_data: Iterable[SourceBatch], classes: int) -> Iterator[Labelled]:
-    """Yield batches of the labelled samples. Batches that lost unlabelled samples are joined."""
+    """Yield batches without their unlabelled samples. Batches that this shortens are joined."""
     found = False
     waiting: list[Labelled] = []
 

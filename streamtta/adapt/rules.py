@@ -1,6 +1,6 @@
 """This module applies the rules, which decide when a learner answers, learns and is reset.
 
-Only this module calls a learner's `adapt`, so a live adapter and a run answer alike.
+Only this module calls a learner's `adapt`, so a deployed adapter and a run answer alike.
 """
 
 import copy
@@ -43,8 +43,8 @@ class Answer:
         features: A tensor of (batch, width), which is the input of the model's head.
         adapted: Whether the learner learnt in this step.
         reset: Whether `reset_every` reset the learner before this step.
-        alarm: Whether it was reset because its outputs were not finite, or because the guard
-            found it collapsed.
+        alarm: Whether the learner was reset because its outputs were not finite, or because the
+            guard detected a collapse.
         diagnostics: What the learner logged, such as its loss.
 
     >>> import torch
@@ -100,7 +100,7 @@ class LearnerWithRules(Stateful):
         self.steps = 0
         self.samples = 0
         self.updates = 0
-        """This counts the batches offered to the learner. Under gathering it is below `steps`."""
+        """This counts the batches offered for learning. Gathering makes them fewer than `steps`."""
         self.recent: list[Tensor] = []
         self.recent_count = 0
         self.waiting: list[list[Tensor]] = []
@@ -189,7 +189,7 @@ class LearnerWithRules(Stateful):
     def _gathering_step(self, batch: Batch) -> Answer:
         """Answer at once, and learn from each batch that these images fill."""
         answer = self.predict(batch.images)
-        self.statistics_are_stale = False  # They stay in use until the gathered batch is full.
+        self.statistics_are_stale = False  # Keep the statistics until a gathered batch is full.
         for full in self._full_batches(batch):
             update = self._update(full)
             self.statistics = measure_statistics(self.learner, [full.images])
@@ -242,7 +242,7 @@ class LearnerWithRules(Stateful):
             return self.learner.predict(images)
 
     def _count_update(self) -> bool:
-        """Count an update, reset the learner if `reset_every` is due, and tell whether it was."""
+        """Count an update, reset the learner if `reset_every` is due, and return True if so."""
         period = self._rules.reset_every
         is_due = bool(period and self.updates and self.updates % period == 0)
         if is_due:

@@ -58,7 +58,7 @@ class Budget(Stateful):
 
 
 def _warm_up(update: Callable[[], object], learner: Learner) -> None:
-    """Do the update and undo it, since the first one at a batch size is many times slower."""
+    """Do the update and undo it, since the first update at a batch size is many times slower."""
     state = copy.deepcopy(learner.state_dict())
     with seeded(learner.model.device, 0):
         update()
@@ -80,8 +80,8 @@ def _now(learner: Learner) -> float:
 class CollapseGuard(Stateful):
     """This detects, without labels, that a learner has collapsed to a few classes.
 
-    It compares the diversity of the learner's predictions with that of an unadapted copy's. Low
-    diversity alone proves nothing, since a stream's classes may come in runs.
+    It compares how many classes the learner predicts with how many an unadapted copy predicts.
+    Few classes alone prove nothing, since a stream may bring many images of one class in a row.
     """
 
     def __init__(self, learner: Learner, settings: Guard) -> None:
@@ -110,7 +110,7 @@ class CollapseGuard(Stateful):
 
 
 class ContractCheck:
-    """This stops a plugin whose `predict` learns, or whose state would not be saved and reset.
+    """This raises an error if a plugin's `predict` learns, or if some of its state is not saved.
 
     Built-in learners are not checked at run time, since the test suite checks them.
     """
@@ -134,14 +134,14 @@ class ContractCheck:
                 return self._call_and_compare(predict, images)
             return predict(images)
         except RuntimeError:
-            # A `predict` that learns fails under `no_grad`. Retry with gradients to say so.
+            # A `predict` that learns fails under `no_grad`. A retry with gradients detects it.
             if not torch.is_grad_enabled():
                 with torch.enable_grad():
                     self._call_and_compare(predict, images)
             raise
 
     def check_all_is_saved(self) -> None:
-        """Stop if something has changed that a reset or a resume would not restore."""
+        """Raise an error if something has changed that a reset or a resume would not restore."""
         if not self._is_plugin:
             return
         if changed := changed_names(self._unsaved, unsaved_checksums(self._learner)):

@@ -95,14 +95,14 @@ class StateFile:
             except Exception as error:  # A damaged file can trip the unpickler in any way.
                 if is_out_of_memory(error):
                     raise
-                raise InputError(f"{path} is damaged, or is no saved state; {advice}") from None
+                raise InputError(f"{path} is damaged, or is not a saved state; {advice}") from None
 
     def to_device(self, state: Any, fresh: Any, device: torch.device) -> Any:
         """Return `state`, a part of the content, with its tensors moved to `device`.
 
-        A tensor that a learner on a GPU kept on the CPU stays there. A file saved from the CPU does
-        not show which those are. In that case a tensor stays if `fresh`, the same part of a new
-        learner's state, has a tensor of its shape on the CPU.
+        A learner on a GPU may keep some tensors on the CPU, and those stay on the CPU. A file that
+        was saved without a GPU does not show which they are. For such a file, a tensor stays if its
+        counterpart in `fresh`, a new learner's state, has the same shape and is on the CPU.
         """
         if isinstance(state, Tensor):
             if self._on_accelerator:

@@ -57,8 +57,8 @@ def recent_statistics(learner: Learner, images: Tensor) -> Statistics:
 
     def change(chunk: Tensor, own: Statistics) -> float:
         """Return how far the chunk's answers move if it uses `own` in place of `pooled`."""
-        ours, theirs = (_probabilities(learner, each, chunk) for each in (pooled, own))
-        return float((ours - theirs).abs().sum(1).mean())
+        with_pooled, with_own = (_probabilities(learner, each, chunk) for each in (pooled, own))
+        return float((with_pooled - with_own).abs().sum(1).mean())
 
     by_chance = change(chunks[0], measure_statistics(learner, chunks[:1]))
     return pooled if change(images[-CHUNK_SIZE:], latest) <= 2 * by_chance else latest
@@ -69,12 +69,12 @@ def come_from_few_classes(learner: Learner, statistics: Statistics, images: Tens
 
     Early layers respond to an image's style, and late ones to its class. If the late layers use the
     statistics of one class, the answers spread over all classes and lose confidence. So the images
-    are classified again, with the source's statistics in the later half of the layers. `statistics`
-    are skewed if those answers are more confident, and fall into fewer than half as many classes.
+    are classified again, with the source's statistics in the later half of the layers. The result
+    is True if the new answers are more confident, and fall into fewer than half as many classes.
 
-    Images of about the source's contrast are also classified with the source's statistics in every
-    layer, which is the sharper test. A far higher or lower contrast would by itself make the source
-    call most images one class.
+    A sharper test uses the source's statistics in every layer. It is tried only on images of about
+    the source's contrast, since a far higher or lower contrast would by itself make the source
+    put most images in one class.
     """
     early: Statistics = {}
     for network in networks_of(learner):
@@ -86,15 +86,16 @@ def come_from_few_classes(learner: Learner, statistics: Statistics, images: Tens
         shares = classes.cpu().bincount() / len(classes)
         return float(torch.special.entr(shares).sum().exp()), float(confidence.mean())
 
-    many, unsure = classes_and_confidence(statistics)
+    own_classes, own_confidence = classes_and_confidence(statistics)
     alternatives = [early, {}] if _has_source_contrast(learner, statistics) else [early]
     return any(
-        few < many / 2 and sure > unsure for few, sure in map(classes_and_confidence, alternatives)
+        classes < own_classes / 2 and confidence > own_confidence
+        for classes, confidence in map(classes_and_confidence, alternatives)
     )
 
 
 def _has_source_contrast(learner: Learner, statistics: Statistics) -> bool:
-    """Return whether the first layer's deviations are, on average, near those of the source."""
+    """Return whether the first layer's standard deviations are, on average, near the source's."""
     name, (_, variance) = next(iter(statistics.items()))
     layer = learner.get_submodule(name)
     if not isinstance(layer, BatchNorm) or layer.running_var is None:

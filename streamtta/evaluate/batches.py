@@ -38,10 +38,10 @@ class StreamBatch:
         step: Its number, from 0.
         segment: The number of the segment that it starts in.
         images: A uint8 tensor of (batch, 3, height, width), resized but not cropped or normalised.
-        labels: Each image's class as the model numbers it, or -1 for none or an unknown one.
+        labels: Each image's class as the model numbers it, or -1 if unlabelled or unknown.
         domains: Each image's domain.
         keys: Each image's key in its shard.
-        segments: Each image's segment. They differ only under `full_batches`.
+        segments: Each image's segment. A batch spans segments only if `full_batches` is set.
         unknown: Whether each image's class is one of the stream's `unknown`.
 
     >>> batch = next(streamtta.batches("quickstart"))
@@ -72,7 +72,7 @@ def batches(
         scenario: A path, a bundled name or a mapping. It needs no `learners`. Without a
             `checkpoint` or an `arch`, the classes are the model's `class_names`, or the data's.
         seed: The run's seed.
-        start: The step to start at. Those before it are not loaded.
+        start: The step to start at. Earlier steps are not loaded.
         overrides: Dotted keys and their values, as for `--set`.
 
     >>> [batch.step for batch in streamtta.batches("quickstart", start=157)]

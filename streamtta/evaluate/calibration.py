@@ -1,7 +1,7 @@
-"""This module calibrates a CCC walk, which fades from one corruption to the next.
+"""This module calibrates CCC (Continuously Changing Corruptions) to the source model.
 
-For each pair of corruptions, it finds a path of severities along which the source model keeps the
-wanted accuracy.
+A CCC domain fades from one corruption to the next. For each pair of corruptions, calibration finds
+a path of severities along which the source model keeps the wanted accuracy.
 """
 
 import hashlib
@@ -38,11 +38,11 @@ _ROUNDS_ALONE, _ROUNDS_PAIRED = 24, 8
 _POINTS = 7
 """A path has this many points, including its two ends."""
 _SLACK = 0.05
-"""At its strongest, a corruption may leave the model this far above the wanted accuracy."""
+"""A corruption is used if severity 5 leaves the accuracy at most this far above the target."""
 
 
 class Calibration:
-    """This finds the paths of a CCC walk. `data` is a stream of the walk's `base` domain alone."""
+    """This finds the paths of a CCC domain. `data` is a stream of its `base` domain alone."""
 
     def __init__(
         self, ccc: Ccc, data: StreamData, model: SourceModel, loader: Loader, device: torch.device

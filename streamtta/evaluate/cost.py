@@ -22,7 +22,7 @@ class CostMeter:
 
     def attach(self, model: Classifier) -> None:
         """Count the passes through this model, and through any copy that is made of it later."""
-        # The hook is a closure, since a copy of the model would copy a bound method's meter too.
+        # The hook is a closure, since copying the model would copy a bound method's meter too.
         model.register_forward_hook(lambda _, __, prediction: self._count_pass(prediction))
 
     def add_wait(self, seconds: float) -> None:

@@ -35,7 +35,7 @@ from streamtta.vision.views import Size
 T = TypeVar("T")
 
 _MASKED_BENCHMARK_CLASSES = 200
-"""ImageNet-R and ImageNet-A have this many classes, and are published with the others masked."""
+"""ImageNet-R and ImageNet-A have this many classes, and papers mask the model's other outputs."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class ExperimentCache:
 
     def open(self, scenario: Scenario) -> Experiment:
         used = {"stream", "model", "probes", "source_data", "skip_unreadable"}
-        # A setting that a model leaves unset comes from its checkpoint, so unset differs from null.
+        # Unset differs from null, since an unset setting of a model comes from its checkpoint.
         key = scenario.model_dump_json(include=used, exclude_unset=True)
         with seeded(torch.device("cpu"), 0):  # Building a network draws random numbers.
             return self._once("all", key, lambda: self._open(scenario))
@@ -87,7 +87,7 @@ class ExperimentCache:
             key = settings.model_dump_json(exclude_unset=True)
             model = self._once("model", key, lambda: open_model(settings, self.network))
         with under_keys("stream"):
-            # Only the stream's sizes count, since probes must not change the model.
+            # Only the stream's image sizes are used, since probes must not change the model.
             model = model.for_image_sizes(first_image_sizes(data))
             size = image_size(data, model.preprocessing)
         with under_keys("model"):

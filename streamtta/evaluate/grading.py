@@ -42,8 +42,8 @@ class Outcome:
         """Return the row of the steps table.
 
         Args:
-            sample_outputs: The learner's per-sample outputs, which have no place in this row.
-            grade_outputs: Whether to grade its pseudo-labels. They must belong to this batch.
+            sample_outputs: The learner's per-sample outputs, which are left out of this row.
+            grade_outputs: Whether to grade the pseudo-labels, which must belong to this batch.
         """
         task, answer = self.task, self.answer
         row = {
@@ -124,5 +124,5 @@ def _as_number(name: str, value: Tensor | float) -> float:
             pass
     raise InputError(
         f"the learner's diagnostic {name!r} must be one number, under a name that the steps table "
-        "does not use already; list an output for each sample in its `sample_outputs`"
+        "does not use already; if it has a value for each sample, list it in `sample_outputs`"
     )

@@ -1,4 +1,4 @@
-"""This module leaves the images that a learner is graded on out of its source data.
+"""This module removes from a learner's source data the images that the learner is graded on.
 
 An image counts as graded if the stream or a probe plays it, under any corruption or any key.
 """
@@ -46,7 +46,8 @@ def without_graded_source_images(experiment: Experiment, seed: int) -> Experimen
 
 def _is_played(source: Samples, data: StreamData, seed: int) -> NDArray[np.bool_]:
     """Return, for each source image, whether the stream plays it."""
-    # Comparing a remote domain downloads all of it, so it must share a shard with the source.
+    # A remote domain is compared only if it shares a shard with the source, since comparing it
+    # downloads all of it.
     domains = [
         samples
         for samples in data.samples_by_owner.values()

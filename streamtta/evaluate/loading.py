@@ -1,4 +1,4 @@
-"""This module loads batches onto the device ahead of their use, and warns if that is too slow."""
+"""This module loads batches onto the device ahead of their use, and warns if loading is slow."""
 
 import logging
 import time
@@ -43,9 +43,9 @@ def load_tasks(
 
     The images are uint8 and on the device. Channels come first in shape, and last in memory.
 
-    With `take_turns`, nothing is loaded while the caller works. That keeps timings on the CPU fair.
-    A stream's first run renders the images for the later runs, so it would otherwise share its
-    cores with the loader, and seem slower than they are.
+    With `take_turns`, nothing is loaded while the caller works, which keeps timings on the CPU
+    fair. Only a stream's first run renders the images, so without `take_turns` its learner would
+    share the cores with the rendering, and seem slower than the later learners.
     """
     # A batch is copied to a GPU on a CUDA stream of its own, while the step before it runs.
     copies = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -99,13 +99,13 @@ def warn_if_loading_is_slow(arrivals: LoadedTasks, workers: int) -> LoadedTasks:
 def _map_in_turns(
     work: Callable[[Item], Result], items: Iterator[Item], workers: int
 ) -> Generator[Result, None, None]:
-    """Let each worker load two batches, and then keep the workers idle until all have been used."""
+    """Let each worker load two batches, and keep the workers idle until those batches are used."""
     while turn := list(islice(items, 2 * workers or 1)):
         ready: list[Result] = []
         try:
             ready.extend(map_ahead(work, turn, workers))
         except Exception:
-            yield from ready  # The batches before a faulty one are played, whatever `workers` is.
+            yield from ready  # Play every batch before the error, however many workers there are.
             raise
         yield from ready
 

@@ -23,7 +23,7 @@ from streamtta.stream.plan import Segment
 
 
 class Simulation:
-    """A simulation holds an `Adapter`, plays tasks to it, and measures what it costs.
+    """A simulation holds an `Adapter`, feeds it each task's images, and measures its cost.
 
     Args:
         config: The adapter's model, learner, rules and seed.
@@ -69,7 +69,7 @@ class Simulation:
 
     def _load(self, tasks: Iterable[Task]) -> LoadedTasks:
         device = self._config.device
-        take_turns = device.type == "cpu"  # There, loading would take cores from the learner.
+        take_turns = device.type == "cpu"  # Loading ahead would take the learner's cores.
         arrivals = load_tasks(tasks, self._loader, device, self._workers, take_turns)
         return warn_if_loading_is_slow(arrivals, self._workers)
 

@@ -1,6 +1,6 @@
 """This module cuts a stream's plan into tasks, one for each batch that a run loads.
 
-The sequence of tasks is always the same, so a run resumes by skipping those that it has done.
+The sequence of tasks is always the same, so a run resumes by skipping the finished tasks.
 """
 
 from collections.abc import Iterable, Iterator
@@ -156,7 +156,7 @@ class Schedule:
             yield from self._pass(segment, graded=True)
 
     def _offline(self, segment: Segment) -> Iterator[Task]:
-        """Yield each epoch's shuffled steps, and after them a pass that scores the epoch."""
+        """Yield each epoch's shuffled steps, followed by a pass that scores the epoch."""
         epochs, spans = self.rules.epochs, list(segment.batch_rows(self.rules.batch_size))
         # The ids are shuffled, since ids in the stream's order could reveal the classes.
         rows = rng_for(self.seed, "ids", segment.number).permutation(segment.size)

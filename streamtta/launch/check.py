@@ -46,17 +46,17 @@ def check(
 ) -> None:
     """Raise `InputError` for whatever `run` would refuse. Otherwise describe the scenario.
 
-    It prints the stream's timeline, the source's error on a few hundred samples and the memory
-    needed, and logs a warning for each likely cause of a nonsensical result. The timeline and
-    the error are those of the first seed, and of a sweep's first point.
+    This prints the stream's timeline, the source model's error rate on a few hundred samples and
+    the memory needed. It logs a warning for each likely cause of a nonsensical result. The
+    timeline and the error rate are for the first seed, and for a sweep's first point.
 
     Args:
         scenario: A path, the name of a bundled scenario, or a mapping of what such a file holds.
         overrides: Dotted keys and their values, as for `--set`.
         plugins: Files that register learners or architectures.
         draw: A .png, .pdf or .svg file for a picture of the stream.
-        model: A live network, as for `run`.
-        device: Where to try the source, as for `run`.
+        model: An `nn.Module`, as for `run`.
+        device: The device on which to try the source model, as for `run`.
 
     >>> streamtta.check("quickstart")  # doctest: +ELLIPSIS
     <BLANKLINE>

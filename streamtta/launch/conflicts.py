@@ -1,6 +1,6 @@
 """This module decides what becomes of the runs that an output folder already holds.
 
-It only marks them. A run's tables are deleted when its own job starts.
+A run that must be redone is only marked here. Its tables are deleted when its job starts.
 """
 
 import logging
@@ -72,14 +72,14 @@ def _read(folder: Path, may_be_damaged: bool) -> Run | None:
 
 
 def _differences_from_plan(run: Run, planned: list[PlannedRun]) -> list[str]:
-    """Compare a stored run with its learner's planned run, or else with the most similar one."""
+    """Compare a stored run with its learner's planned run, or else with the closest planned run."""
     if run.damage and any(plan.job.folder == run.folder for plan in planned):
         return [run.damage]
     for plan in planned:
         if plan.record.learner == run.record.learner:
             return differences(run.record, plan.record)
-    # The scenario no longer has this run. It may stay if it has the same stream and model, apart
-    # from what its own sweep varied.
+    # The scenario no longer has this run. The run may stay if its stream and model match a planned
+    # run's, apart from what the stored run's sweep varied.
     swept = {key.partition(".")[0] for key in run.record.sweep}
     same = {"stream", "model"} - swept if "case" not in swept else set()
     return min((differences(run.record, plan.record, same) for plan in planned), key=len)

@@ -18,7 +18,7 @@ def machine_memory() -> int:
 
 
 def refuse_oversized_state(config: AdapterConfig, size: tuple[int, int]) -> None:
-    """Stop before a state is allocated that would not fit in this machine's memory."""
+    """Raise an error if the learner's state would not fit in memory, without allocating it."""
     learner = _build_on_meta_device(config, size)
     if learner is not None and (needed := _state_bytes(learner)) > machine_memory():
         raise InputError(

@@ -79,9 +79,9 @@ def plan_jobs(
 
 
 def _reuse_stored_calibrations(out: Path, cache: ExperimentCache) -> None:
-    """Take CCC's calibration from the runs in `out`, since this machine's could differ a little."""
+    """Take CCC's calibration from the runs in `out`, since recalibrating could change it a bit."""
     for path in out.glob("*/seed-*/run.json"):
-        with suppress(InputError):  # A damaged run is reported with the conflicts.
+        with suppress(InputError):  # `check_stored_runs` reports a damaged run.
             if (run := read_run(path.parent)) and run.record.data:
                 for domain in Stream.model_validate(run.record.data).domains.values():
                     if (ccc := domain.ccc) and ccc.paths and ccc.calibrated_for:

@@ -66,7 +66,7 @@ def run_in_processes(
 
 
 def _with_device_and_threads(job: Job, slot: int, slots: int) -> Job:
-    """Give a slot its share of the cores, and a GPU of its own unless the user has named one."""
+    """Give a slot its share of the cores, and a GPU of its own unless the user chose a GPU."""
     device = choose_device(job.device)
     if device.type == "cuda" and str(job.device or "cuda") == "cuda":
         gpus = usable_gpus()
@@ -80,7 +80,7 @@ def _run_in_child(pickled: bytes, plugins: tuple[Path, ...], sender: Connection)
             sender.send(message)
 
     with suppress(KeyboardInterrupt):
-        load_plugins(plugins)  # A plugin may define the class of a live model.
+        load_plugins(plugins)  # A plugin may define the class of the job's `network`.
         job = pickle.loads(pickled)
         if (device := torch.device(job.device)).type == "cuda":
             torch.cuda.set_device(device)  # This keeps the process from taking memory on GPU 0.

@@ -54,11 +54,11 @@ def run(
         scenario: A path, the name of a bundled scenario, or a mapping of what such a file holds.
         out: The folder for the results. By default `runs/<the scenario's name>`.
         overrides: Dotted keys and their values, as for `--set`.
-        model: A live network, in place of the scenario's `checkpoint` and `arch`. It is copied.
+        model: An `nn.Module`, in place of the scenario's `checkpoint` and `arch`. It is copied.
         device: `cpu`, `cuda`, `cuda:N` or `mps`. By default a GPU, if there is one.
         plugins: Files that register learners or architectures.
-        jobs: How many runs go at once. With it, call `run` under `if __name__ == "__main__":`,
-            and give your own learners as `plugins`.
+        jobs: The number of runs to do at once, each in its own process. If you set it, call `run`
+            under `if __name__ == "__main__":`, and give your own learners as `plugins`.
         cluster: The resources that each run needs, if the runs are to go to Slurm.
         overwrite: Whether to redo the runs in `out` that differ from the scenario, or are damaged.
         redo: Learners to run again, even if nothing has changed.

@@ -1,6 +1,6 @@
 """This module tries the source model on a few hundred images, to find mistakes in the set-up.
 
-The usual ones are permuted labels, a wrong normalisation and a wrong range of pixel values.
+The usual mistakes are permuted labels, a wrong normalisation and a wrong range of pixel values.
 """
 
 import logging
@@ -33,10 +33,10 @@ log = logging.getLogger(__name__)
 _SAMPLES_TRIED = 320
 MAX_SEGMENTS = 30
 _MAX_CLASSES = 32
-"""A sample has at most this many classes, since a permutation needs several images of each."""
+"""At most this many classes are tried, since finding a permutation takes several images of each."""
 _IMAGES_PER_NORMALIZATION = 96
 _MIN_HELD_OUT = 4
-"""A class needs this many images in the half of the sample that tests a permutation."""
+"""A permutation is tested on held-out images, of which a class needs at least this many."""
 _SIGNIFICANCE = 1e-3
 _OTHER_NORMALIZATIONS = {
     "imagenet": NORMALIZATIONS["imagenet"],
@@ -77,7 +77,7 @@ def try_source(config: AdapterConfig, experiment: Experiment) -> str:
 
 
 def refuse_permuted_labels(jobs: Iterable[Job], cache: ExperimentCache, device: str | None) -> None:
-    """Stop if the order of classes was assumed, and the source's predictions contradict it."""
+    """Raise an error if the source model's predictions contradict an assumed order of classes."""
     tried: set[int] = set()
     for job in jobs:
         experiment = cache.open(job.scenario)
@@ -107,7 +107,7 @@ def _cached_labels_and_predictions(config: AdapterConfig, experiment: Experiment
 
 
 def _check_for_permuted_labels(labels: Array, predictions: Array, experiment: Experiment) -> bool:
-    """Return whether the labels look permuted. Raise instead if their order was only assumed."""
+    """If the labels look permuted, warn and return True, or raise if their order was assumed."""
     if not (mistaken_for := find_permutation(labels, predictions)):
         return False
     names = experiment.class_names
@@ -130,10 +130,10 @@ def _check_for_permuted_labels(labels: Array, predictions: Array, experiment: Ex
 
 
 def find_permutation(labels: Array, predictions: Array) -> dict[int, int]:
-    """Map each label that the model reliably mistakes for another class to that class.
+    """Return {true class: predicted class} for the classes that the model reliably mistakes.
 
-    A model that is merely bad sends many labels to a few classes, so the matching is one to one.
-    It is fitted on half of each label's samples, and must hold on the other half.
+    The matching is one to one, which rules out a merely bad model that sends many labels to a few
+    classes. The matching is fitted on half of each label's samples, and must hold on the rest.
     """
     from scipy.optimize import linear_sum_assignment
     from scipy.stats import binomtest
@@ -176,7 +176,7 @@ def find_permutation(labels: Array, predictions: Array) -> dict[int, int]:
 
 
 def _sample_from_stream(experiment: Experiment, seed: int) -> _Sample:
-    """Load samples spread evenly over the first segments, or the first ones of remote shards."""
+    """Load samples spread evenly over the first segments, or a remote stream's first samples."""
     data = experiment.data
     if data.has_remote_shards:
         segment, rows = next(plan.steps(data, seed, _SAMPLES_TRIED))
@@ -190,7 +190,7 @@ def _sample_from_stream(experiment: Experiment, seed: int) -> _Sample:
 
 
 def _sample_from_shards(experiment: Experiment, segment: Segment) -> _Sample | None:
-    """Load labelled images without their corruptions, which are meant to raise the error.
+    """Load labelled images without their corruptions, so that a high error rate shows a mistake.
 
     Return None if the shards are remote or unlabelled, or if a sample of the stream would do.
     """
@@ -215,7 +215,7 @@ def _sample_from_shards(experiment: Experiment, segment: Segment) -> _Sample | N
 
 
 def _load(experiment: Experiment, requests: list[tuple[Segment, list[Pick]]]) -> _Sample:
-    loader = replace(experiment.loader, skip_unreadable=True)  # The run itself reports them.
+    loader = replace(experiment.loader, skip_unreadable=True)  # The run reports unreadable images.
     parts = [loader.load(segment, picks) for segment, picks in requests]
     return _Sample(
         np.concatenate([part.images for part in parts]),
@@ -249,7 +249,7 @@ def _warn_of_constant_images(sample: _Sample) -> None:
 
 
 def _warn_of_normalization(config: AdapterConfig, sample: _Sample, predictions: Array) -> bool:
-    """Warn if another usual normalisation gives a much lower error, and return whether one did."""
+    """Warn if another usual normalisation gives a much lower error, and return True if so."""
     chosen = (sample.labels >= 0).nonzero()[0]
     chosen = chosen[:: -(-len(chosen) // _IMAGES_PER_NORMALIZATION)]
     usual, declared = _error(sample.labels[chosen], predictions[chosen]), config.model.preprocessing

@@ -28,7 +28,7 @@ _USUAL_ARRAY_SIZE = 1001
 class Slurm:
     """These are the resources that each run asks of a cluster, for `run(cluster=...)`.
 
-    A run that is pre-empted or reaches its time limit saves, and is queued again.
+    A run that is pre-empted or reaches its time limit saves its state, and is queued again.
 
     Args:
         partition: The partition. By default Slurm chooses.

@@ -1,20 +1,20 @@
 """This module gives each method's behaviour a version, and upgrades the options of methods.
 
-Raise a method's version whenever the same scenario would give other results, which includes a
-change of a default. A plugin that inherits a built-in method's options has that method's version.
+Raise a method's version whenever the same scenario would give different results, even through
+a new default. A plugin that inherits a built-in method's options has that method's version.
 """
 
 from collections.abc import Collection
 from typing import Any
 
-# Each comment says what changed in that version.
+# Each comment starts with a version number, and says what changed in that version.
 METHOD_VERSIONS: dict[str, int] = {
     "aad": 2,  # 2 counts the steps of the learning-rate schedule from 1.
     "adacontrast": 2,  # 2 has the authors' strong view.
     "cng-sfda": 2,  # 2 has the authors' strong view, and rebuilds its bank before each epoch.
     "deyo": 2,  # 2 has the authors' learning rate on a ViT.
     "eata": 2,  # 2 has the published settings for the number of classes.
-    "rmt": 2,  # 2 averages the logits of its two networks, which 1 added.
+    "rmt": 2,  # 2 averages the logits of its two networks, where 1 summed them.
     "roid": 2,  # 2 keeps the scale of the logits in its prior correction.
     # 2 finds the top layers in the networks of torchvision and `transformers`. 3 scales the
     # recovery loss by the number of classes, and has the authors' learning rate on a ViT.
@@ -24,7 +24,7 @@ METHOD_VERSIONS: dict[str, int] = {
 }
 """A method that is absent has version 1."""
 
-# A plugin that has all of these options inherits from that method. The first match counts.
+# A plugin is taken to inherit from the first method here whose listed options it has.
 _IDENTIFYING_OPTIONS = {
     "cng-sfda": {"clean_temperature", "mixup_weighting", "strong_view"},
     "adacontrast": {"warmup", "teacher_momentum", "strong_view", "statistics"},
@@ -77,7 +77,7 @@ def upgrade_options(method: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def released_options(record: dict[str, Any]) -> dict[str, Any]:
-    """Return a format-1 run's upgraded options, and fill in those that its release lacked."""
+    """Return a format-1 run's upgraded options, including the options that its release lacked."""
     method, options = record["settings"]["method"], record["settings"]["options"]
     lacking = _LATER_OPTIONS.get(built_in_method(method, options), {})
     return lacking | upgrade_options(method, options)
@@ -94,7 +94,7 @@ def released_defaults(record: dict[str, Any]) -> dict[str, Any]:
 def released_version(record: dict[str, Any]) -> int:
     """Return the version of the behaviour that a format-1 run had.
 
-    It is today's version where the record proves that no later change would have touched the run.
+    The run gets today's version if its record proves that no later change affects its results.
     """
     settings = record["settings"]
     method = built_in_method(settings["method"], settings["options"])
@@ -162,7 +162,7 @@ def _auto_gives_former_default(option: str, record: dict[str, Any]) -> bool:
 
 
 def _had_correction(record: dict[str, Any], phrase: str) -> bool:
-    """Return whether the release that made a run had already corrected this fault.
+    """Return whether the release that made a run had corrected the fault that `phrase` names.
 
     Release 8e4625a listed its corrections only for built-in methods. A plugin's record from that
     release is recognised by its `defaults`, which d952483 did not write.
@@ -173,12 +173,12 @@ def _had_correction(record: dict[str, Any], phrase: str) -> bool:
 
 
 def _trained_top_layers(record: dict[str, Any]) -> bool:
-    """Return whether SAR may have missed `frozen_layers`, in a network with other layer names."""
+    """Return whether SAR may have trained its `frozen_layers`, since they lacked timm's names."""
     if _had_correction(record, "the top layers that sar freezes"):
         return False
     if not record["settings"]["options"]["frozen_layers"]:
         return False
     arch: str | None = record["settings"]["model"]["arch"]
-    if arch is None:  # It was a live model, which may have been of either library.
+    if arch is None:  # The model was an `nn.Module`, whose library is unknown.
         return not record.get("defaults")
     return arch.startswith(("transformers/", "torchvision/vit", "vit_"))

@@ -64,7 +64,7 @@ def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _may_have_met_engine_fault(record: dict[str, Any], folder: Path) -> bool:
-    """Return whether version 2 of the engine could give this run other results than it has."""
+    """Return whether version 2 of the engine could change this run's results."""
     return (
         _may_have_mapped_classes_differently(record)
         or _may_have_read_model_differently(record)
@@ -76,7 +76,7 @@ def _may_have_read_model_differently(record: dict[str, Any]) -> bool:
     """Return whether a release may have guessed wrong preprocessing, or misread a head's output."""
     model = record["settings"]["model"]
     arch: str = model["arch"] or ""
-    # The bundled scenarios asked for no resizing with these two, which is still right.
+    # The bundled scenarios turn resizing off for these two models, which is still right.
     is_benchmark_model = arch.endswith(("resnet50.imagenet1k_v1", "augreg2_in21k_ft_in1k"))
     is_from_library = bool(re.match(r"timm/|torchvision/|transformers/|resnet\d|vit_", arch))
     was_not_resized = is_from_library and model["resize"] is None and not is_benchmark_model

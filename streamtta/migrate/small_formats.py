@@ -45,7 +45,7 @@ _UNMARKED_FIGURE = re.compile(
 
 
 def upgrade_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Return a `streamtta.json` in today's format. Each format added keys to the one before it."""
+    """Return a `streamtta.json` in today's format. Each new format only added keys."""
     if manifest["format"] not in (1, 2, 3):
         return manifest
     absent: dict[str, Any] = {"unlabelled": {}, "pixel_range": None, "log": False, "settled": None}
@@ -86,7 +86,7 @@ def _format_1_signatures(folder: Path, predictions: np.ndarray) -> Iterator[str]
     """Yield the signatures that a format-1 draw may have stored for the run in `folder`."""
     record = json.loads((folder / "run.json").read_bytes())
     model = record["settings"]["model"]
-    # The record may have gained this key since, if it was upgraded and written again.
+    # The record may have gained `truncate_crop` after the draw, if it was upgraded and rewritten.
     for described in model, {key: model[key] for key in model if key != "truncate_crop"}:
         task = json.dumps([record["hashes"]["stream"], record["hashes"]["weights"], described])
         digest = hashlib.sha256(task.encode() + predictions.astype("<i4").tobytes())

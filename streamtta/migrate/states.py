@@ -84,14 +84,14 @@ def upgrade_adapter_state(
 def upgrade_state(
     state: dict[str, Any], fresh: dict[str, Any], learner: Any, prefix: str = ""
 ) -> tuple[dict[str, Any], list[str]]:
-    """Return a released state dict in today's form, and the names of what its release lost.
+    """Return an earlier release's state dict in today's form, and the names of any lost state.
 
     The releases saved no attribute of a user's own object or inner module. Such an attribute, and
-    any that is new since, starts as in a new learner.
+    any attribute that was added later, gets the value that it has in a new learner.
 
     Args:
         state: The stored state dict.
-        fresh: The same state dict of today, before any step.
+        fresh: The corresponding state dict of a new learner, before any step.
         learner: The newly built learner, whose entries start with `prefix`.
         prefix: This is `learner.` if the state is that of a learner under its rules.
     """
@@ -112,10 +112,10 @@ def upgrade_state(
 
 
 def upgrade_learner_state(state: dict[str, Any], learner: Any, prefix: str = "") -> dict[str, Any]:
-    """Return a released state dict in the form that a newly built SAR or DeYO loads.
+    """Return an earlier release's state dict in the form that today's SAR or DeYO loads.
 
-    That includes plugins that inherit from them. The state of any other learner stays as it is, and
-    so does every entry that does not start with `prefix`.
+    Plugins that inherit from SAR or DeYO are upgraded too. The state of any other learner stays as
+    it is, and so does every entry that does not start with `prefix`.
     """
     base_modules = {base.__module__ for base in type(learner).__mro__}
     if not base_modules & {"streamtta.learners.sar", "streamtta.learners.deyo"}:
@@ -153,7 +153,7 @@ def _from_format_1(content: dict[str, Any], count_updates: Callable[[int], int])
 def _without_frozen_parameters(saved: dict[str, Any], sar: Any) -> dict[str, Any]:
     """Return SAR's saved optimiser without the parameters that SAR no longer trains.
 
-    SAR used to match `frozen_layers` only by timm's names, and trained those layers elsewhere.
+    SAR used to match `frozen_layers` only by timm's names, so in other networks it trained them.
     """
     trained = [each for group in sar.optimizer.param_groups for each in group["params"]]
     if sum(len(group["params"]) for group in saved["param_groups"]) == len(trained):
@@ -180,9 +180,9 @@ def _without_frozen_parameters(saved: dict[str, Any], sar: Any) -> dict[str, Any
 
 
 def _with_todays_rate(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Return a saved optimiser with the new one's learning rate, if their initial rates differ.
+    """Return a saved optimiser with the learning rate of `optimizer`, if the initial rates differ.
 
-    Otherwise the saved rate would outlast the change of the default for a ViT.
+    The default rate for a ViT has changed, and a saved state would otherwise keep the old rate.
     """
     groups = [
         old | {"lr": new["lr"], "initial_lr": new["initial_lr"]}
@@ -196,7 +196,7 @@ def _with_todays_rate(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -
 def _add_tags(stored: Any, fresh: Any) -> Any:
     """Add the tags that the first release left off optimisers and weights outside a module.
 
-    `fresh` is the same value of a new learner, and shows where they belong.
+    `fresh` is the corresponding value of a new learner, and shows where the tags belong.
     """
     if isinstance(stored, dict) and _TAG in stored:
         return stored

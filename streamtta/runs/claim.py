@@ -20,7 +20,7 @@ from streamtta.store.record import EarlierPart, Record, differences, same_behavi
 from streamtta.store.tables import SCHEMAS, parts_of
 
 REDO_REASON = "it is to be redone"
-"""`--redo` gives this reason in a record's `outdated`. The run is deleted when its job starts."""
+"""`--redo` writes this into a record's `outdated`. The run is deleted when its job starts."""
 MODEL_FILE = "model.pt"
 
 
@@ -44,7 +44,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def claim(job: Job, experiment: Experiment) -> Record | None:
-    """Make a locked folder ready for a run, and return its record, or None if it has finished."""
+    """Prepare a locked folder for a run. Return the run's record, or None if it has finished."""
     record, earlier = record_for(job, experiment), read_run(job.folder)
     if earlier is None or earlier.record.outdated:
         earlier = None
@@ -106,7 +106,7 @@ def _stored_record(folder: Path) -> Record:
 
 def _clear(folder: Path) -> None:
     """Delete what a run wrote, and nothing that the user put beside it."""
-    # The record goes first, so that a half-deleted run is never taken for a whole one.
+    # The record is deleted first, so that a half-deleted run never looks complete.
     for name in "run.json", resume.STATE_FILE, MODEL_FILE:
         (folder / name).unlink(missing_ok=True)
     for table in SCHEMAS:

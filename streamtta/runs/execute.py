@@ -74,9 +74,9 @@ ProgressListener = Callable[[ProgressUpdate], None]
 def execute(
     job: Job, listener: ProgressListener | None = None, cache: ExperimentCache | None = None
 ) -> Failure | None:
-    """Do a run or the rest of it, and return its failure, if any.
+    """Start or resume a run, and return its failure, if any.
 
-    A caller without a `cache` is a new process, so the job's plugins are loaded first.
+    Only a new process calls this without a `cache`, so in that case the job's plugins are loaded.
     """
     try:
         if cache is None:
@@ -143,7 +143,7 @@ def _run_and_record_status(
     except DownloadCancelledError:
         ending = {"status": "stopped"}
     except Exception as error:
-        with suppress(OSError):  # On a full disk the status stays `running`, so unfinished.
+        with suppress(OSError):  # On a full disk, the status just stays `running`.
             update_record(job.folder, status="failed", error=_failure(error).message)
         raise
     update_record(job.folder, **ending)
@@ -220,7 +220,7 @@ def _run(
 
 
 def _check_earlier_rows(run: Run, progress: RunProgress) -> None:
-    """Stop if the folder lacks rows that the checkpoint counts, and recount those that it has."""
+    """Raise an error if the folder lacks rows that the checkpoint counts. Then recount the rows."""
     if missing := run.missing_rows(progress.rows):
         raise InputError(f"it cannot resume, since {missing}; start it anew with --redo")
     progress.rows = {table: count for table in SCHEMAS if (count := run.count_rows(table))}

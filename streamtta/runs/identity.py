@@ -1,9 +1,9 @@
-"""This module makes a run's record, by which `run` tells whether a stored run is the same one.
+"""This module makes a run's record, which `run` compares with the record of a stored run.
 
 The record holds the settings, and digests of the data, the weights and the code. The digests of
-code keep an edited method from being skipped as finished. They leave libraries out, since an
-upgrade must not outdate a run. If a digest depends on the version of Python or of a library, its
-name includes that version. Only digests with the same name are compared.
+code keep an edited method from being skipped as finished. They leave libraries out, since
+upgrading a library must not make a run outdated. If a digest depends on the version of Python or of
+a library, its name includes that version. Only digests with the same name are compared.
 """
 
 import ast
@@ -43,7 +43,7 @@ _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _BUILT_IN_PACKAGES = ("streamtta.learners.", "streamtta.vision.")
 _EDITION = 3
 """Raise this when shipping a change to the built-in learners or `vision`. Their code is compared
-only within one edition, so that a user's edit is noticed and an upgrade is not mistaken for one."""
+only between runs of the same edition, so that an upgrade is not mistaken for a user's edit."""
 
 
 def record_for(job: Job, experiment: Experiment) -> Record:
@@ -97,7 +97,7 @@ def record_for(job: Job, experiment: Experiment) -> Record:
 
 
 def _versioned_parts(method: type, uses_source_data: bool) -> list[str]:
-    """Return the names under which a learner's behaviour is versioned, apart from the engine.
+    """Return the keys of `VERSIONS` that bear on a learner's results, apart from the engine's.
 
     A plugin's results also depend on the built-in method that it most directly extends.
     """
@@ -166,7 +166,7 @@ def _plugin_digests(method: type) -> dict[str, str]:
 
 
 def _network_digests(network: nn.Module, versions: dict[str, str]) -> dict[str, str]:
-    """Digest the layers of a network that the user built, since its weights may also fit others."""
+    """Digest the layers of a user's own network, since different networks can share weights."""
     parts, seen = [], set[int]()
     for name, module in network.named_modules():
         if not _is_built_in(type(module)):
@@ -210,7 +210,7 @@ def _is_users(thing: Any) -> bool:
 
 
 def _module_digests(start: str, wanted: Callable[[str, Path], bool]) -> dict[str, str]:
-    """Return the digests of a module and of the wanted ones that it imports, even indirectly."""
+    """Return the digests of a module and of each `wanted` module that it imports, at any depth."""
     found: dict[str, str] = {}
     seen, pending = set(), [start]
     while pending:

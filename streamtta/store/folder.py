@@ -143,7 +143,7 @@ class Results:
         return self._of_all_runs(lambda run: run.table("learned"), SCHEMAS["learned"])
 
     def _of_all_runs(self, read: Callable[[Run], pa.Table], schema: pa.Schema) -> pa.Table:
-        """Join one table of all finished runs, with columns that tell the runs apart."""
+        """Concatenate a table across the finished runs, with columns that tell the runs apart."""
         runs = [run for run in find_runs(self.folder) if run.finished]
         per_run = {
             "learner": pa.array(_names_that_keep_versions_apart(runs), pa.string()),
@@ -192,7 +192,7 @@ def _open_part(path: Path) -> pq.ParquetFile:
 
 
 def _names_that_keep_versions_apart(runs: list[Run]) -> list[str]:
-    """Return each run's learner, with its version mark if that learner's seeds differ in it."""
+    """Return each run's learner. Add the `version_mark` if it varies among that learner's runs."""
     marks: dict[str, set[str | None]] = defaultdict(set)
     for run in runs:
         marks[run.record.learner].add(run.record.version_mark)

@@ -22,7 +22,7 @@ Status = Literal["running", "stopped", "failed", "finished"]
 Behaviour = dict[str, int]
 """This maps the engine, a run's method and its use of source data to their version numbers.
 
-A version is raised whenever the same settings start to give other results.
+A version is raised whenever the same settings start to give different results.
 """
 
 _HASH_DESCRIPTIONS = {
@@ -71,7 +71,7 @@ class Hashes(BaseModel):
     probes: str | None = None
     source_data: str | None = None
     code: str | None = None
-    """This covers the file that defines a plugin's learner."""
+    """This is the digest of the file that defines a plugin's learner."""
 
 
 class EarlierPart(BaseModel):
@@ -129,9 +129,9 @@ class Record(BaseModel):
     cost: dict[str, float] = {}
     tuning: dict[str, Any] | None = None
     published: dict[str, Any] | None = None
-    """This is the scenario's table of published figures. It is no part of the run's identity."""
+    """This is the scenario's table of published figures. It is ignored in comparing runs."""
     data: dict[str, Any] = {}
-    """This is the stream's definition with its paths, which are no part of the run's identity."""
+    """This is the stream's definition with its paths. It is ignored in comparing runs."""
 
     @property
     def stream_and_model(self) -> str:
@@ -151,7 +151,7 @@ class Record(BaseModel):
 
     @property
     def version_mark(self) -> str | None:
-        """Return a note such as `older version` if the current code would give other results."""
+        """Return a note such as `older version` if today's code would give different results."""
         if any(version < VERSIONS.get(name, 1) for name, version in self.behaviour.items()):
             return "older version"
         if any(version > VERSIONS.get(name, 1) for name, version in self.behaviour.items()):
@@ -206,10 +206,11 @@ def differences(old: Record, new: Record, only: Collection[str] | None = None) -
 
 
 def _chosen_options(old: Record, new: Record) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return both runs' options, without those that each left at the default it was made with.
+    """Return both runs' values of the options that at least one run changed from its default.
 
-    A change of a default also raises the method's version, which keeps such runs apart.
-    A run from before an option existed counts as having that option's default.
+    Each run is compared with the defaults of its own time. Runs with different defaults are still
+    kept apart, since changing a default raises the method's version. A run from before an option
+    existed counts as having that option's default.
     """
     old_defaults, new_defaults = new.defaults | old.defaults, old.defaults | new.defaults
     before, after = old_defaults | old.settings.options, new_defaults | new.settings.options

@@ -1,6 +1,6 @@
 """This module defines the Parquet tables of a run, and writes them.
 
-A table is a folder of parts, which can be read at every moment, even after a kill.
+A table is a folder of Parquet files, called parts. It is readable at any time, even after a kill.
 """
 
 import os
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from streamtta.files import atomic_write
 
 NO_PREDICTION = -1
-"""This prediction stands for an output that was not finite. It equals no label."""
+"""This is stored as the prediction if the output was not finite. It never equals a label."""
 
 PREDICTIONS = pa.schema(
     {
@@ -49,7 +49,7 @@ LEARNED = pa.schema([field for field in PROBES if field.name not in ("prediction
 """This table holds the samples that were learnt from and not graded. Recorded outputs follow."""
 SCHEMAS = {"predictions": PREDICTIONS, "steps": STEPS, "probes": PROBES, "learned": LEARNED}
 SHARD = pa.field("shard", pa.string())
-"""This column is added to each table of samples, except a resumed one that was begun without it."""
+"""This column is added to each table of samples, unless a resumed run's table lacks it."""
 UNKNOWN = pa.field("unknown", pa.bool_())
 """This column is added if the stream declares unknown classes. Their rows have no label."""
 _RESERVED = (*PROBES.names, SHARD.name, UNKNOWN.name, "learner", "seed", "logits", "features")
@@ -58,7 +58,7 @@ _RESERVED = (*PROBES.names, SHARD.name, UNKNOWN.name, "learner", "seed", "logits
 def log_column(name: str, taken: Iterable[str] = ()) -> str:
     """Return the name of a log's column in the predictions. It is prefixed if the name is taken.
 
-    Some readers of Parquet ignore case, so names are compared without it.
+    Some readers of Parquet ignore case, so the comparison of names ignores it too.
     """
     ours = {each.casefold() for each in (*_RESERVED, *taken)}
     while name.casefold() in ours:
@@ -99,7 +99,7 @@ class PartWriter:
         for part in parts_of(folder):
             if part >= self._path(max(first_task, 1)):
                 part.unlink()
-        # `write` adds a new column to part 0 last, so after a kill midway it has the old schema.
+        # `write` adds a column to part 0 last, so part 0 has the old schema after a kill midway.
         self._schema = open_table(self._path(0)).schema_arrow
 
     @property

@@ -190,7 +190,7 @@ def test_a_network_without_running_statistics_has_no_frozen_equal_for_single_ima
     norm = nn.BatchNorm2d(3, track_running_stats=False)
     adapter = Adapter(nn.Sequential(norm, nn.Flatten(), nn.Linear(432, 4)), "bn")
     adapter.step(random_images(16))
-    with pytest.raises(InputError, match="otherwise than the learner does"):
+    with pytest.raises(InputError, match="differently from the learner"):
         adapter.export("frozen.pt")
 
 
