@@ -1,4 +1,4 @@
-"""This package holds the built-in learners, and the parts that a new one is usually made of.
+"""This package holds the built-in learners, and the parts for writing a new learner.
 
 The names in `__all__` are public, and docs/extending.md shows how to use them. Importing this
 package registers every built-in learner.

@@ -38,9 +38,10 @@ class NeighbourhoodOptions(FlipOptions, ScheduleOptions):
     """The weight of the dispersion loss is divided by (1 + 10 progress) to this power (β), where
     progress goes from 0 to 1 over the training."""
     queue_size: Length = 16384
-    """Online, a queue of this many recent samples takes the place of the memory bank."""
+    """Online, a queue of this many recent samples is used instead of the memory bank."""
     horizon: PositiveInt = 1000
-    """Online, the progress of both schedules reaches 1 after this many steps, and stays there."""
+    """Online, the progress in `lr_decay` and `dispersion_decay` reaches 1 after this many steps,
+    and stays there."""
 
 
 @register_learner("aad")

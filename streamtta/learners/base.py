@@ -13,9 +13,9 @@ from streamtta.models.classifier import Classifier, Prediction
 from streamtta.settings import Settings
 
 Current = Callable[[], Prediction]
-"""Calling this returns the learner's prediction for the batch, which is computed at most once."""
+"""This function returns the learner's prediction for the batch, and computes it at most once."""
 Diagnostics = Mapping[str, Tensor | float]
-"""Diagnostics are what `adapt` returns: numbers to log and `sample_outputs`, each by its name."""
+"""`adapt` returns this mapping. Each value is a number to log, or a per-sample output."""
 Labelled = tuple[Tensor, Tensor]
 """A labelled batch is a tuple of source images, as in a `Batch`, and their class numbers."""
 
@@ -99,15 +99,18 @@ class Learner(Stateful, ABC):
     sample_outputs: ClassVar[tuple[str, ...]] = ()
     """These name the outputs of `adapt` that have one value or one row for each sample."""
     needs_features: ClassVar[bool] = False
-    """If this is true, a model in which no features were found is refused."""
+    """If this is true, the learner refuses a model whose feature layer could not be found."""
     needs_source_data: ClassVar[bool] = False
     """If this is true, the learner always gets the `source_data`, and cannot run without it."""
     uses_source_data_by_default: ClassVar[bool] = False
-    """If this is true, the learner gets any `source_data`, unless a scenario turns that off."""
+    """If this is true, the learner gets `source_data` if the scenario has any, unless the learner's
+    entry says `source_data: false`."""
     takes_single_images: ClassVar[bool] = False
-    """If this is true, the learner works at any batch size, so an `Adapter` gathers no batches."""
+    """If this is true, the learner works at any batch size, so a deployed `Adapter` does not
+    collect small requests into a larger batch for it."""
     exportable: ClassVar[bool] = True
-    """If this is false, `export` refuses the learner, even if a frozen network answers the same."""
+    """If this is false, `export` refuses the learner, even if a frozen copy of its network gives
+    the same predictions."""
 
     def __init__(self, model: Classifier, options: Any) -> None:
         super().__init__()
@@ -117,25 +120,27 @@ class Learner(Stateful, ABC):
         if self.needs_features and not model.has_features:
             raise InputError(
                 "it compares samples by their features, and no classifier layer was found that "
-                "takes them. Name the layer that gives them in the model's `features`"
+                "takes features as input. In the model's `features`, name the layer that outputs "
+                "them"
             )
 
     @abstractmethod
     def predict(self, images: Tensor) -> Prediction:
         """Classify the images without changing any state.
 
-        The engine enables gradients only when it calls this method for `current`.
+        Gradients are enabled only when this method is called through the `current` of `adapt`.
         """
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics | None:
-        """Learn from a batch, and return any numbers to log and `sample_outputs`, by name.
+        """Learn from a batch, and return a dict of any numbers to log and per-sample outputs.
 
-        `current()` is `predict` on this batch, computed at most once; call it before any update.
+        `current()` returns the result of `predict` on this batch, which is computed at most once.
+        Call it before you update any weights.
         """
         return {}
 
     def survey(self, batches: Target) -> None:
-        """Look at the whole target, before each offline epoch."""
+        """Look at all the unlabelled data of an offline run, before each epoch."""
 
     def study_source(self, batches: Iterable[Batch]) -> None:
         """Look at source images before the stream, if the scenario declares `source_data`."""

@@ -12,7 +12,8 @@ _VIT_B_NORM_PARAMETERS = 38400
 
 class CmfOptions(RoidOptions):
     source_momentum: Share = 0.99
-    """Each step keeps this share of the hidden weights, and takes the rest from the source's."""
+    """The hidden weights are the state of a Kalman filter. Each step keeps this share of them, and
+    takes the rest from the source's weights."""
     hidden_momentum: Share = 0.99
     """Each step keeps this share of the adapted weights, and takes the rest from the hidden
     ones."""
@@ -36,7 +37,7 @@ class Cmf(Roid):
         scale = sum(each.numel() for each in self._trained) / _VIT_B_NORM_PARAMETERS
         self._noise = options.process_noise * scale
         if self._noise >= 1:
-            raise InputError(f"at its size, `process_noise` must be below {1 / scale:.3g}")
+            raise InputError(f"for this model, `process_noise` must be below {1 / scale:.3g}")
         self.hidden = snapshot(self._trained)
         self.variance = 0.0
 
@@ -46,7 +47,7 @@ class Cmf(Roid):
         move_towards(self.hidden, self._source, momentum)
         variance = momentum**2 * self.variance + self._noise
 
-        # It then observes the adapted weights. The bounds on `kept` are the authors'.
+        # The filter then observes the adapted weights. The bounds on `kept` are the authors'.
         kept = max((1 - self._noise) / (variance + 1 - self._noise), 0.89)
         kept = kept if kept < 0.9999 else 1
         move_towards(self.hidden, self._trained, kept)

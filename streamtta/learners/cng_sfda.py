@@ -36,7 +36,7 @@ _TINY = 1e-10
 
 
 class CngOptions(FixedOptions, VotingOptions):
-    """The defaults are the paper's, and where it is silent, those of its authors' code."""
+    """The defaults come from the paper, or from the authors' code where the paper gives none."""
 
     fixed: ClassVar[dict[str, Any]] = {"refresh": "epoch"}
 
@@ -51,7 +51,7 @@ class CngOptions(FixedOptions, VotingOptions):
     """A queued key is not used as a negative if one of its `key_neighbours` nearest keys has the
     sample's pseudo-label."""
     mixup_alpha: PositiveFloat = 1
-    """The mix-up ratio is drawn from a Beta distribution with this as both parameters."""
+    """The mix-up ratio is drawn from Beta(alpha, alpha), and this is alpha."""
     mixup_weighting: Literal["exponential", "linear", "none"] = "exponential"
     """A mixed sample is weighted by the `exponential` of its clean probability, by that probability
     itself (`linear`), or not at all (`none`)."""
@@ -96,7 +96,7 @@ class CngSfda(Learner):
         return self.model(images, self.options.prediction_mode)
 
     def survey(self, batches: Target) -> None:
-        """Refill the bank without training, and compute the clean probabilities for this epoch."""
+        """Refill the feature bank without training, and compute the epoch's clean probabilities."""
         bank = self.votes
         bank.fill(batches, self.predict)
         self.mixture.refit(bank)
@@ -114,7 +114,7 @@ class CngSfda(Learner):
         clean = pseudo.clean_probability >= options.clean_threshold
         keys = self._teacher_keys(batch.images) if options.instance_weight else None
 
-        # Each pass is followed by its backward, so only one graph is in memory at a time.
+        # Each forward pass is back-propagated at once, so only one graph is in memory at a time.
         terms = self._strong_losses(self.model(strong, "train"), pseudo, clean, keys)
         self._backward(terms)
         if options.compactness_weight:
@@ -207,7 +207,10 @@ class CngSfda(Learner):
 
 
 class PseudoLabels(NamedTuple):
-    """Each pseudo-label has a clean probability. During warm-up, `prototypes` is None."""
+    """These are a batch's pseudo-labels and clean probabilities.
+
+    During warm-up, `prototypes` is None.
+    """
 
     labels: Tensor
     clean_probability: Tensor
@@ -237,7 +240,8 @@ class MixtureCleanProbability(Stateful):
     """This estimator computes the clean probability as the authors' code does.
 
     A sample's score says how near it is to the prototype of its pseudo-label. Two Gaussians are
-    fitted to the scores, and the clean probability is the posterior of the higher one.
+    fitted to the scores, and the clean probability is the posterior of the Gaussian with the higher
+    mean.
     """
 
     def __init__(self, temperature: float) -> None:
@@ -269,7 +273,7 @@ class MixtureCleanProbability(Stateful):
         return self._scores(affinity, bank.probabilities.argmax(1))
 
     def _scores(self, affinity: Tensor, labels: Tensor) -> Tensor:
-        """Return the softmax of each sample's affinities at its label.
+        """Take the softmax of each sample's affinities, and return its value for the label.
 
         `affinity` is (classes, samples), since a softmax over short rows would be far slower.
         """
@@ -279,7 +283,7 @@ class MixtureCleanProbability(Stateful):
 def _paper_clean_probability(
     bank: FeatureBank, prototypes: Tensor, features: Tensor, labels: Tensor
 ) -> Tensor:
-    """Return the clean probability of Eq. 5 to 7, taken literally on unit features."""
+    """Return the clean probability exactly as Eq. 5 to 7 define it, on unit-length features."""
     squared_distances = 2 - 2 * bank.directions @ prototypes.T
     weights = bank.probabilities
     spreads = (weights * squared_distances).sum(0) / weights.sum(0).clamp(min=1e-12)
@@ -295,10 +299,10 @@ def _at_labels(table: Tensor, labels: Tensor) -> Tensor:
 def fit_mixture(values: Tensor) -> Tensor:
     """Fit two Gaussians to values from 0 to 1, by expectation-maximisation.
 
-    The result is (3, 2), with a row each for the shares, the means and the variances. The k-means
+    The result is (3, 2), with a row each for the weights, the means and the variances. The k-means
     initialisation, the stopping rule and the variance floor are those of scikit-learn, which the
-    authors use. A log-density is linear in 1, x and x², so each round takes only two products with
-    those powers.
+    authors use. A log-density is linear in 1, x and x², so each iteration needs only two matrix
+    products with those powers.
     """
     powers = _powers(values)
     totals = powers.sum(1)
@@ -327,9 +331,9 @@ def high_posterior(mixture: Tensor, values: Tensor) -> Tensor:
 
 
 def _powers(values: Tensor) -> Tensor:
-    """Return the rows 1, x and x² in double precision, which variances near the floor need.
+    """Return the rows 1, x and x², in double precision so that tiny variances stay accurate.
 
-    MPS has no double precision, so its values move to the CPU.
+    MPS has no double precision, so values on MPS are moved to the CPU.
     """
     values = (values.cpu() if values.is_mps else values).double()
     return torch.stack([torch.ones_like(values), values, values * values])
@@ -347,7 +351,7 @@ def _upper_cluster(values: Tensor) -> Tensor:
 
 
 def _m_step(totals: Tensor, second: Tensor) -> Tensor:
-    """Return the mixture, given the sums of the powers over all values and over component two."""
+    """Return the mixture, given the sums of 1, x and x² overall and in the second component."""
     counts, sums, squares = torch.stack([totals - second, second], dim=1).clamp(min=0)
     counts = counts + _TINY
     means = sums / counts

@@ -1,4 +1,4 @@
-"""This module checks that a learner keeps the contract that the engine relies on."""
+"""This module checks that a learner keeps the contract that the rest of streamtta relies on."""
 
 from __future__ import annotations
 
@@ -49,20 +49,20 @@ def check_learner(
     image_size: int = 32,
     **options: Any,
 ) -> None:
-    """Raise `AssertionError` if a learner breaks the contract that the engine relies on.
+    """Raise `AssertionError` if a learner breaks the contract in docs/extending.md.
 
-    It feeds the learner random images, 8 at a time, on the CPU. If the learner can study source
-    data, the checks are repeated after it has done so. If it has a `survey`, they are repeated in
-    offline epochs.
+    The learner is fed random images, 8 at a time, on the CPU. If it can study source data, the
+    checks are repeated after it has done so. If it defines `survey`, the checks are also repeated
+    in offline epochs.
 
     Args:
         method: A registered name, or a `Learner` subclass.
         norm: The tiny network to use if there is no `model`. `batch` has BatchNorm, `layer` has
             LayerNorm, `vit` is a vision transformer, and `zero-shot` has features of unit length.
         steps: After this many steps, the learner's state must have stopped growing.
-        model: An `nn.Module`, which is copied, a checkpoint's path, or a mapping like a
-            scenario's `model`.
-        image_size: The side of the images, for a `model` that declares none.
+        model: An `nn.Module`, a checkpoint's path, or a mapping like a scenario's `model`. A module
+            is copied, so the check does not change it.
+        image_size: The images' height and width, if `model` does not declare an input size.
         **options: The learner's options. Choose them so that any queue fills within `steps` steps.
 
     >>> streamtta.check_learner("tent", norm="layer", lr=0.01)
@@ -84,7 +84,7 @@ def check_learner(
             _check(replace(trial, offline_steps=2 * steps), steps, "offline, with `survey`, ")
     for name in kind.sample_outputs:
         _require(
-            name in trial.returned, f"`adapt` never returned `{name}`, of its `sample_outputs`"
+            name in trial.returned, f"`adapt` never returned `{name}`, which is in `sample_outputs`"
         )
 
 
@@ -160,7 +160,7 @@ class _Trial:
     def feed(
         self, learner: Learner, steps: Iterable[int], count: int = _BATCH_SIZE
     ) -> list[Tensor]:
-        """Take these steps, and return the logits from before each update."""
+        """Run the learner at these step numbers, and return its logits from before each update."""
         logits = []
         for step in steps:
             torch.default_generator.manual_seed(step)

@@ -39,7 +39,7 @@ class CottaOptions(FlipOptions, OptimizerOptions):
 
 @register_learner("cotta")
 class Cotta(Learner):
-    """CoTTA trains a mean teacher, and restores random weights to the source's at every step.
+    """CoTTA trains a mean teacher, and resets a few random weights to the source's at each step.
 
     >>> streamtta.check_learner(streamtta.learners.Cotta, steps=2, restore_share=0.01)
     """
@@ -73,7 +73,7 @@ class Cotta(Learner):
 
     def _source_is_unsure(self, images: Tensor) -> bool:
         threshold = self.options.confidence_threshold
-        if threshold <= 1 / self.model.classes:  # No confidence is that low, so skip the pass.
+        if threshold <= 1 / self.model.classes:  # Confidence is never below 1 / classes.
             return False
         return bool(self.source(images, "batch").logits.softmax(1).amax(1).mean() < threshold)
 

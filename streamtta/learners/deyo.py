@@ -23,11 +23,11 @@ class DeyoOptions(LowerNormOptions):
     entropy_margin: PositiveFloat = 0.5
     """A sample is reliable if its entropy is below this share of the highest possible entropy."""
     weight_margin: PositiveFloat = 0.4
-    """The entropy term of a sample's weight is 1 at this share of the highest possible entropy, and
-    grows as the entropy falls."""
+    """A sample's weight has a term that grows as its entropy falls. That term is 1 when the entropy
+    is this share of the highest possible entropy."""
     plpd_threshold: Share = 0.2
-    """A sample is learnt from only if shuffling its patches lowers its pseudo-label's probability
-    by more than this."""
+    """The learner trains on a sample only if shuffling the image's patches lowers the probability
+    of its pseudo-label by more than this."""
     patches: Count = 4
     """An image is cut into this many patches along each side before they are shuffled."""
 

@@ -31,14 +31,15 @@ class DpCoreOptions(LearnerOptions):
     """The prompts of a new domain are trained for this many steps, and those of a known domain for
     one."""
     known_ratio: PositiveFloat = 0.8
-    """A domain is known if the coreset's prompts leave less than this share of its discrepancy from
-    the source."""
+    """A batch is from a known domain if the stored prompts reduce the distance between its
+    statistics and the source's to less than this share."""
     temperature: PositiveFloat = 3
     """This is the temperature of the weights by which the coreset's prompts are mixed."""
     update_rate: Share = 0.999
-    """A coreset entry moves towards a batch of a known domain by this rate times its weight."""
+    """After a batch from a known domain, each coreset entry moves towards that batch's statistics
+    and prompts, at this rate times the entry's mixing weight."""
     coreset_size: Count = 256
-    """The coreset holds this many domains, after which a new one replaces the oldest."""
+    """The coreset stores prompts for this many domains. When it is full, the oldest is replaced."""
     entropy_margin: PositiveFloat = 0.355
     """A source image counts in the source statistics if its entropy is below this share of the
     highest possible entropy."""
@@ -100,14 +101,14 @@ class DpCore(Learner):
             if ratio < 1:
                 answer = mixed
             known = bool(ratio < self.options.known_ratio)
-            if (statistics == self.latest).all():  # It has just learnt from this batch.
+            if (statistics == self.latest).all():  # `adapt` has just learnt from this batch.
                 answer = self.model(images)
         return Lookup(
             answer.logits, answer.features, statistics=statistics, weights=weights, known=known
         )
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
-        if len(batch.images) == 1:  # A single image has no spread to learn from.
+        if len(batch.images) == 1:  # A single image has no variance to learn from.
             return {"chosen_share": 0.0}
         lookup = current()
         assert isinstance(lookup, Lookup)
@@ -115,14 +116,16 @@ class DpCore(Learner):
         prompts = start.clone().requires_grad_()
         optimizer = torch.optim.AdamW([prompts], self.options.lr)
         for _ in range(1 if lookup.known else self.options.new_steps):
-            # The authors predict with the last forward pass, so the model keeps its prompts.
+            # The authors predict with the last forward pass, so the model keeps the prompts from
+            # before the last update.
             self._vit.prompts.data.copy_(prompts.detach())
             output, prompted_statistics = self._run(batch.images, prompts)
             loss = _discrepancy(prompted_statistics, self.source)
-            # A run's cost counts a backward pass only if it goes through the logits.
+            # The zero term makes the run count this backward pass in its cost, since only passes
+            # through the logits are counted.
             optimizer_step(optimizer, loss + 0 * output.logits.sum())
 
-        if lookup.known:  # The authors' code moves towards the statistics under the prompts.
+        if lookup.known:  # As in the authors' code, entries move towards the prompted statistics.
             rates = self.options.update_rate * lookup.weights
             self.coreset.move(prompted_statistics.detach(), prompts.detach(), rates)
         else:

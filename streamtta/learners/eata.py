@@ -25,8 +25,8 @@ from streamtta.learners.parts.teacher import snapshot
 from streamtta.learners.registry import register_learner
 from streamtta.models.classifier import Classifier, Prediction
 
-# The published settings are those for CIFAR-10, CIFAR-100, DomainNet-126 and ImageNet. The first
-# and the last are the authors', and the others are those of the benchmark in docs/learners.md.
+# These are the published settings for CIFAR-10, CIFAR-100, DomainNet-126 and ImageNet. The first
+# and last come from the authors, and the others from the reference benchmark in docs/learners.md.
 _CLASSES = np.array([10, 100, 126, 1000])
 _SIMILARITY_MARGINS = np.array([0.4, 0.1, 0.1, 0.05])
 _FISHER_WEIGHTS = np.array([1, 1, 2000, 2000])
@@ -36,11 +36,12 @@ class EataOptions(OptimizerOptions):
     entropy_margin: PositiveFloat = 0.4
     """A sample is reliable if its entropy is below this share of the highest possible entropy."""
     similarity_margin: PositiveFloat | Literal["auto"] = "auto"
-    """A sample is redundant if its prediction has at least this cosine with the running mean of the
-    predictions learnt from. `auto` goes from 0.4 for 10 classes to 0.05 for 1,000."""
+    """A sample is redundant if its prediction has at least this cosine similarity to the running
+    mean prediction of the samples trained on so far. `auto` goes from 0.4 for 10 classes to 0.05
+    for 1,000."""
     fisher_weight: NonNegativeFloat | Literal["auto"] = "auto"
     """This is the weight of the Fisher regulariser, which needs `source_data`. `auto` is 1 for up
-    to 100 classes, and 2,000 from 126."""
+    to 100 classes, and 2,000 for 126 classes or more."""
 
 
 @register_learner("eata")
@@ -89,7 +90,7 @@ class Eata(Learner):
         if self.mean_probabilities is not None:
             similarity = F.cosine_similarity(self.mean_probabilities[None], probabilities)
             chosen &= similarity < self._similarity_margin
-        rows = chosen.nonzero()[:, 0]  # This is the step's only wait for the device.
+        rows = chosen.nonzero()[:, 0]  # Only this line makes the CPU wait for a GPU.
         if not len(rows):
             return {"chosen_share": 0.0}
 
@@ -104,9 +105,9 @@ class Eata(Learner):
 
 
 def published_similarity_margin(classes: int) -> float:
-    """Return the published margin for this many classes, or estimate one from those published.
+    """Return the published margin for this many classes, or interpolate it for another number.
 
-    A confident prediction has a cosine of 1 / sqrt(classes) with a balanced mean, so a margin far
+    A confident prediction has a cosine of 1 / sqrt(classes) with a uniform mean, so a margin far
     below that rejects every sample. Each published margin is from 1 to 1.6 times that cosine.
     """
     return _interpolate(classes, _SIMILARITY_MARGINS * np.sqrt(_CLASSES)) / math.sqrt(classes)

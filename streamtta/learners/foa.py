@@ -24,12 +24,13 @@ class FoaOptions(LearnerOptions):
     prompts: Count = 3
     """The ViT gets this many prompt tokens."""
     population: Annotated[int, Field(ge=4, le=100_000)] = 27
-    """Each step tries this many new candidate prompts, and the best of the step before."""
+    """Each step tries this many new candidate prompts, and the best one from the previous step."""
     discrepancy_weight: NonNegativeFloat = 0.4
-    """This is the weight of the activation discrepancy in the fitness at a batch of 64. The authors
-    use 0.2 on ImageNet-R."""
+    """This is the weight of the activation discrepancy in the fitness, for batches of 64. It is
+    scaled with the batch size. The authors use 0.2 on ImageNet-R."""
     shift_weight: NonNegativeFloat = 1
-    """The features are shifted this share of the way back to the source's mean before the head."""
+    """Before the head, features are shifted by this share of the gap from their running mean to the
+    source's mean."""
 
 
 @register_learner("foa")
@@ -72,7 +73,7 @@ class Foa(Learner):
 
     @torch.no_grad()
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
-        if len(batch.images) == 1:  # A single image has no spread to learn from.
+        if len(batch.images) == 1:  # A single image has no variance to learn from.
             return {"chosen_share": 0.0}
         prompts, head = self._vit.prompts, self._head[0]
         candidates = torch.cat([self.search.ask(), prompts.view(1, -1)])
@@ -102,7 +103,7 @@ class CmaEs(Stateful):
     """CMA-ES minimises a function of `size` numbers, starting from a standard normal distribution.
 
     The constants are those of Hansen's tutorial (arXiv:1604.00772), with positive weights only. The
-    step size follows two-point adaptation, as in the `cma` package from 300 dimensions on. The
+    step size follows two-point adaptation, as in the `cma` package for 300 or more dimensions. The
     covariance is kept as its Cholesky factor, which is far quicker to compute than its
     eigenvectors.
     """
@@ -128,7 +129,10 @@ class CmaEs(Stateful):
         """This is above 0 while continuing the last step has been better than reversing it."""
 
     def ask(self) -> Tensor:
-        """Sample candidates, (population, size). The first two go along the last step and back."""
+        """Sample candidates, (population, size).
+
+        The first candidate continues the last step, and the second reverses it.
+        """
         draws = torch.randn(self._population, len(self.mean), dtype=torch.float32)
         draws = to_device(draws, self.mean.device).to(self.mean.dtype)
         if self.last_step is not None:
@@ -139,7 +143,7 @@ class CmaEs(Stateful):
     def tell(self, candidates: Tensor, losses: Tensor) -> None:
         """Update the distribution from the candidates' losses.
 
-        The candidates of `ask` come first and in their order. Others may follow them.
+        `candidates` must start with those that `ask` returned, in order. Others may follow.
         """
         size = len(self.mean)
         best = candidates[losses.argsort(stable=True)[: len(self._weights)]]

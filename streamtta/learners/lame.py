@@ -12,15 +12,15 @@ from streamtta.models.classifier import Prediction
 
 class LameOptions(LearnerOptions):
     neighbours: Length = 5
-    """The width of the affinity kernel is the mean distance to the neighbour of this rank. A sample
-    counts as its own first neighbour."""
+    """The width of the affinity kernel is the mean distance to the k-th nearest neighbour, and this
+    is k. A sample counts as its own first neighbour."""
     rounds: Count = 100
-    """The assignments of a batch are refined for this many iterations."""
+    """The class probabilities of a batch are refined for this many iterations."""
 
 
 @register_learner("lame")
 class Lame(Learner):
-    """LAME changes no weight, and makes the similar samples of a batch agree.
+    """LAME changes no weight, and makes the predictions on similar samples of a batch agree.
 
     >>> streamtta.check_learner(streamtta.learners.Lame, steps=2, neighbours=3)
     """

@@ -16,7 +16,7 @@ def register_learner(name: str) -> Callable[[Method], Method]:
     """Decorate a `Learner` subclass, so that scenarios can use it as `method: name`.
 
     Args:
-        name: Any name but a built-in learner's. Registering it again replaces the learner.
+        name: Any name but a built-in learner's. Registering a name twice replaces the first class.
 
     >>> @streamtta.register_learner("quick-tent")
     ... class QuickTent(streamtta.learners.Tent):

@@ -44,8 +44,8 @@ class RmtOptions(ContrastOptions):
     replay_size: Length = 10_000
     """The learner keeps this many images of the `source_data`, for replay and warm-up."""
     warmup_samples: Annotated[int, Field(ge=0, le=100_000_000)] = 50_000
-    """Before the stream, the mean teacher warms up on this many samples of the kept source images.
-    The number is capped at ten times the number of those images."""
+    """Before the stream, the mean teacher warms up on this many samples, drawn from the kept source
+    images. The limit is ten times the number of kept images."""
 
 
 @register_learner("rmt")
@@ -118,7 +118,7 @@ class Rmt(Learner):
         update_ema(self.teacher, self.model, self.options.teacher_momentum)
 
     def _warm_up(self, batch_size: int) -> None:
-        """Train the student towards the teacher on source images, at a rate that rises to `lr`."""
+        """Train the student to match the teacher on source images, with a rising learning rate."""
         steps = min(self.options.warmup_samples, 10 * len(self.replay)) // batch_size
         for step in range(1, steps + 1):
             for group in self.optimizer.param_groups:

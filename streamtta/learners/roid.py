@@ -63,15 +63,15 @@ class Roid(Learner):
             smoothing = 1 / min(logits.shape) / prior.max()
             # The authors scale the logits, not the probabilities.
             logits = logits * (prior + smoothing) / (1 + smoothing * len(prior))
-            # That divides them by about the number of classes, which would make every answer look
-            # unsure, so their scale is restored.
+            # The correction shrinks the logits by about the number of classes, which would make
+            # every prediction look unsure. Multiplying by that number restores their scale.
             logits = logits * len(prior)
         return Prediction(logits, output.features, (output,))
 
     def adapt(self, batch: Batch, current: Current) -> Diagnostics:
         logits = current().passes[0].logits
         weights, chosen = self._sample_weights(logits.detach())
-        rows = chosen.nonzero()[:, 0]  # This is the step's only wait for the device.
+        rows = chosen.nonzero()[:, 0]  # Only this line makes the CPU wait for a GPU.
         losses = soft_likelihood_ratio(logits[rows])
         if self.options.consistency and len(losses):
             warped = self.model(self.views.warped(batch.images[rows]), "batch")

@@ -43,7 +43,7 @@ class RottaOptions(FlipOptions, OptimizerOptions):
 
 @register_learner("rotta")
 class Rotta(Learner):
-    """RoTTA trains a mean teacher on a class-balanced bank, for classes that come in runs.
+    """RoTTA trains a mean teacher on a class-balanced bank, to cope with class-correlated streams.
 
     >>> streamtta.check_learner(streamtta.learners.Rotta, steps=4, bank_size=4, update_every=8)
     """

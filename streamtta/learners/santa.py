@@ -54,7 +54,7 @@ class Santa(Learner):
         nearest = nearest_prototypes(plain.features, self.prototypes)
         points = self.projection(torch.stack([nearest, plain.features, warped.features]))
         contrast = view_contrast(points, self.options.temperature)
-        # This is the reverse of distillation, since it takes the log of the anchor's probabilities.
+        # Unlike in distillation, the log is taken of the anchor's probabilities, not the student's.
         anchoring = soft_cross_entropy(
             anchor.logits.repeat(2, 1), torch.cat([plain.logits, warped.logits])
         )

@@ -44,7 +44,7 @@ class Sar(Learner):
         scaled = 0.2 * (math.log(model.classes) / math.log(1000))
         self._recovery_loss = scaled if options.recovery_loss == "auto" else options.recovery_loss
         self.running_loss = torch.tensor(math.inf, device=model.device)
-        """This is infinite until a sample has been reliable."""
+        """This running mean of the loss is infinite until the first reliable sample arrives."""
 
     def predict(self, images: Tensor) -> Prediction:
         return self.model(images, "batch")
@@ -78,8 +78,8 @@ class Sar(Learner):
     def _recover(self, loss: Tensor, any_reliable: Tensor) -> Tensor:
         """Reset the weights if the running loss has collapsed, and return whether it has.
 
-        This never waits for the device. The optimiser keeps its momentum, as it does in the
-        benchmark that docs/learners.md names.
+        `torch.where` is used instead of `if`, so that the CPU never waits for a GPU. The optimiser
+        keeps its momentum, as it does in the reference benchmark (see docs/learners.md).
         """
         earlier = self.running_loss
         updated = torch.where(earlier.isinf(), loss, 0.9 * earlier + 0.1 * loss)

@@ -19,7 +19,7 @@ from streamtta.vision.views import Views
 
 
 class ShotOptions(FlipOptions, ScheduleOptions):
-    """The defaults are those that the paper gives for Office."""
+    """The defaults are those that the paper gives for the Office data set."""
 
     lr: NonNegativeFloat = 1e-3
     """This is the learning rate."""

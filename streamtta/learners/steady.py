@@ -1,9 +1,9 @@
 """This module implements `steady`, streamtta's own method. docs/steady.md describes it.
 
-A committee of four members votes on each image. The frozen member is the source model. The quick
-member follows the BatchNorm statistics of the latest images, and the single member those of each
-image. The slow member trains on a class-balanced bank. The frozen member decides, unless another
-fits the images better.
+A committee of four members votes on each image. The "frozen" member is the source model. The
+"quick" member uses the BatchNorm statistics of the latest images, and the "single" member blends in
+those of each image alone. The "slow" member trains on a class-balanced bank of past images. The
+frozen member decides, unless another member fits the images better (see `_alignment`).
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from streamtta.models.classifier import BatchNorm, Classifier, Prediction
 from streamtta.vision.views import Views
 
 QUICK_WINDOW = 16
-"""The quick member's statistics span this many samples, so that the batch size hardly matters."""
+"""The quick member's statistics average about this many recent samples, at any batch size."""
 SINGLE_SHARE = 0.7
 """The single member takes this share of its statistics from the image itself."""
 STATISTICS_RATE = 0.5
@@ -45,19 +45,19 @@ SOURCE_MOMENTUM = 0.995
 MAX_GRADIENT_NORM = 5
 
 RECORD_WINDOW = 64
-"""The running means in the committee's record span this many samples."""
+"""The committee keeps a record of running means for each member, over about this many samples."""
 SAMPLE_SHARE = 0.25
-"""This share of a member's score comes from the sample itself, and the rest from its record."""
+"""This share of a member's score comes from the sample itself, and the rest from the record."""
 HANDICAPS = 0, 0, 0.2, 0
-"""These are taken off the scores of the frozen, quick, single and slow member. The single member
-has one because an image's own statistics inflate its alignment."""
+"""These are subtracted from the scores of the frozen, quick, single and slow member. The single
+member has a handicap because an image's own statistics inflate its `_alignment`."""
 SHARPNESS = 10
 """The members' weights are the softmax of their scores times this."""
 
 
 class SteadyOptions(FlipOptions, OptimizerOptions):
     lr: NonNegativeFloat = 0.01
-    """This is the learning rate of the slow member."""
+    """This is the learning rate of the slow member, the only one of the four that is trained."""
     bank_size: Length = 64
     """The class-balanced bank holds this many images."""
     update_every: PositiveInt = 64
@@ -70,7 +70,7 @@ class SteadyOptions(FlipOptions, OptimizerOptions):
 
 @register_learner("steady")
 class Steady(Learner):
-    """In `steady`, the frozen model answers unless an adapted one fits better.
+    """`steady` answers with the frozen model, unless an adapted copy fits the images better.
 
     >>> streamtta.check_learner(streamtta.learners.Steady, steps=4, bank_size=4, update_every=8)
     """
@@ -83,10 +83,11 @@ class Steady(Learner):
 
     def __init__(self, model: Classifier, options: SteadyOptions) -> None:
         super().__init__(model, options)
-        # `source` is the frozen member and `model` the slow one. `quick` runs the other two.
+        # `source` is the frozen member and `model` the slow one. The quick and the single member
+        # share the network `quick`.
         self.source, self.quick = frozen_copy(model), frozen_copy(model)
         layers = hook_batch_norms(self.quick)
-        # Early layers see the style of an image, and late ones its class.
+        # Only the first half adapts, since early layers encode style and late layers the class.
         self._quick_layers = layers[: math.ceil(len(layers) / 2)]
         self._slow_layers = hook_batch_norms(model)
         self._trained, self._source_norms = _encoder_norms(model), _encoder_norms(self.source)
@@ -123,7 +124,7 @@ class Steady(Learner):
     ) -> tuple[Prediction, Prediction, list[Tensor]]:
         """Return the answers of the quick and the single member, and their updated statistics.
 
-        The layers are left with the statistics that they had.
+        The layers' own statistics are restored afterwards, since `predict` must change nothing.
         """
         statistics = _running_statistics(self._quick_layers)
         before = snapshot(statistics)
@@ -142,7 +143,7 @@ class Steady(Learner):
         half = half.to(images.device)
         with torch.no_grad(), track_statistics(self._slow_layers, STATISTICS_RATE):
             own = self.model(images, "batch").logits[half]
-            # The source weights give half of the target, so that a mistake is not self-sustaining.
+            # The source model gives half of the target, so that mistakes do not get reinforced.
             targets = (own + self.source(images[half], "batch").logits) / 2
         logits = self.model(self.views.warped_noisy(images[half]), "batch").logits
         loss = symmetric_cross_entropy(logits, targets).mean() + diversity(logits)
@@ -155,18 +156,18 @@ class Steady(Learner):
 
 @dataclass(frozen=True)
 class Vote(Prediction):
-    """This prediction also holds the new state, which only `adapt` is allowed to store."""
+    """This prediction also holds the updated record and statistics, for `adapt` to store."""
 
     record: Tensor = field(kw_only=True)
     statistics: list[Tensor] = field(kw_only=True)
 
 
 class Committee(Stateful):
-    """The committee weighs its members by their alignment, and favours the first member."""
+    """The committee weighs its members by `_alignment`, and favours the first, which is frozen."""
 
     record: Tensor
     """Each member has a row of running means. The columns are its alignment, its squared alignment,
-    and then, for each class, that class's share of its answers minus an even share."""
+    and then, for each class, how often it predicts that class minus 1 / classes."""
 
     _handicaps: Tensor
 
@@ -192,7 +193,7 @@ class Committee(Stateful):
         # Scores are in standard deviations, since each network has a scale of its own.
         spread = (squares - means.square()).mean().clamp(min=1e-12).sqrt()
         scores = means.lerp(alignments, SAMPLE_SHARE) / spread - self._handicaps
-        # When a few classes dominate, a member that adapts mistakes them for a domain shift.
+        # When a few classes dominate, an adapting member takes the imbalance for a domain shift.
         skew = record[1:, 2:].norm(dim=1) / math.sqrt(1 - 1 / max(classes, 2))
         scores[:, 1:] -= self._caution * skew
         weights = (SHARPNESS * scores).log_softmax(1)
@@ -215,7 +216,7 @@ def _running_mean_rate(samples: int, window: int) -> float:
 
 
 def _encoder_norms(model: Classifier) -> list[nn.Parameter]:
-    """Return the normalisation parameters outside the head, or all if only the head has any.
+    """Return the normalisation parameters outside the head, or the head's if it alone has any.
 
     The head stays frozen, so that all members are measured against the same classes.
     """
@@ -242,7 +243,7 @@ def _running_statistics(layers: Iterable[BatchNorm]) -> list[Tensor]:
 
 
 def track_statistics(layers: list[BatchNorm], rate: float) -> AbstractContextManager[None]:
-    """Make each layer first move its running statistics this share of the way to its input's."""
+    """Make each layer update its running statistics at this rate, before it uses them."""
     return _hook_setting(layers, "drift_rate", rate)
 
 
@@ -274,7 +275,8 @@ def _move_statistics(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
     values = inputs[0].to(mean.dtype).movedim(1, -1).flatten(0, -2)
     new_mean = values.mean(0)
     new_variance = (values - new_mean).square_().mean(0)
-    # The variance is that of old and new values together, so single images add up to a batch's.
+    # This is the variance of the old and new values together. It includes the spread between
+    # images, even when they arrive one at a time.
     variance.lerp_(new_variance + (1 - rate) * (new_mean - mean).square(), rate)
     mean.lerp_(new_mean, rate)
 

@@ -15,8 +15,8 @@ from streamtta.models.classifier import Classifier, Prediction
 
 class T3aOptions(LearnerOptions):
     supports: Count = 20
-    """Each class keeps this many of its most confident samples. The authors choose among 1, 5, 20,
-    50, 100 and all."""
+    """Each class keeps this many of its most confident samples, which the paper calls supports. The
+    authors choose among 1, 5, 20, 50, 100 and all."""
 
 
 @register_learner("t3a")

@@ -75,7 +75,7 @@ class Tda(Learner):
         """A row is a sample's features, then a mask of the classes that it votes against."""
 
     def predict(self, images: Tensor) -> Prediction:
-        """Answer as if the images came one by one, so that each sees itself and those before it."""
+        """Classify each image as if it and those before it had been offered to the caches."""
         output, options = self.model(images), self.options
         positive, negative = self._entries(output)
 
@@ -96,7 +96,7 @@ class Tda(Learner):
         return {"unsure_share": negative.entropies.isfinite().float().mean()}
 
     def _entries(self, output: Prediction) -> tuple[Entries, Entries]:
-        """Return what a batch offers to the positive cache and to the negative cache."""
+        """Return the batch's candidate entries for the positive cache and the negative cache."""
         labels, entropies = output.logits.argmax(1), entropy(output.logits)
         # The authors divide an entropy in nats by the highest possible entropy in bits.
         low, high = (math.log2(self.model.classes) * x for x in self.options.negative_entropy)
@@ -119,7 +119,7 @@ class Tda(Learner):
 
 
 class Entries(NamedTuple):
-    """A batch offers each cache a row for every sample, with its pseudo-label and entropy."""
+    """These are a batch's candidates for a cache: each sample's row, pseudo-label and entropy."""
 
     rows: Tensor
     labels: Tensor

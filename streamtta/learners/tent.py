@@ -45,5 +45,5 @@ class Tent(Learner):
         return {"loss": loss}
 
     def loss(self, logits: Tensor) -> Tensor:
-        """Return the loss that a step minimises. A subclass may change it."""
+        """Return the loss that a step minimises. A subclass may override this method."""
         return entropy(logits).mean()

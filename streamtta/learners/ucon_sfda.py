@@ -28,12 +28,12 @@ class UconOptions(ViewOptions, NeighbourhoodOptions):
 
     consistency_weight: NonNegativeFloat | Literal["auto"] = 0.5
     """This is the weight of the consistency between the weak and the strong view (λ_DC). `auto` is
-    the share of samples on whose two views the source model disagrees."""
+    the share of samples for which the source model gives the two views different classes."""
     partial_weight: NonNegativeFloat = 0.1
     """This is the weight of the partial-label loss on uncertain samples (λ_PL)."""
     partial_classes: Count | Literal["auto"] = 2
-    """This many of a sample's likeliest classes join its candidates (K_PL). `auto` chooses one or
-    two for each sample."""
+    """This many of a sample's likeliest classes become its candidate labels (K_PL). `auto` chooses
+    one or two for each sample."""
     uncertain_ratio: PositiveFloat | Literal["percentile", "margin"] = 1.1
     """A sample is uncertain if the ratio of its two highest probabilities is below this (τ).
     `percentile` uses the 10th percentile of the initial ratios. With `margin`, a sample is
@@ -63,7 +63,8 @@ class UconSfda(Learner):
         self.optimizer = make_optimizer(model, model.parameters(), options)
         self.views = Views(model.size, options.flip)
         self.neighbourhood = Neighbourhood(model, options, first_dispersion_step=1)
-        # `auto` and `percentile` are measured on the whole target, or online on the first batch.
+        # These hold the values of `auto` and `percentile`. They are measured on the whole target
+        # offline, and on the first batch online.
         self.disagreement: Tensor | None = None
         self.low_ratio: Tensor | None = None
         # Offline, these two accumulate for each sample. Online, a sample is seen only once.
@@ -123,7 +124,7 @@ class UconSfda(Learner):
 
     @torch.no_grad()
     def _disagree(self, images: Tensor) -> Tensor:
-        """Return 1 for each image whose weak and strong view get different classes, and else 0."""
+        """Return 1 for each image whose two views get different classes, and 0 for the others."""
         weak = self.model(self.views.weak(images))
         strong = self.model(self.options.strong(self.views, images))
         return (weak.logits.argmax(1) != strong.logits.argmax(1)).float()
@@ -159,7 +160,7 @@ class UconSfda(Learner):
 
 
 def partial_label_loss(logits: Tensor, candidates: Tensor, smoothing: float) -> Tensor:
-    """Return each sample's cross-entropy against its candidate classes, which are a mask."""
+    """Return each sample's cross-entropy against the classes marked in the mask `candidates`."""
     target = (1 - smoothing) * candidates + smoothing / candidates.shape[1]
     return F.cross_entropy(logits, target / target.sum(1, keepdim=True), reduction="none")
 
@@ -187,7 +188,7 @@ def _within_margin(probabilities: Tensor) -> Tensor:
 
 
 def _automatic_values(probabilities: Tensor) -> dict[str, Tensor]:
-    """Return the automatic settings to log in each epoch. docs/method.md defines them."""
+    """Return the `auto_*` diagnostics that each epoch logs. docs/method.md defines them."""
     counts = torch.arange(1, probabilities.shape[1] + 1, device=probabilities.device)
     means = (probabilities.sort(descending=True).values.cumsum(1) - 0.1) / counts
     ratio = _top_ratio(probabilities)

@@ -12,8 +12,8 @@ from streamtta.learners.parts.state import Stateful
 class BalancedBank(Stateful):
     """This bank of images is balanced over classes, and prefers recent and certain samples.
 
-    A class may hold at most `capacity / classes` images. With the default of one class, any class
-    may fill the free room, and a full bank evicts from its largest classes.
+    A class may hold at most `capacity / classes` images. With the default `classes=1`, there is no
+    such limit, and a full bank evicts from its largest classes.
     """
 
     def __init__(self, capacity: int, classes: int = 1) -> None:
@@ -40,7 +40,7 @@ class BalancedBank(Stateful):
         return torch.sigmoid((torch.tensor(self.arrivals) - self.offered) / self._capacity)
 
     def _make_room(self, label: int, score: float) -> bool:
-        """Evict an image with a higher score if need be, and return whether there is room."""
+        """Return whether a new image fits. If necessary, evict one whose score exceeds `score`."""
         counts = Counter(self.labels)
         if counts[label] >= self._capacity / self._classes:
             crowded = {label}

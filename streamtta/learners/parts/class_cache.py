@@ -5,7 +5,10 @@ from torch import Tensor, nn
 
 
 class ClassCache(nn.Module):
-    """The cache sorts each class's rows by entropy. An infinite entropy marks an empty slot."""
+    """This cache keeps a row of values, such as features, for each class's most confident samples.
+
+    The rows are sorted by entropy. An infinite entropy marks an empty slot.
+    """
 
     entropies: Tensor
     rows: Tensor

@@ -40,7 +40,7 @@ class LowerNormOptions(OptimizerOptions):
 
 
 def resolve_auto_lr(model: Classifier, options: LowerNormOptions) -> LowerNormOptions:
-    """Return the options with a number for `lr`. The first normalisation layer decides `auto`."""
+    """Return the options with a number for `lr`. `auto` depends on the first norm layer's type."""
     if options.lr != "auto":
         return options
     first = next(iter(norm_parameters(model))).rpartition(".")[0]
@@ -51,8 +51,8 @@ def resolve_auto_lr(model: Classifier, options: LowerNormOptions) -> LowerNormOp
 def lower_norms(model: Classifier, frozen_layers: tuple[str, ...]) -> list[nn.Parameter]:
     """Return the parameters of the normalisation layers outside `frozen_layers`.
 
-    The default `frozen_layers` need not match any layer, in which case all are trained, as in the
-    authors' code. In any other list, each name must match a layer.
+    If the default `frozen_layers` matches no layer, all layers are trained, as in the authors'
+    code. In any other list, a name that matches no layer is an error.
     """
     norms = norm_parameters(model)
     unmatched = [name for name in frozen_layers if not any(_is_in(each, (name,)) for each in norms)]

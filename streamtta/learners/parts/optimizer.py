@@ -93,7 +93,7 @@ def optimizer_step(optimizer: Optimizer, loss: Tensor | None = None) -> None:
 
 
 def decay_lr(optimizer: Optimizer, progress: float, power: float) -> None:
-    """Set SHOT's learning rate, which is the initial one times (1 + 10 progress) ** -power."""
+    """Set the learning rate to its initial value times (1 + 10 progress) ** -power, as in SHOT."""
     for group in optimizer.param_groups:
         group["lr"] = group["initial_lr"] * (1 + 10 * progress) ** -power
 
@@ -102,7 +102,8 @@ def norm_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the scales and shifts of the BatchNorm, LayerNorm and GroupNorm layers, by name.
 
     Args:
-        model: A learner's classifier, or any network. One without such a layer is an `InputError`.
+        model: A learner's classifier, or any network. `InputError` is raised if it has no such
+            layer.
 
     >>> from torch import nn
     >>> list(streamtta.learners.norm_parameters(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2))))

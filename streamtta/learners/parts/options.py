@@ -13,7 +13,7 @@ from streamtta.vision.views import Views
 Length = Annotated[int, Field(gt=0, le=100_000_000)]
 """This type is for the size of a queue or a number of neighbours. Its upper limit catches typos."""
 Count = Annotated[int, Field(gt=0, le=100_000)]
-"""This type is for a number that multiplies the cost of every step, so its limit is lower."""
+"""This type is for a number that multiplies a step's cost. Its limit is lower than `Length`'s."""
 
 
 class FixedOptions(LearnerOptions):
@@ -37,7 +37,7 @@ class FixedOptions(LearnerOptions):
 
 
 class ScheduleOptions(FixedOptions, OptimizerOptions):
-    """These are the options of a method with a learning-rate schedule, whose first step is 1."""
+    """These are the options of a method whose learning-rate schedule counts steps from 1."""
 
     fixed: ClassVar[dict[str, Any]] = {"first_step": 1}
 
@@ -96,6 +96,6 @@ class VotingOptions(ViewOptions, OptimizerOptions):
     @model_validator(mode="after")
     def _warmup_can_end(self) -> Self:
         if self.warmup > self.queue_size:
-            problem = f"a queue of {self.queue_size} never holds the {self.warmup} of `warmup`"
+            problem = f"a queue of {self.queue_size} never reaches the `warmup` of {self.warmup}"
             raise validation_error(f"{problem}; lower `warmup` too", "queue_size")
         return self

@@ -28,7 +28,7 @@ class PromptedVit:
     def __init__(self, model: Classifier, count: int) -> None:
         self.model, self._prompts = model, Prompts(model.network, count)
         blocks, modules = _blocks(model.network), list(model.network.modules())
-        # A block's output is read at the first LayerNorm after it, or else at the block itself.
+        # A block's output is read after the next LayerNorm, or directly if no LayerNorm follows.
         later = modules[modules.index(blocks) + len(list(blocks.modules())) :]
         last = next((module for module in later if isinstance(module, nn.LayerNorm)), blocks[-1])
         self._summary_layers = [*(_norms(block)[0] for block in list(blocks)[1:]), last]
@@ -78,17 +78,17 @@ class PromptedVit:
 
 
 class Prompts(nn.Module):
-    """Prompts attach themselves to a network, so that its state, copies and exports include them.
+    """This layer puts prompts inside a network, so its state, copies and exports include them.
 
-    The prompts are inserted before the first block and removed after the last, so that any pooling
-    works.
+    The prompts are inserted before the first block and removed after the last, so that the
+    network's pooling never sees them.
     """
 
     def __init__(self, network: nn.Module, count: int) -> None:
         super().__init__()
         blocks = _blocks(network)
         if hasattr(blocks[0], "prompts"):
-            raise InputError("it adds prompts, and the model has some already")
+            raise InputError("it adds prompts, and the model already has prompts")
         norm = _norms(blocks[0])[0]
         width = norm.normalized_shape[0]
         patches = next((m for m in network.modules() if isinstance(m, nn.Conv2d)), None)
@@ -123,7 +123,7 @@ def mean_and_std(features: Tensor) -> Tensor:
 
 def source_statistics(features: Tensor) -> Tensor:
     if len(features) < 2:
-        raise InputError("`source_data` needs at least two images, or it has no spread")
+        raise InputError("`source_data` needs at least two images, to measure a standard deviation")
     return mean_and_std(features)
 
 

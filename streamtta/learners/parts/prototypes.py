@@ -34,7 +34,7 @@ def projection_head(model: Classifier, width: int | None) -> nn.Module:
 
 @torch.no_grad()
 def class_means(model: Classifier, batches: Iterable[Labelled]) -> Tensor:
-    """Return the mean features of each class that has a sample, under batch statistics."""
+    """Return the mean features of each class that has a sample. BatchNorm uses batch statistics."""
     sums = torch.zeros(model.classes, model.width, device=model.device)
     counts = torch.zeros(model.classes, 1, device=model.device)
     for images, labels in batches:

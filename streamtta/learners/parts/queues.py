@@ -11,15 +11,15 @@ from streamtta.learners.parts.state import Stateful
 from streamtta.models.classifier import Classifier, Prediction
 
 _BLOCK = 512
-"""A search on the CPU takes the queue in whole blocks of this many entries."""
+"""On the CPU, `similarities` processes the queue in whole blocks of this many entries."""
 _SPARE_NEIGHBOURS = 8
-"""Each key's list has this many spare neighbours, so that evictions seldom force a new search."""
+"""`KeyQueue` lists this many extra neighbours per key, so that evictions seldom force a search."""
 
 
 class RingBuffer(Stateful):
     """A ring buffer tracks the slots of a first-in first-out queue in tensors of a fixed size.
 
-    Slots 0 to `size` - 1 are filled. Once all are, `next_slot` holds the oldest entry.
+    Slots 0 to `size` - 1 are filled. In a full buffer, the oldest entry is in `next_slot`.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -29,7 +29,7 @@ class RingBuffer(Stateful):
         self.next_slot = 0
 
     def allocate(self, *columns: Tensor) -> tuple[Tensor, ...]:
-        """Return the slots for a batch, and each column cut to its last `capacity` rows."""
+        """Reserve slots for a batch. Return them, and the last `capacity` rows of each tensor."""
         columns = tuple(column[-self.capacity :] for column in columns)
         count, start = len(columns[0]), self.next_slot
         self.size = min(self.size + count, self.capacity)
@@ -41,7 +41,7 @@ class RingBuffer(Stateful):
 class FeatureBank(RingBuffer):
     """This bank holds the features and probabilities of earlier samples, for neighbour searches.
 
-    It starts as an empty queue. After `fill`, it is a bank with one entry for each target sample.
+    It starts as an empty queue. Offline, `fill` gives each target sample a fixed slot instead.
     """
 
     def __init__(self, model: Classifier, capacity: int) -> None:
@@ -53,7 +53,7 @@ class FeatureBank(RingBuffer):
 
     @property
     def directions(self) -> Tensor:
-        """These are the features at unit length, which is how searches need them."""
+        """These are the features at unit length, for searches by cosine similarity."""
         return self.all_directions[: self.size]
 
     @property
@@ -112,9 +112,10 @@ class KeyQueue(RingBuffer):
 
     A key has unit length, and is marked with the pseudo-labels of its nearest keys, itself
     included. Comparing all keys with each other at every step would cost more than the network, so
-    each key keeps a list of its neighbours, with a few to spare. No key outside a list is more
-    similar than that list's `floor`. A list therefore stays exact while keys come and go, and the
-    queue is searched again only when evictions leave a list too short.
+    each key keeps a list of its neighbours, with a few to spare. Each list has a `floor`, which is
+    an upper bound on the similarity of every key outside the list. A new key joins a list only if
+    it beats the floor, so the list stays exact while keys come and go. The queue is searched again
+    only when evictions leave a list too short.
     """
 
     def __init__(

@@ -6,7 +6,7 @@ text, and lists, tuples and dicts of those stay as they are. Any other value bec
 
     Kind          Value                                  Content
     alias         a value that is stored elsewhere       its location
-    constant      a function, a path, an open file       nothing; the live value is kept
+    constant      a function, a path, an open file       nothing; loading keeps the current value
     weight        a tensor that is trained               its values and `requires_grad`
     state dict    an optimiser, a scheduler, a module    its state dict
     generator     a random number generator              its state
@@ -46,7 +46,7 @@ _PLUGIN_MODULE = "streamtta_plugin_"
 
 
 class UnrestorableError(Exception):
-    """A value cannot be made again from what was saved."""
+    """This error means that a value cannot be rebuilt from what was saved."""
 
 
 def is_constant(value: Any) -> bool:
@@ -78,7 +78,8 @@ def fields_of(value: Any) -> dict[str, Any]:
 class Packer:
     """A packer turns values into plain data.
 
-    A value that it meets a second time becomes an alias, so that both are one object after loading.
+    A value that occurs twice is stored once, and its second occurrence becomes an alias. After
+    loading, both places refer to the same object again.
 
     Args:
         registered: The modules, parameters and buffers that the state dict already holds, by name.
@@ -89,12 +90,12 @@ class Packer:
         self, registered: Mapping[str, Any], attributes_of: Callable[[nn.Module], dict[str, Any]]
     ) -> None:
         self._attributes_of = attributes_of
-        # Each value is kept alive here, so that Python cannot give its id to another.
+        # Each value is kept alive here, so that Python cannot reuse its id for another object.
         self._packed: dict[int, tuple[Location, Any]] = {
             id(member): ((name,), member) for name, member in registered.items()
         }
         self.constants: list[tuple[Location, Any]] = []
-        """These are the constants that were met, each with its location."""
+        """These are the values that were skipped as constants, each with its location."""
 
     def pack(self, value: Any, location: Location) -> Any:
         """Return the plain data for the value at this location."""
@@ -157,7 +158,7 @@ class Packer:
 
 
 class Unpacker:
-    """An unpacker restores values, which it must get in the order in which they were packed.
+    """An unpacker restores packed values. Give them to it in the order of packing.
 
     `registered` is as for `Packer`.
     """
@@ -179,8 +180,8 @@ class Unpacker:
     def unpack(self, saved: Any, current: Any, location: Location) -> Any:
         """Return the value that `saved` was packed from, which shares no memory with `saved`.
 
-        `current` is the live value that it replaces. Weights, optimisers and other objects are
-        loaded into the live value, since other code refers to it.
+        `current` is the live value, which the attribute holds now. Weights, optimisers and other
+        objects are loaded into `current` in place, since other code refers to them.
         """
         value: Any
         if isinstance(saved, Tensor) and _is_weight_of_same_shape(current, saved):
@@ -308,7 +309,7 @@ def _is_record(kind: type) -> bool:
 
 
 def _is_weight(value: Any) -> bool:
-    """Return whether a value is a parameter, or a loose tensor that is being trained."""
+    """Return whether a value is a parameter, or a plain leaf tensor that requires gradients."""
     trained = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
     return trained or isinstance(value, nn.Parameter)
 

@@ -2,9 +2,10 @@
 
 A reset, a resumed run and a saved adapter all load a state dict, and torch puts only parameters and
 buffers in one. `Stateful` adds the rest as torch's "extra state": plain attributes such as
-counters, queues and optimisers, and any gradients. `serialization` turns them into plain data.
+counters, queues and optimisers, and any gradients. The module `serialization` turns them into plain
+data.
 
-The checksums in this module let the engine notice a learner that changes its state in `predict`, or
+The checksums in this file are used to detect a learner that changes its state in `predict`, or
 that changes something which is not saved.
 """
 
@@ -35,14 +36,14 @@ from streamtta.learners.parts.serialization import (
 )
 from streamtta.settings import Settings
 
-# A module's extra state has an entry for each attribute, and these two.
+# A module's extra state has an entry for each attribute, and the two entries named below.
 _MEMBERS = "_members"
 """This entry lists the keys in each `ModuleList`, `ModuleDict` and `ParameterList`."""
 _GRADIENTS = "_gradients"
 """This entry holds the gradients that have accumulated, by the name of their parameter."""
 
 _ORIGINAL = "_attributes_as_given"
-"""Under this name, each layer of a model lists the attributes that it had before any learner."""
+"""This attribute of each layer lists the attributes that it had before a learner got the model."""
 _TORCH_ATTRIBUTES = {*vars(nn.Module()), "_compiled_call_impl"}
 _SET_IN_EVERY_PASS = {"track_running_stats", "noted_features"}  # `Classifier` sets these.
 _NOT_STATE = {*_TORCH_ATTRIBUTES, *_SET_IN_EVERY_PASS, _ORIGINAL}
@@ -51,7 +52,7 @@ _Container = nn.ModuleList | nn.ModuleDict | nn.ParameterList
 
 
 class Stateful(nn.Module):
-    """A `Stateful` also saves its plain attributes, so a method needs no code of its own to resume.
+    """This `nn.Module` also saves its plain attributes, so a method needs no code to resume.
 
     It saves any gradients too, and the attributes of the modules and other objects inside it.
     Create each attribute in `__init__`, and start its name with `_` if it never changes.
@@ -115,7 +116,7 @@ class Stateful(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Give the containers and buffers their saved sizes, and then let torch load them.
 
-        A learner may grow them along the stream, and torch loads only into parts that exist and
+        A learner may grow them during a run, and torch loads only into parts that exist and
         have the right shape. This module's entries in `state` are those that start with `prefix`.
         """
         members = state.get(f"{prefix}_extra_state", {}).get(_MEMBERS, {})
@@ -172,13 +173,13 @@ class Stateful(nn.Module):
 
 
 def note_original_attributes(model: nn.Module) -> None:
-    """Note the attributes that a model has before a learner changes it. They are not saved."""
+    """Record which attributes a model has before a learner changes it, so saving can skip them."""
     for module in model.modules():
         vars(module).setdefault(_ORIGINAL, frozenset(vars(module)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Return whether memory ran out. On the CPU and on MPS, only torch's message says so."""
+    """Return whether memory ran out. On the CPU and on MPS, only the error's text shows this."""
     says_so = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
     return says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
@@ -202,8 +203,9 @@ def saved_checksums(module: Stateful) -> dict[str, int]:
 def unsaved_checksums(module: Stateful) -> dict[str, int]:
     """Return a checksum of each attribute that the state dict leaves out, by its name.
 
-    Those are the private attributes, and the constants with their contents, such as a closure's
-    variables. streamtta's own parts inside `module` are trusted, and are skipped.
+    The state dict leaves out private attributes, and values such as functions (see `is_constant`).
+    The checksum covers their contents too, such as a closure's variables. streamtta's own parts
+    inside `module` are trusted, and are skipped.
     """
     checksums: dict[str, int] = {}
     for path, part in module.named_modules():
@@ -245,8 +247,9 @@ def _attributes(root: nn.Module) -> dict[str, Any]:
     found = {}
     for prefix, module in _own_modules(root):
         original = vars(module).get(_ORIGINAL)
-        # Outside the model, the attributes of a torch or streamtta layer are settings, which do not
-        # change. Only what has a state dict is saved, such as an optimiser that a learner added.
+        # In a torch or streamtta layer that is not part of the original model, attributes are fixed
+        # settings. Only those with a state dict are saved, such as an optimiser that a learner
+        # added.
         holds_settings = (
             original is None
             and _is_from(module, "torch", "streamtta")
@@ -265,7 +268,7 @@ def _attributes_outside_state_dict(module: nn.Module) -> dict[str, Any]:
 
 
 def _own_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield `root` and each module in it with its prefix. Skip a `Stateful`, which saves itself."""
+    """Yield each module with its prefix, but skip any inner `Stateful`, which saves itself."""
     pending, seen = [("", root)], {id(root)}
     for prefix, module in pending:
         yield prefix, module
@@ -328,7 +331,7 @@ def _needs_saved_weights(part: nn.Module | Tensor | None) -> bool:
 
 
 def _pack_unsaved(root: Stateful) -> dict[str, Any]:
-    """Pack what is not saved, by the name of the attribute that leads to it."""
+    """Pack each unsaved value, under the name of the attribute that holds or contains it."""
     # The saved attributes are packed first. A private reference to one of them then packs as an
     # alias, which stays the same when that attribute changes.
     packer = _packer_for(root)

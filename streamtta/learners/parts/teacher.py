@@ -11,7 +11,7 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def frozen_copy(model: Network) -> Network:
-    """Return a copy that no gradient reaches, for a teacher or as the source model.
+    """Return a copy that no gradient reaches, to use as a teacher or as the source model.
 
     Args:
         model: A learner's classifier, or any network.
