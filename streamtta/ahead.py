@@ -13,14 +13,14 @@ _worker = threading.local()
 
 
 def is_abandoned() -> bool:
-    """Return whether the `map_ahead` that owns this thread has ended, so that waits can stop."""
+    """Return whether this thread works for a `map_ahead` that no longer needs its result."""
     return hasattr(_worker, "ended") and _worker.ended.is_set()
 
 
 def map_ahead(
     work: Callable[[Task], Result], tasks: Iterable[Task], workers: int
 ) -> Generator[Result, None, None]:
-    """Yield `work(task)` in order. Unlike `Executor.map`, this starts only a few tasks early."""
+    """Yield `work(task)` in order. Unlike `Executor.map`, it submits only a few tasks at a time."""
     if workers == 0:
         yield from map(work, tasks)
         return

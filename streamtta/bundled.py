@@ -8,7 +8,7 @@ _HOME = _PACKAGE if (_PACKAGE / "scenarios").is_dir() else _PACKAGE.parent
 
 DATA = _PACKAGE / "data"
 DATA_PREFIX = "bundled:"
-"""A path in a scenario that starts with this lies in `DATA`."""
+"""In a scenario, a path that has this prefix is relative to `DATA`."""
 
 _GROUPS = {
     "that need no download": ("quickstart", "collapse", "fashion-"),
@@ -21,7 +21,7 @@ _GROUPS = {
 
 
 def resolve(path: str) -> str:
-    """Replace the prefix `bundled:` by the folder of the package's data. Other paths stay."""
+    """Replace the prefix `bundled:`, if a path has it, by the folder of the package's data."""
     return str(DATA / path.removeprefix(DATA_PREFIX)) if path.startswith(DATA_PREFIX) else path
 
 
@@ -31,7 +31,7 @@ def scenarios() -> dict[str, Path]:
 
 
 def groups() -> dict[str, list[str]]:
-    """Return the scenarios' names by group. A group's name follows "Scenarios" in a heading."""
+    """Return the scenarios' names by group. Each key completes the heading "Scenarios ..."."""
     grouped: dict[str, list[str]] = {heading: [] for heading in _GROUPS}
     for name in scenarios():
         heading = next(heading for heading, starts in _GROUPS.items() if name.startswith(starts))

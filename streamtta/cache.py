@@ -20,7 +20,7 @@ _EVICTABLE = {SHARDS: "*.tar", PIXELS: "*.pixels"}  # Only these files count tow
 
 def cache_file(kind: str, identity: object, suffix: str) -> Path:
     """Return a cached file's path. New folders are private, since they may hold users' images."""
-    with suppress(OSError):  # The code that writes there reports the error.
+    with suppress(OSError):  # If this fails, the later write reports the error.
         _folder(kind).parent.mkdir(0o700, parents=True, exist_ok=True)
         _folder(kind).mkdir(0o700, exist_ok=True)
     return _folder(kind) / (hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + suffix)
@@ -49,8 +49,8 @@ def cache_limit() -> float:
 def make_room(kinds: Sequence[str], spared: str, at_least: float = 0) -> bool:
     """Delete files until the cache is within its limit and `at_least` bytes are freed.
 
-    Files are deleted from one of the `kinds` after the other, least recently used first. Those
-    whose names start with `spared` stay. Return whether enough was freed.
+    The `kinds` are emptied in the given order, and each loses its least recently used files first.
+    Files whose names start with `spared` are kept. Return whether enough was freed.
     """
     files = {kind: _oldest_first(kind) for kind in _EVICTABLE}
     held = sum(size for sizes in files.values() for size in sizes.values())

@@ -42,7 +42,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 def parse_device(name: str | torch.device) -> torch.device:
-    """Read a device's name, without asking whether this machine has it."""
+    """Parse a device's name, without checking that this machine has the device."""
     try:
         return torch.device(name)
     except RuntimeError:
@@ -109,8 +109,8 @@ def reuse_freed_memory() -> None:
     """Keep glibc from returning a small model's activations to the system after every pass.
 
     Faulting those pages in again takes a third of a small model's step. glibc keeps twice the
-    largest block that has been freed, up to 64 MB, so this function frees one large block. The
-    block is never written to, and therefore costs nothing.
+    size of the largest block that has been freed, up to 64 MB, so this function allocates and frees
+    one large block. The block is never written to, and therefore costs nothing.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
@@ -153,8 +153,9 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 def compiling() -> AbstractContextManager[None]:
     """Let learners share torch.compile's graphs, which it keeps for the whole process.
 
-    Each mode, batch size and set of trained weights needs a graph. By default, torch stops at eight
-    graphs, and reuses a graph after a layer has gained a hook, such as one that adds a prompt.
+    Each mode, batch size and set of trained weights needs a graph, so torch's limit of eight graphs
+    is raised. Torch is also told to recompile when a layer gains a hook, such as a hook that adds a
+    prompt. By default it would reuse the graph that lacks the hook.
     """
     from torch._dynamo import config  # It is slow to import.
 
@@ -189,7 +190,7 @@ def arithmetic(device: torch.device, precision: str, deterministic: bool) -> Ite
 
 @contextmanager
 def _deterministic_algorithms() -> Iterator[None]:
-    """Allow only algorithms that repeat exactly, and stop at an operation that has none."""
+    """Allow only deterministic algorithms. Raise `InputError` for an operation that has none."""
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True)

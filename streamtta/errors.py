@@ -61,7 +61,7 @@ def describe_unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def first_few(names: Sequence[object], limit: int = 5) -> str:
-    """Join the first few names with commas, and escape any that has an unprintable character."""
+    """Join the first few names with commas, and escape any unprintable characters in them."""
     shown = ", ".join(
         text if text.isprintable() else repr(text) for text in map(str, names[:limit])
     )

@@ -20,20 +20,20 @@ from streamtta.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
-# A partial file is an unfinished output. Its leading dot makes readers of a Parquet folder skip it.
+# A partial file is an unfinished output. Parquet readers skip it, because it starts with a dot.
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 
 
 def check_output(
     path: PathLike, is_ours: Callable[[Path], object], inputs: Iterable[PathLike] = ()
 ) -> None:
-    """Stop unless `path` is new, empty, or an earlier output of the same kind.
+    """Raise `InputError` unless `path` is new, empty, or an earlier output of the same kind.
 
     Args:
         path: The file that a command is to write.
         is_ours: Tells from a file's content whether streamtta wrote it as this kind of output.
-            If it raises, the file is not ours.
-        inputs: The files that the command reads. None is overwritten, under any name or link.
+            An exception counts as False.
+        inputs: The files that the command reads. `path` may not be one of them, or a link to one.
     """
     path = Path(path)
     if path.is_dir():
@@ -65,7 +65,7 @@ def atomic_write(path: Path, private: bool = False) -> Iterator[BinaryIO]:
 
     Args:
         path: The file to write. Missing folders above it are made.
-        private: Whether only its owner may read a new file. Set it for images and secrets.
+        private: Whether a new file is readable only by its owner. Set it for images and secrets.
     """
     with _as_os_error(path):
         if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
@@ -98,7 +98,7 @@ def atomic_folder(path: Path, private: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def outdated_outputs_removed(paths: Iterable[Path]) -> Iterator[None]:
-    """Delete these files. If the block writes one again, it keeps its mode and symbolic links."""
+    """Delete these files. A file that the block writes again keeps its mode and symlinks."""
     targets = [path.resolve() for path in paths if path.is_file()]
     modes = {target: stat.S_IMODE(target.stat().st_mode) for target in targets}
     for target in targets:
@@ -129,7 +129,7 @@ def _partial_file(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
             with open(descriptor, "wb") as file:
                 with suppress(OSError):  # Without working locks, no writer deletes another's file.
                     fcntl.flock(file, fcntl.LOCK_EX)
-                if partial.exists():  # Another writer may have cleared it before it was locked.
+                if partial.exists():  # Another writer may have deleted it before it was locked.
                     yield partial, file
                     return
         finally:
@@ -158,7 +158,8 @@ def _replace(target: Path, new: Path) -> None:
     """Put `new` in the place of `target`, with the mode and owner of what was there."""
     with suppress(FileNotFoundError):
         old = target.stat()
-        with suppress(OSError):  # Only root may change the owner, and only a member the group.
+        # Only root may change the owner, and a user may only choose a group that they belong to.
+        with suppress(OSError):
             os.chown(new, -1, old.st_gid)
             os.chown(new, old.st_uid, -1)
         with suppress(PermissionError):  # Some file systems have no modes.
@@ -196,7 +197,7 @@ def short_folder_name(name: str) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    """Return whether a path is one that systems and editors leave behind, such as a `._*` file."""
+    """Return whether a path is a hidden file, such as `._1.jpg`, or lies in a hidden folder."""
     return any(part.startswith((".", "__MACOSX")) for part in name.split("/") if part != ".")
 
 

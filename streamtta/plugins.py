@@ -47,13 +47,13 @@ def _load_file(path: Path) -> None:
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"there is no Python file {path}")
     folder, known = str(path.parent), set(sys.modules)
-    # A plugin can import from its own folder. That is searched last, so it shadows no library.
+    # A plugin can import from its own folder. The folder comes last, so that it shadows no library.
     if folder not in sys.path:
         sys.path.append(folder)
         _folders.append(folder)
     importlib.invalidate_caches()
     sys.modules[name] = importlib.util.module_from_spec(spec)
-    # Cached bytecode would hide an edit that kept the file's size, within the same second.
+    # Cached bytecode would hide an edit made within the same second, if the size did not change.
     usual, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         spec.loader.exec_module(sys.modules[name])

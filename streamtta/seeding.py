@@ -1,4 +1,7 @@
-"""Every seed is a hash of its purpose, so a checkpoint need not save a random generator's state."""
+"""This module derives each seed by hashing its purpose, such as `(seed, "epoch", 3)`.
+
+A checkpoint therefore need not save a random generator's state.
+"""
 
 import hashlib
 

@@ -10,7 +10,7 @@ from streamtta.errors import describe_unknown
 T = TypeVar("T")
 
 OPTION_NAMES: dict[str, set[str]] = {}
-"""The registry lists each method's option names here, because `scenario` may not import it."""
+"""This maps each method to its option names, for `scenario`, which may not import `learners`."""
 
 
 class Settings(BaseModel):
@@ -29,7 +29,7 @@ class Settings(BaseModel):
 
 
 def validation_error(message: str, *keys: str | int) -> PydanticCustomError:
-    """Return an error for a validator to raise. `keys` locate the mistake inside its value."""
+    """Return an error for a validator to raise. `keys` lead to the mistake in a nested value."""
     return PydanticCustomError("mistake", "{message}", {"message": message, "keys": keys})
 
 

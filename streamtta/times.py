@@ -66,10 +66,10 @@ _SPREADSHEET_START = datetime(1899, 12, 30)
 
 
 class ParsedTime(NamedTuple):
-    """A parsed time holds the possible meanings of a text whose date order or zone may be open."""
+    """A parsed time holds every meaning of a text whose date order or zone may be ambiguous."""
 
     dates: dict[DateOrder, date]
-    """Each order of day, month and year that fits the text maps to the date that it gives."""
+    """This holds the date for each order of day, month and year that fits the text."""
     time_of_day: time
     """The time has a `tzinfo` if the text gives an offset from UTC."""
     zone_name: str | None = None
@@ -101,7 +101,7 @@ def parse_time(text: str, unit: TimeUnit | None = None) -> ParsedTime:
 
 
 def parse_unambiguous_time(text: str) -> datetime:
-    """Parse a setting, and stop unless it has only one possible meaning."""
+    """Parse a time given in a setting. Raise `InputError` unless it has exactly one meaning."""
     with suppress(InputError):
         parsed = parse_time(text.strip())
         if len(set(parsed.dates.values())) == 1 and not parsed.zone_name:
@@ -113,7 +113,7 @@ def parse_unambiguous_time(text: str) -> datetime:
 
 
 def localize_time(moment: datetime, zone: tzinfo, name: str | None = None) -> datetime:
-    """Attach a zone to a local time, and stop if the zone's clocks skip or repeat that time.
+    """Attach a zone to a local time. Raise `InputError` if a clock change skips or repeats it.
 
     If a `name` such as `CEST` is given, the zone must have that abbreviation at that time.
     """
@@ -129,7 +129,7 @@ def localize_time(moment: datetime, zone: tzinfo, name: str | None = None) -> da
 
 
 def unix_ticks_per_second(text: str) -> int | None:
-    """Return the ticks per second that make a number a Unix time from 1990 to 2039, or None."""
+    """Infer a Unix time's ticks per second, assuming a year from 1990 to 2039, or return None."""
     if not _NUMBER.fullmatch(text):
         return None
     whole = int(re.split("[.,]", text)[0])
@@ -162,7 +162,7 @@ def _simplify(text: str) -> str:
 
 @lru_cache(4096)
 def _parse_date(text: str) -> dict[DateOrder, date]:
-    """Return the date that the text means in each order in which that date exists."""
+    """Read the text in each order of day, month and year, and return the dates that are valid."""
     fields = [text[:4], text[4:6], text[6:]] if text.isdigit() else re.findall(r"\d+|[a-z]+", text)
     # These forms show their own order, whatever order the rest of their column has.
     own_order = None

@@ -135,7 +135,7 @@ def train(
         )
         batches = _Batches(data, loader, seed, batch_size, torch_device)
         error = _fit(model, options, Views(model.size, flip), batches, epochs)
-    # If no label is 0, a run could not tell whether the labels count from 0. Class names tell it.
+    # If no label is 0, a run needs class names to tell whether the labels count from 0 or from 1.
     names = data.class_names or None
     if not names and labels.min() > 0:
         names = tuple(map(str, range(classes)))

@@ -19,7 +19,7 @@ _SEVERITIES = 5
 
 
 def from_arrays(sources: Sequence[Path], numbering: Numbering) -> Dataset:
-    """Make a domain of each array, or of each severity if the array holds five."""
+    """Make a domain of each array. An array that holds five severities makes five domains."""
     files = [source for source in sources if source.name != _LABELS]
 
     def items() -> Iterator[Item]:
@@ -57,9 +57,9 @@ def _split_into_severities(labels: NDArray[Any]) -> NDArray[Any]:
     single class would repeat anyway, so they stay in one row.
     """
     if len(labels) % _SEVERITIES == 0:
-        runs = labels.reshape(_SEVERITIES, -1)
-        if (runs == runs[0]).all() and len(np.unique(labels)) > 1:
-            return runs
+        rows = labels.reshape(_SEVERITIES, -1)
+        if (rows == rows[0]).all() and len(np.unique(labels)) > 1:
+            return rows
     return labels[None]
 
 

@@ -59,7 +59,7 @@ class _DomainFolder(NamedTuple):
     tree: Tree
     parts: _Parts
     classes: dict[str, list[_Parts]]
-    """This gives each class's folders that hold images. Unlabelled images have the class `""`."""
+    """This maps each class to the folders of its images. Unlabelled images have the class `""`."""
 
     @property
     def path(self) -> Path:
@@ -126,7 +126,7 @@ def report_left_out(tree: Tree, files: Iterable[Path], reason: str) -> None:
 
 
 def _scan_folder(tree: Tree, parts: _Parts, ancestors: tuple[Path, ...]) -> None:
-    """Add a folder's content to the tree. `ancestors` are the real paths of the folders so far."""
+    """Add a folder's content to the tree. `ancestors` are the real paths from the root to it."""
     tree.folders.append(parts)
     folder = tree.path(*parts)
     try:
@@ -155,7 +155,7 @@ def _scan_folder(tree: Tree, parts: _Parts, ancestors: tuple[Path, ...]) -> None
 def _is_image(file: Path, image_stems: set[str]) -> bool:
     """Return whether a file is meant as an image, given the stems of the decodable files beside it.
 
-    An image that cannot be decoded counts too, so that it stops `pack` and is not silently lost.
+    An image that cannot be decoded counts too, so that `pack` reports it and does not lose it.
     """
     stem, dot, suffix = file.name.rpartition(".")
     if not dot:
@@ -194,7 +194,7 @@ def _find_domains(
 
 
 def _domain_levels(tree: Tree, depth: int | None, unlabelled: bool) -> int:
-    """Return how many levels of folders are domains, and stop if images lie above their level."""
+    """Return how many levels of folders are domains. Refuse images that lie too near the root."""
     if not tree.images:
         names = [file.name for file in tree.other_files]
         others = f", only {first_few(names)}" if names else ""
@@ -234,7 +234,7 @@ def _items(domains: dict[DomainPath, _DomainFolder], labels: dict[str, int]) -> 
 
 
 def _empty_classes(tree: Tree, domains: Iterable[_DomainFolder]) -> set[str]:
-    """Return the class folders that hold no file at all. Each of them still takes a number."""
+    """Return the class folders that hold no file at all. Each still gets a class number."""
     with_files = {*tree.images}
     with_files |= {file.parent.relative_to(tree.root).parts for file in tree.other_files}
     not_empty = {parts[:end] for parts in with_files for end in range(len(parts) + 1)}

@@ -1,7 +1,7 @@
 """This module tells from a table's header which columns hold the paths, labels and times.
 
-Each `find_` function takes the name that the user gave, if any. Without one it looks for the usual
-names, and stops if the choice is in doubt.
+Each `find_` function takes the column name that the user gave. If the user gave none, it looks for
+the usual names, and raises `InputError` if the choice is ambiguous.
 """
 
 import re
@@ -35,7 +35,7 @@ _TIME = re.compile(
 
 
 def find_path_column(columns: dict[str, list[str]], given: str | None) -> str:
-    """Return the column of image paths. Among several, prefer one whose cells have suffixes."""
+    """Return the column of image paths. A column whose cells have file suffixes is preferred."""
     if given or find_column("path", columns):
         return _require_column(given or "path", columns)
     candidates = _matching(_PATH, columns)
@@ -45,7 +45,7 @@ def find_path_column(columns: dict[str, list[str]], given: str | None) -> str:
 
 
 def find_label_column(names: Collection[str], given: str | None) -> str | None:
-    """Return the column of true labels, if any, and stop if it may hold a model's predictions."""
+    """Return the column of true labels, if any. Raise `InputError` if it may hold predictions."""
     if given:
         return _given_column(given, names)
     certain = _matching(_TRUE_LABEL, names)
@@ -56,7 +56,7 @@ def find_label_column(names: Collection[str], given: str | None) -> str | None:
 
     predictions = _matching(_PREDICTION, names)
     likely = _at_most_one(_matching(_LABEL, names), "labels", "--label-column")
-    # A column of confidences implies predictions. If no other column holds them, `likely` may.
+    # A table with confidences also has predictions. Unless another column has them, `likely` might.
     if likely and (predictions or not _matching(_CONFIDENCE, names)):
         return likely
     possible = (name for name in _matching(_MAYBE_LABEL, names) if name not in predictions)

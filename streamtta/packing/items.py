@@ -27,7 +27,7 @@ class Item(NamedTuple):
     path: str | None = None
     """The image's original path is kept in the shard."""
     row: int | None = None
-    """The row number ties the item to its columns in `Dataset.log`."""
+    """This is the number of the item's row in `Dataset.log`."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Dataset:
 
     classes: tuple[str, ...] | None
     items: Iterable[Item]
-    """The items come one domain after the other."""
+    """The items are grouped by domain."""
     labels_are_source_numbers: bool = True
     """This is true if the source gave the labels as bare numbers, and false if it named classes."""
     source_orders_classes: bool = False

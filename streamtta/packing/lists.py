@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
 
 
 def from_lists(sources: Sequence[Path], numbering: Numbering, images: Path | None) -> Dataset:
-    """Make a domain of each list file. Its paths start at `images`, or else beside the file.
+    """Make a domain of each list file. Paths are relative to `images`, or to the file's folder.
 
     If each class number has a folder of its own, the folders' names become the class names.
     """
@@ -73,7 +73,7 @@ def _domain_paths(sources: Sequence[Path]) -> list[DomainPath]:
 
 
 def _read_entries(source: Path) -> list[_Entry]:
-    """Read a list file, and stop if it names an image twice."""
+    """Read a list file. Raise `InputError` if it names an image twice."""
     sheet = read_list(source)
     entries: dict[PurePosixPath, _Entry] = {}
     for row, path in enumerate(sheet.columns["path"]):
@@ -94,7 +94,7 @@ def _read_entries(source: Path) -> list[_Entry]:
 
 
 def _class_folders(entries: list[_Entry]) -> dict[int, str]:
-    """Return each class number's folder, if there are several numbers and each has its own."""
+    """Return each class number's folder, if several numbers and folders match one to one."""
     pairs = sorted({(entry.number, entry.folder) for entry in entries})
     folders = dict(pairs)
     one_to_one = len(pairs) == len(folders) == len(set(folders.values()) - {""})
@@ -102,7 +102,7 @@ def _class_folders(entries: list[_Entry]) -> dict[int, str]:
 
 
 def _check_folders_agree(entries: list[_Entry], classes: Classes, numbering: Numbering) -> None:
-    """Stop if an image's folder names one of the classes, and its number stands for another."""
+    """Raise `InputError` if an image's folder and its class number point to different classes."""
     labels = {name: label for label, name in enumerate(classes)}
     for entry in entries:
         label = numbering.label(entry.number, entry.place)

@@ -52,7 +52,7 @@ def from_logs(
     time_options: TimeOptions,
     images: Path | None,
 ) -> Dataset:
-    """Read these files as the parts of one log. Paths start at `images`, or beside each file."""
+    """Read these files as one log. Paths are relative to `images`, or to each file's folder."""
     sheets = [_read_part(file, given) for file in files]
     sizes = [len(sheet.columns["path"]) for sheet in sheets]
     starts = np.cumsum([0, *sizes]).tolist()
@@ -105,7 +105,7 @@ def from_logs(
 
 
 def _read_part(file: Path, given: LogColumns) -> Sheet:
-    """Read one file of a log, and give the usual names `path`, `label` and `time` to its columns.
+    """Read one file of a log, and rename its main columns to `path`, `label` and `time`.
 
     Any other column that has a reserved name gets the prefix `log.`.
     """
@@ -146,7 +146,7 @@ def _concatenate(sheets: Sequence[Sheet]) -> dict[str, list[str]]:
 def _parse_labels(
     cells: list[str], numbering: Numbering, place: PlaceOfRow
 ) -> tuple[Classes | None, dict[str, int]]:
-    """Return the classes, and the label that each distinct cell stands for.
+    """Return the classes, and a mapping from each distinct cell to its label.
 
     People type a label as a class name or as a class number, or they leave it out.
     """
@@ -203,7 +203,7 @@ def _unify_paths(paths: list[str], folders: list[str]) -> list[str]:
 
     Args:
         paths: Each row's path, as it is written.
-        folders: The absolute folder at which each row's path starts.
+        folders: The absolute folder to which each row's path is relative.
     """
     files = [
         normalize("NFC", os.path.normpath(os.path.join(folder, path.replace("\\", "/"))))
@@ -251,7 +251,8 @@ def _time_cells(columns: dict[str, list[str]]) -> list[str]:
 def _time_order(times: pa.ChunkedArray, starts: list[int], place: PlaceOfRow) -> list[int]:
     """Return the row numbers, sorted by time. `starts` gives the bounds of each file's rows.
 
-    A row without a time stays beside its neighbours. If its file is not sorted by time, this stops.
+    A row without a time stays beside its neighbours. That needs a file that is sorted by time, so
+    such a row in any other file raises `InputError`.
     """
     moments = []
     for start, stop in pairwise(starts):

@@ -28,7 +28,7 @@ _MAX_CLASSES = 100_000
 class Numbering:
     """A numbering holds the options `--classes`, `--class-order` and `--first-label`.
 
-    If they do not fix the class numbers, a run later works those out from the model.
+    If these options leave the class numbers open, a run later infers the numbers from the model.
     """
 
     classes: Classes | None = None

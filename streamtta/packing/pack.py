@@ -69,11 +69,11 @@ def pack(
     Args:
         source: Class folders or a tree of them, a folder of images, a log, list files,
             CIFAR-C arrays, a Hugging Face data set or its Parquet files, or compressed tars.
-        out: A new or empty folder. A new one is made so that only you can read it.
+        out: A new or empty folder. If `pack` creates the folder, only you can read it.
         classes: A file that lists the class names, one to a line, in the model's order.
         class_order: How class names such as `2` and `10` are sorted: `"numeric"`, or
             `"alphabetical"` as `ImageFolder` does. If you leave it out, a run works out the order
-            from the model, and stops if it cannot.
+            from the model, and raises an error if it cannot.
         depth: The number of levels of domain folders above the class folders.
         images: The folder at which the paths in a list or a log start. By default, it is the
             folder that holds the list or the log.
@@ -85,11 +85,11 @@ def pack(
         date_order: How a log writes a date such as 01/02/2024: `"dmy"`, `"mdy"` or `"ymd"`.
         time_zone: The zone of a log's times, such as `"Europe/Berlin"`.
         time_unit: What a log's times count: `"seconds"`, `"milliseconds"` or `"days"`. It is
-            needed if they are numbers whose size does not show the unit.
+            needed if the times are numbers whose size does not show the unit.
         unlabelled: Whether the images may lack labels. If so, folders are not taken as classes.
         pixel_range: The values of black and white in images of more than 8 bits.
         shard_size: The number of samples in a shard.
-        skip_unreadable: Whether to leave out images that cannot be read, instead of stopping.
+        skip_unreadable: Whether to leave out unreadable images, instead of raising an error.
 
     Returns:
         The number of samples in each domain.

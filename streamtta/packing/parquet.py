@@ -78,7 +78,7 @@ def from_parquet(
         classes,
         items(),
         labels_are_source_numbers=not has_names,
-        # Declared names such as `10` may have been sorted as text, and not as the model has them.
+        # Names such as `10` may have been sorted as text, which may not be the model's order.
         source_orders_classes=declared is not None and not are_numbers(declared),
     )
 
@@ -164,7 +164,7 @@ def _declared_names(schema: pa.Schema, column: str | None) -> Classes | None:
 def _splits_and_domain_column(
     files: Sequence[Path], root: Path | None, given: str | None, schema: pa.Schema
 ) -> tuple[dict[DomainPath, list[Path]], str | None]:
-    """Return the files of each split, and the column that divides a split further, if any."""
+    """Return the files of each split, and the column that divides a split into domains, if any."""
     splits = _group_by_split(files, root)
     column = given
     if given == "split" and "split" not in schema.names:
@@ -207,7 +207,7 @@ def _split_of(file: Path) -> str | None:
 
 
 def _domains(files: Sequence[Path], column: str | None) -> list[tuple[Any, DomainPath]]:
-    """Return each value in the column of domains, with the path of the domain that it makes."""
+    """Return each distinct value in the column of domains, with its domain's path."""
     if column is None:
         return [(None, ())]
     names = dict(enumerate(_declared_names(open_parquet(files[0]).schema_arrow, column) or ()))

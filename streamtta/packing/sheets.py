@@ -1,6 +1,6 @@
 """This module reads the tables that people save: delimited text, workbooks and Parquet.
 
-Logs, list files and the answers to `ask` are all read here, and every cell is returned as text.
+Logs, list files and the label sheets of `ask` are all read here. Every cell is returned as text.
 """
 
 import csv
@@ -22,7 +22,7 @@ from streamtta.packing.headers import is_label_header, is_path_header
 from streamtta.packing.parquet import open_parquet
 
 PlaceOfRow = Callable[[int], str]
-"""Such a function says where a user finds the row with a given number, as in `log.csv:7`."""
+"""Such a function turns a row's number into its place for messages, such as `log.csv:7`."""
 _Rows = list[list[str]]
 
 MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL", "null"})
@@ -63,7 +63,7 @@ def read_sheet(file: Path, required: str, is_synonym: Callable[[str], bool] | No
     Args:
         file: Delimited text, a workbook or a Parquet file.
         required: A column by which the header is recognised, in upper or lower case.
-        is_synonym: Tells whether another name may stand for that column.
+        is_synonym: Tells whether a name is accepted in place of `required`.
     """
     if file.suffix.lower() == ".parquet":
         table = open_parquet(file).read()
@@ -159,7 +159,8 @@ def _find_header(
     """Return the candidate that has the likeliest header, and the number of rows above it.
 
     A candidate is a worksheet, or a text file split at one delimiter. A row with the required name
-    beats one with a synonym. Ties go to the row with most cells, since a title may have the name.
+    beats a row with a synonym. Ties go to the row with the most cells, since a title above the
+    header may hold the name too.
     """
     scores = {}
     for candidate, rows in candidates.items():
@@ -191,7 +192,7 @@ def _make_sheet(file: Path, rows: Iterator[tuple[int, list[str]]], delimiter: st
 
 
 def _name_columns(file: Path, header: Sequence[str], columns: _Rows) -> dict[str, list[str]]:
-    """Return the columns by name. An unnamed one is called `column N`, or dropped if empty."""
+    """Return the columns by name. Name an unnamed column `column N`, or drop it if it is empty."""
     named: dict[str, list[str]] = {}
     for number, (given, cells) in enumerate(zip(header, columns, strict=True), 1):
         name = given.strip() or f"column {number}"
@@ -246,7 +247,7 @@ def _text_rows(
 
 
 def _check_quotes(row: list[str], width: int, delimiter: str, place: str) -> None:
-    """Stop if a missing or stray quote has split a cell, or has merged several rows."""
+    """Raise `InputError` if a missing or stray quote has split a cell or merged several rows."""
     if any(row[width:]):
         raise InputError(
             f"{place} has more cells than the header's {width}; put quotes around a cell that "

@@ -1,4 +1,4 @@
-"""This module reads WebDataset tars, such as compressed ones, which cannot be played in place."""
+"""This module reads WebDataset tars to repack them. A run cannot play a compressed tar directly."""
 
 import bz2
 import gzip

@@ -79,7 +79,7 @@ def parse_time_column(cells: Sequence[str], options: TimeOptions, place: PlaceOf
 def _find_date_order(
     parsed: dict[str, ParsedTime], given: DateOrder | None, place_of: Callable[[str], str]
 ) -> DateOrder:
-    """Return an order in which all the dates exist. Stop if another one gives different dates."""
+    """Return an order in which all the dates are valid. Raise `InputError` if it is ambiguous."""
     orders: Sequence[DateOrder] = [given] if given else get_args(DateOrder)
     for text, each in parsed.items():
         possible = [order for order in orders if order in each.dates]
@@ -104,7 +104,7 @@ def _find_date_order(
 def _resolve(
     parsed: ParsedTime, order: DateOrder, zone: str | None, column_has_offsets: bool
 ) -> datetime:
-    """Return the moment that a cell means, or stop if its time zone is in doubt."""
+    """Return the moment that a cell means. Raise `InputError` if its time zone is ambiguous."""
     moment = parsed.to_datetime(order)
     if moment.tzinfo:
         return moment

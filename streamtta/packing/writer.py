@@ -104,7 +104,7 @@ class DomainWriter:
     _samples_per_shard: Counter[str] = field(default_factory=Counter)
     _unlabelled_per_shard: Counter[str] = field(default_factory=Counter)
     _key_uses: dict[str, int] = field(default_factory=dict)
-    """This lists the keys in the order written, and counts the items that wanted each key."""
+    """This holds the keys in the order written, each with the number of items that had that key."""
     _log_rows: list[int | None] = field(default_factory=list)
     _changed_keys: list[str] = field(default_factory=list)
     _multi_frame_files: list[str] = field(default_factory=list)

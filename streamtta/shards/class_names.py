@@ -22,9 +22,9 @@ def are_numbers(names: Collection[str]) -> bool:
 
 
 def common_class_names(names_by_owner: dict[str, tuple[str, ...] | None]) -> tuple[str, ...] | None:
-    """Return the class names that several domains or folders share, and stop if they differ.
+    """Return the class names that domains or folders share. Raise `InputError` if they differ.
 
-    The keys name the domains or folders, for the message. Any without class names is ignored.
+    The keys name the domains or folders, for the message. Those without class names are ignored.
     """
     known = [(owner, names) for owner, names in names_by_owner.items() if names]
     if not known:

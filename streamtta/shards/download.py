@@ -47,7 +47,7 @@ _POLL_SECONDS = 0.05
 _OFFLINE_SECONDS = 600
 _THIS_PROCESS = uuid.uuid4().hex
 _PREFETCH_THREAD = "streamtta-fetch-ahead"
-# The cache holds one of these in place of an answer if the file was absent or was refused.
+# These markers are cached in place of an answer if the file was absent or was refused.
 _ABSENT, _REFUSED = b"", b"\0refused"
 
 _offline_until: dict[str, float] = {}
@@ -152,9 +152,9 @@ def allow_downloads() -> None:
 
 
 class _Cancellation:
-    """This records whether downloads are cancelled now, and how often they have been.
+    """This records whether downloads are cancelled now, and counts the cancellations so far.
 
-    It has no lock, because a signal handler that took one could deadlock.
+    It has no lock, because taking a lock in a signal handler could deadlock.
     """
 
     is_active = False
@@ -242,7 +242,7 @@ def _request_with_offline_copy(kind: str, url: Location, request: Callable[[], b
 
 
 def _replay(url: Location, answer: bytes) -> bytes:
-    """Return a cached answer, or raise the error that it stands for."""
+    """Return a cached answer. If it marks an absent or refused file, raise that error again."""
     out_of_reach = f"cannot fetch {url}: the server is out of reach, and when last asked it"
     if answer == _ABSENT:
         raise MissingError(f"{out_of_reach} had no such file")
@@ -292,9 +292,9 @@ def _with_retries(attempt: Callable[[], T], waiter: _Waiter) -> T:
         try:
             return attempt()
         except TransientError as error:
-            asked = error.retry_after
-            if asked > _MAX_RETRY_AFTER_SECONDS:
-                advice = f"the server asks you to try again in {asked:,.0f} s"
+            retry_after = error.retry_after
+            if retry_after > _MAX_RETRY_AFTER_SECONDS:
+                advice = f"the server asks you to try again in {retry_after:,.0f} s"
                 raise InputError(f"{error}; {advice}") from None
-        waiter.sleep(max(pause, asked))
+        waiter.sleep(max(pause, retry_after))
     return attempt()

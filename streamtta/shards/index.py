@@ -18,9 +18,9 @@ from streamtta.files import is_hidden
 from streamtta.vision.decode import RARE_SUFFIXES, SUFFIXES
 
 NO_LABEL = -1
-"""A sample without a label has this in its place."""
+"""A sample without a label gets this value as its label."""
 VERSION = 3
-"""Raise this when the content of an index changes, so that cached indexes are built again."""
+"""Increase this when the content of an index changes, so that cached indexes are built again."""
 END_MARK = bytes(1024)
 """A complete tar ends in these two blocks of zeros."""
 
@@ -50,7 +50,7 @@ class Members:
     """If this is true, a sample may lack its label, or have the label -1."""
 
     def choose(self, extensions: Collection[str]) -> tuple[str, str | None] | None:
-        """Return the extensions of the image and the label, or None if the files are no sample."""
+        """Return the extensions of the image and the label, or None if there is neither."""
         images = _matching(extensions, self.image, SUFFIXES)
         images = images or _matching(extensions, self.image, RARE_SUFFIXES)
         labels = _matching(extensions, self.label, {"json" if self.label_field else "cls"})
@@ -110,7 +110,7 @@ class IndexRow(NamedTuple):
     label_sum: int = 0
 
     def read_image(self, file: BinaryIO) -> bytes | None:
-        """Return the image, or None if it or its label is no longer what was indexed."""
+        """Return the image, or None if the image or its label has changed since it was indexed."""
         image = os.pread(file.fileno(), self.size, self.offset)
         label = os.pread(file.fileno(), self.label_size, self.label_offset)
         unchanged = _checksum(self.key, image) == self.sum and zlib.crc32(label) == self.label_sum
@@ -231,9 +231,10 @@ def _follow_links(entry: tarfile.TarInfo, by_path: dict[str, tarfile.TarInfo]) -
 
 
 def _list_entries(file: BinaryIO, name: object) -> list[tarfile.TarInfo]:
-    """List a tar's entries, and stop unless the tar is complete.
+    """List a tar's entries. Raise `InputError` unless the tar is complete.
 
-    `tarfile` stops silently where a tar is truncated, damaged or zeroed, so this checks the rest.
+    `tarfile` silently stops reading where a tar is truncated, damaged or zeroed, so this function
+    checks the bytes after the last entry.
     """
     try:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:

@@ -1,8 +1,8 @@
 """This module turns the folders, files, globs and ranges in a scenario into lists of shards.
 
 Named files and closed ranges are taken as they are. A folder, a glob or an open range such as
-`{00000..99999}.tar` stands for all the shards that should be there. The shards that it finds are
-therefore checked against the folder's manifest, its count file, or the numbers in the files' names.
+`{00000..99999}.tar` finds whichever shards exist, so a missing shard could go unnoticed. Its shards
+are therefore checked against the folder's manifest, `nshards.txt`, or the numbers in their names.
 """
 
 import glob
@@ -55,7 +55,7 @@ def is_open_range(pattern: Location) -> bool:
 
 
 def locate_local_range(pattern: Location, root: Location) -> list[Location]:
-    """Find the shards of an open range in a local folder, and stop if some are missing."""
+    """Find the shards of an open range in a local folder. Raise `InputError` if any is missing."""
     names = [path.rpartition("/")[2] for path in _expand_braces(pattern)]
     folder = resolve(pattern.with_secrets, root).folder
     # A broken symbolic link is listed, but does not exist.
@@ -114,7 +114,7 @@ def check_folder_is_complete(
     is_wanted: Callable[[str], bool],
     unmatched: Collection[str] = (),
 ) -> bool:
-    """Stop unless the shards that a pattern found are all that it should have found.
+    """Raise `InputError` if a pattern found fewer or more shards than the folder should hold.
 
     Args:
         folder: The folder that holds the shards.
@@ -123,7 +123,8 @@ def check_folder_is_complete(
         unmatched: The names of the folder's shards that the pattern does not match.
 
     Returns:
-        Whether a manifest or a count file confirms them. If not, only their numbers were checked.
+        Whether a manifest or a count file confirms the shards. If not, only the numbers in their
+        names were checked.
     """
     packed = manifest_in(folder)
     declared = set(filter(is_wanted, packed.shards)) if packed else set()
@@ -150,7 +151,7 @@ def check_folder_is_complete(
 def check_no_part_is_missing(
     folder: object, names: Collection[str], count_file: bytes | None, advice: str
 ) -> None:
-    """Stop if a count file, or else the numbers in the names, show that files are missing.
+    """Raise `InputError` if a count file, or else a gap in the numbering, shows missing files.
 
     Args:
         folder: The folder, for the message.
@@ -184,7 +185,7 @@ def _expand_braces(pattern: Location) -> list[str]:
 
 
 def _find(name: str, root: Location) -> list[Location]:
-    """Return the shards that a file, a folder or a glob stands for."""
+    """Return the shards that a file name, a folder or a glob selects."""
     location = resolve(name, root)
     if location.is_url:
         return _find_remote(location)
@@ -298,7 +299,7 @@ def _split_number(name: str) -> tuple[_Series | None, int]:
 
 
 def _describe_gaps(names: Iterable[str]) -> list[str]:
-    """Return a phrase for each run of files that is missing from a series."""
+    """Return a phrase for each gap in the numbering of a series."""
     numbers_in = defaultdict[_Series, set[int]](set)
     for series, number in map(_split_number, names):
         if series:

@@ -156,7 +156,7 @@ class Samples:
     def content_fingerprints(self, budget: float) -> dict[str, str]:
         """Return digests of the remote shards' content, and download at most `budget` bytes.
 
-        They complement `digest`, which covers only a remote shard's URL.
+        These digests are needed because `self.digest` covers only the URL of a remote shard.
         """
         shards = [shard for shard in self._shards if shard.is_remote]
         return remote_fingerprints(shards, budget) if shards else {}
@@ -222,7 +222,7 @@ class Samples:
         return subset
 
     def require_random_access(self) -> None:
-        """Stop unless all the remote shards fit in the cache together.
+        """Raise `InputError` unless all the remote shards fit in the cache together.
 
         If they did not, a shuffled order would download a shard for every image.
         """
@@ -246,8 +246,8 @@ def _find_shards(
 ) -> tuple[list[Shard], list[Shard]]:
     """Return the shards that a pattern finds, and the shards that go into the digest.
 
-    The two differ only for a remote open range, whose digest covers every URL in the range. It
-    therefore does not depend on how many shards the server has.
+    The two differ only for a remote open range, whose digest covers every URL in the range.
+    That digest therefore does not depend on how many shards the server has.
     """
     if not is_open_range(pattern):
         locations = locate(pattern, root)

@@ -22,7 +22,7 @@ from streamtta.shards.transport import MissingError, RefusedError, Stamp
 from streamtta.shards.urls import Location
 
 LONGEST_GAP = 100
-"""After a missing shard, a server is asked for this many more, to tell a range's end from a gap."""
+"""This many more shards are requested after a missing one, to tell a range's end from a gap."""
 _REQUESTS_AT_ONCE = 8
 _ASSUMED_SHARD_BYTES = 100_000_000
 
@@ -102,7 +102,7 @@ class Shard:
         return cached_array("indexes", self._index_identity(), build)
 
     def _check_against_packed(self, rows: Index) -> None:
-        """Stop unless the index agrees with the manifest and the log that `pack` wrote."""
+        """Raise `InputError` unless the index agrees with the packed manifest and log."""
         unlabelled = int((rows["label"] == NO_LABEL).sum())
         for what, found, packed in (
             ("samples", len(rows), self._packed_size),
@@ -134,7 +134,7 @@ class Shard:
 
 
 def existing_in_remote_range(candidates: Sequence[Shard]) -> list[Shard]:
-    """Return the shards of an open range that the server has, and stop if some may be missing."""
+    """Find the shards of an open range on a server. Raise `InputError` if any may be missing."""
     found, errors = list[Shard](), list[MissingError]()
     with closing(map_ahead(_missing_error, candidates, _REQUESTS_AT_ONCE)) as answers:
         for shard, error in zip(candidates, answers, strict=True):
@@ -163,15 +163,16 @@ def existing_in_remote_range(candidates: Sequence[Shard]) -> list[Shard]:
 def remote_fingerprints(shards: Sequence[Shard], budget: float) -> dict[str, str]:
     """Return named digests that change when the content of these remote shards does.
 
-    Shards are downloaded and hashed in order, until `budget` bytes are spent or a shard after the
-    first has an ETag or a date that can be trusted. Sizes, and ETags or dates, cover the rest.
+    Shards are downloaded and hashed in order, within a `budget` of bytes. After the first shard,
+    hashing also ends at any shard whose ETag or date can be trusted. For the remaining shards, only
+    their sizes and their ETags or dates are hashed.
     """
     versions = list(map_ahead(Shard.version, shards, _REQUESTS_AT_ONCE))
     sizes, etags, dates = zip(*versions, strict=True)
     is_versioned = [not (etag or "").startswith(UNVERSIONED) for etag in etags]
     digests = {}
     for number, shard in enumerate(shards):
-        # Another query may select other bytes of the same size and date, so such a shard is read.
+        # A URL's query may select different bytes of the same size and date, so its shard is read.
         version_suffices = is_versioned[number] and not shard.location.query
         budget -= sizes[number] or _ASSUMED_SHARD_BYTES
         if budget < 0 or (number > 0 and version_suffices):

@@ -26,7 +26,7 @@ WEB_SCHEMES = ("https", "http")
 _STORE_SCHEMES = ("s3", "gs", "hf")
 STALL_SECONDS = 60.0
 _BLOCK_BYTES = 1 << 20
-# An object's version is the first of these that it has. Composite objects on gs have no md5Hash.
+# An object's version is the first of these keys that it has. Composite objects on gs lack md5Hash.
 _VERSION_KEYS = ("ETag", "md5Hash", "generation", "blob_id", "xet_hash")
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ _filesystems: dict[tuple[str, bool], Any] = {}
 
 
 class Stamp(NamedTuple):
-    """A stamp identifies a version of a remote file by metadata, which needs no download.
+    """A stamp identifies a version of a remote file by its metadata, without a download.
 
     Its `repr` is part of a cached shard's name, so renaming anything here empties users' caches.
     """
@@ -228,7 +228,7 @@ def _names_in_store(store: Any, folder: str) -> list[str]:
 
 
 def _versions_differ(one: Stamp, other: Stamp) -> bool:
-    """Compare sizes and ETags where both have them. Mirrors of one file may differ in its date."""
+    """Compare sizes and ETags where both have them. Mirrors may give a file different dates."""
     if one.size and other.size and one.size != other.size:
         return True
     if not (one.etag and other.etag):
@@ -253,7 +253,7 @@ def _is_lost_connection(error: BaseException) -> bool:
 def _reason(url: Location, error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return f"nothing arrived for {STALL_SECONDS:g} s"
-    # Without a cause, the message is only the path. With one, it may hold a hint to log in.
+    # A bare FileNotFoundError gives only the path. If it has a cause, it may advise logging in.
     if isinstance(error, FileNotFoundError) and not error.__cause__:
         return "there is no such file"
     return redact(str(error).replace(url.query, "")) or type(error).__name__
@@ -261,7 +261,7 @@ def _reason(url: Location, error: Exception) -> str:
 
 def _retry_after(headers: Mapping[str, str]) -> float:
     """Return the seconds to wait. The header `Retry-After` gives a number of them or a date."""
-    asked = headers.get("Retry-After", "").strip()
-    if asked.replace(".", "", 1).isdecimal():
-        return float(asked)
-    return mktime_tz(date) - time.time() if (date := parsedate_tz(asked)) else 0
+    value = headers.get("Retry-After", "").strip()
+    if value.replace(".", "", 1).isdecimal():
+        return float(value)
+    return mktime_tz(date) - time.time() if (date := parsedate_tz(value)) else 0

@@ -18,8 +18,8 @@ _QUERY_OF_A_PATH = re.compile(r"(?:(?<=\.tar)\?.|\?[\w-]+=).*", re.DOTALL)
 class Location:
     """A location is a path or a URL. Its `str` and `repr` have no login and no query.
 
-    It can be the type of a setting. Dumps and pickles keep the secrets, because another query may
-    name other data.
+    A setting can have this type. Dumps and pickles keep the login and the query, because URLs that
+    differ only in their query may name different data.
     """
 
     # This is not a dataclass, because pydantic and `asdict` would expose a dataclass's field.
