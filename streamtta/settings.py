@@ -35,7 +35,7 @@ def validation_error(message: str, *keys: str | int) -> PydanticCustomError:
 
 def _printable(name: str) -> str:
     if not name.isprintable() or not 0 < len(name.strip()) <= 100:
-        raise validation_error(f"{name!r} is no name: use 1 to 100 printable characters")
+        raise validation_error(f"{name!r} is not a valid name: use 1 to 100 printable characters")
     return name
 
 

@@ -97,7 +97,7 @@ def parse_time(text: str, unit: TimeUnit | None = None) -> ParsedTime:
             offset = _parse_offset(match, year=next(iter(dates.values())).year)
             zone_name = match["zone"].upper() if match["zone"] and not offset else None
             return ParsedTime(dates, _parse_clock(match).replace(tzinfo=offset), zone_name)
-    raise InputError(f"{text!r} is no date and time; write it as 2024-03-01 14:30:00")
+    raise InputError(f"{text!r} is not a date and time; write it as 2024-03-01 14:30:00")
 
 
 def parse_unambiguous_time(text: str) -> datetime:
@@ -107,7 +107,7 @@ def parse_unambiguous_time(text: str) -> datetime:
         if len(set(parsed.dates.values())) == 1 and not parsed.zone_name:
             return parsed.to_datetime(next(iter(parsed.dates)))
     raise InputError(
-        f"{text!r} is no certain date; write it as 2024-03-01, 2024-03-01 14:30 or "
+        f"{text!r} is ambiguous or not a date; write it as 2024-03-01, 2024-03-01 14:30 or "
         "2024-03-01 14:30+02:00"
     )
 

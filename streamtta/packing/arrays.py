@@ -37,7 +37,9 @@ def _items(file: Path, corruption: DomainPath, numbering: Numbering) -> Iterator
             "(images, height, width, 3), or without the 3 for grey"
         )
     if labels.shape != images.shape[:1] or labels.dtype.kind not in "iu":
-        raise InputError(f"{_LABELS} must hold a class number for each of {file}'s {len(images):,}")
+        raise InputError(
+            f"{_LABELS} must hold a class number for each of the {len(images):,} images in {file}"
+        )
 
     numbering = numbering.infer_first_label(np.unique(labels).tolist())
     severities = _split_into_severities(labels)
@@ -69,7 +71,7 @@ def _load(file: Path) -> NDArray[Any]:
     except FileNotFoundError:
         raise InputError(f"there is no {file}") from None
     except (ValueError, EOFError):
-        raise InputError(f"{file} is cut short, or is no plain NumPy array") from None
+        raise InputError(f"{file} is cut short, or is not a plain NumPy array") from None
 
 
 def _encode_png(pixels: NDArray[np.uint8]) -> bytes:

@@ -120,7 +120,7 @@ def report_left_out(tree: Tree, files: Iterable[Path], reason: str) -> None:
         log.info("\n  ".join([heading, *lines]))
     if tree.skipped:
         log.info(
-            f"Left out {len(tree.skipped):,} hidden names or links to a folder above them: "
+            f"Left out {len(tree.skipped):,} hidden files, hidden folders or circular links: "
             f"{first_few(tree.skipped)}"
         )
 
@@ -189,7 +189,7 @@ def _find_domains(
                     f"{domain.path} and {tree.path(*own_parts)} would be one domain; rename one"
                 )
             domain.classes.setdefault("" if unlabelled else parts[levels], []).append(parts)
-        report_left_out(tree, tree.other_files, "which are no images")
+        report_left_out(tree, tree.other_files, "which are not images")
     return domains
 
 

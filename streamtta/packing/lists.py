@@ -68,7 +68,7 @@ def _domain_paths(sources: Sequence[Path]) -> list[DomainPath]:
     if len(set(names)) < len(names):
         names = [source.resolve().parent.name for source in sources]
     if len(set(names)) < len(names):
-        raise InputError("two list files would make domains of one name; rename one")
+        raise InputError("two list files would make domains of the same name; rename one file")
     return [(name,) for name in names]
 
 

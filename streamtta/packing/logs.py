@@ -185,8 +185,8 @@ def _parse_labels(
     classes, labels_of_names = numbering.label_names(names, lambda name: place(first_row[name]))
     if not listed:
         log.info(
-            f"The labels name {first_few(list(map(repr, classes)))}. A model that names its "
-            "classes is matched with them by name; for any other, list all its classes in order "
+            f"The labels name {first_few(list(map(repr, classes)))}. They are matched with the "
+            "model's class names. If the model has no class names, list all its classes in order "
             "with --classes"
         )
     return listed or classes, labels | labels_of_names

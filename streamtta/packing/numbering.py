@@ -51,7 +51,7 @@ class Numbering:
         if not 0 <= number - first < 2**31:
             raise InputError(
                 f"{origin} has label {number}, but classes count from {first} (see "
-                "--first-label), and only -1 stands for no label"
+                "--first-label), and only -1 means no label"
             )
         return number - first
 
@@ -101,11 +101,11 @@ class Numbering:
         name_of = {label: name for name, label in labels.items()}
         for name, label in labels.items():
             if name_of[label] != name:
-                raise InputError(f"{name!r} and {name_of[label]!r} are one number")
+                raise InputError(f"{name!r} and {name_of[label]!r} are the same number")
         highest = max(name_of)
         if highest >= _MAX_CLASSES:
             raise InputError(
-                f"{name_of[highest]!r} is too high for a label; list them in --classes"
+                f"{name_of[highest]!r} is too high for a label; list the classes with --classes"
             )
         first = numbering.first_label or 0
         all_names = (name_of.get(label, str(label + first)) for label in range(highest + 1))

@@ -154,7 +154,7 @@ def pack(
 
 def _checked_range(ends: Sequence[float]) -> PixelRange:
     if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
-        raise InputError("--pixel-range takes the value of black, and then a higher one of white")
+        raise InputError("--pixel-range takes the value of black, then the higher value of white")
     return float(ends[0]), float(ends[1])
 
 

@@ -53,9 +53,13 @@ def from_parquet(
     for file in files:
         other = open_parquet(file).schema_arrow
         if lacking := needed - set(other.names):
-            raise InputError(f"{file} has no column {first_few(sorted(lacking))}; pack it apart")
+            raise InputError(
+                f"{file} has no column {first_few(sorted(lacking))}; pack it separately"
+            )
         if _declared_names(other, label_column) != declared:
-            raise InputError(f"{file} and {files[0]} have different class names; pack them apart")
+            raise InputError(
+                f"{file} and {files[0]} have different class names; pack them separately"
+            )
     values = _distinct_values(files, label_column) if label_column else []
     classes, labels = _label_values(values, declared, numbering, f"column {label_column!r}")
 
@@ -90,7 +94,7 @@ def open_parquet(file: Path) -> pq.ParquetFile:
         return pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
     except pa.ArrowInvalid:
         raise InputError(
-            f"{file} is cut short, or is no Parquet file; in a clone, run `git lfs pull`"
+            f"{file} is cut short, or is not a Parquet file; in a clone, run `git lfs pull`"
         ) from None
 
 
@@ -147,9 +151,10 @@ def _choose_column(role: str, given: str | None, candidates: list[str], schema: 
             raise InputError(describe_unknown("column", given, schema.names))
         return given
     if len(candidates) != 1:
-        hint = ", or with --unlabelled that none is" if role == "label" else ""
+        hint = ", or with --unlabelled that none does" if role == "label" else ""
         raise InputError(
-            f"say with --{role}-column which of {first_few(schema.names, 20)} it is{hint}"
+            f"say with --{role}-column which of {first_few(schema.names, 20)} "
+            f"holds the {role}s{hint}"
         )
     return candidates[0]
 
@@ -231,7 +236,7 @@ def _label_values(
     if declared:
         numbers = [number for number in numbers if 0 <= number < len(declared)]
     if invalid := sorted(set(values) - set(numbers), key=str):
-        raise InputError(f"{origin} holds {first_few(invalid)}, which is no class")
+        raise InputError(f"{origin} holds {first_few(invalid)}, which is not a class")
     if not declared:
         numbering = numbering.infer_first_label(numbers)
         labels |= {number: numbering.label(number, origin) for number in numbers}

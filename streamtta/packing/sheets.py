@@ -102,7 +102,7 @@ def read_list(file: Path) -> Sheet:
         return _read_list_without_header(file)
     names = list(sheet.columns)
     if len(names) != 2 or not is_label_header(names[1]):
-        raise InputError(f"{file} is a log, since it holds more or other than paths and labels")
+        raise InputError(f"{file} is a log, since its columns are not just paths and labels")
     paths, cells = sheet.columns.values()
     labels = list(map(parse_whole_number, cells))
     if None in labels:
@@ -279,7 +279,7 @@ def _read_worksheets(file: Path) -> dict[str, _Rows]:
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     except CalamineError as error:
-        raise InputError(f"{file} is damaged, locked or no workbook: {error}") from None
+        raise InputError(f"{file} is damaged, locked or not a workbook: {error}") from None
 
 
 def _worksheet_rows(worksheet: CalamineSheet) -> _Rows:

@@ -84,9 +84,9 @@ def _find_date_order(
     for text, each in parsed.items():
         possible = [order for order in orders if order in each.dates]
         if not possible:
-            whose = "that --date-order gives" if given else "of those above it"
+            whose = "that --date-order gives" if given else "of the dates above it"
             raise InputError(
-                f"{place_of(text)}: {text!r} is no date in the order {whose} "
+                f"{place_of(text)}: {text!r} is not a date in the order {whose} "
                 f"({' or '.join(orders)}); write it as 2024-03-01"
             )
         orders = possible
@@ -112,7 +112,7 @@ def _resolve(
         return localize_time(moment, ZoneInfo(zone), parsed.zone_name).astimezone(UTC)
     if parsed.zone_name:
         raise InputError(
-            f"{parsed.zone_name!r} is no certain time zone; name the zone, as with "
+            f"{parsed.zone_name!r} may mean several time zones; name the zone, as with "
             "--time-zone Europe/Berlin"
         )
     if column_has_offsets:

@@ -273,7 +273,7 @@ def _download(url: Location, version: Stamp, path: Path, waiter: _Waiter) -> Non
             tail = (tail + block)[-len(END_MARK) :]
         # If the server gives no size, only the tar's end shows that all of it arrived.
         if version.size is None and tail != END_MARK:
-            raise TransientError(f"cannot fetch {url}: it arrived cut short, or is no tar file")
+            raise TransientError(f"cannot fetch {url}: it arrived cut short, or is not a tar file")
 
 
 def _call(url: Location, request: Callable[[], T], waiter: _Waiter) -> T:

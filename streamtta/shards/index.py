@@ -91,7 +91,7 @@ class Members:
         if type(label) is not int or not 0 <= label < 2**31:
             hint = _UNLABELLED_HINT if is_absent else ""
             raise InputError(
-                f"has {data[:40]!r} as its label, which is no class number from 0{hint}"
+                f"has {data[:40]!r} as its label, which is not a class number of 0 or more{hint}"
             )
         return label
 
@@ -245,7 +245,7 @@ def _list_entries(file: BinaryIO, name: object) -> list[tarfile.TarInfo]:
             raise InputError(f"{name} is compressed; convert it with `streamtta pack`") from None
         rest = b""
     if len(rest) < len(END_MARK):
-        raise InputError(f"{name} is cut short, or is no tar file; copy or pack it again")
+        raise InputError(f"{name} is cut short, or is not a tar file; copy or pack it again")
     if rest.strip(b"\0") or len(rest) > _MAX_PADDING:
         raise InputError(
             f"{name} goes on after its last readable member, so it is damaged or is several tars "

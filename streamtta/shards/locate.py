@@ -82,7 +82,7 @@ def expand(pattern: Location, root: Location) -> list[Location]:
 def resolve(name: str, root: Location) -> Location:
     """Return a name as a URL or an absolute path. A relative name starts at `root`."""
     if name.startswith("pipe:"):  # The command may hold secrets of any shape, so it is not shown.
-        raise InputError("`pipe:` is a command, and a scenario runs none; give a path or a URL")
+        raise InputError("`pipe:` is a command, which streamtta never runs; give a path or a URL")
     if is_url(name):
         return Location(name)
     path = os.path.expanduser(bundled.resolve(name))
