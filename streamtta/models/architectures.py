@@ -133,7 +133,7 @@ def load_published(
         model, declared = _from_timm(name, keywords | {"pretrained": True})
         if not model.num_classes:
             if needs_head:
-                raise InputError(f"{arch} has no trained classifier; `train` gives it one")
+                raise InputError(f"{arch} has no trained classifier; add one with `train`")
             model.reset_classifier(2)
         return model, declared
 
@@ -167,7 +167,10 @@ def library_preprocessing_of(network: nn.Module) -> LibraryPreprocessing:
 
 
 def check_input_size(published: LibraryPreprocessing, network: nn.Module) -> LibraryPreprocessing:
-    """Require a `resize` from the user if this vision transformer was built for another size."""
+    """Return the preprocessing, with `resize` marked as required if the size does not fit.
+
+    That happens if a vision transformer was built for a size other than the published crop.
+    """
     size = getattr(network, "image_size", None)  # torchvision keeps the size here.
     if getattr(network, "pretrained_cfg", {}).get("fixed_input_size"):  # The network is timm's.
         size = getattr(getattr(network, "patch_embed", None), "img_size", None)
@@ -203,10 +206,10 @@ def _building(arch: str, given: Arguments | None, verb: str = "build") -> Iterat
     arguments = dict(given or {})
     if arch not in _BUILDERS and (forbidden := list(filter(_FORBIDDEN_ARGUMENTS.match, arguments))):
         raise InputError(
-            f"`arguments` cannot hold {first_few(forbidden)}; `checkpoint` names weights"
+            f"`arguments` cannot hold {first_few(forbidden)}; give weights with `checkpoint`"
         )
     if arch in _BUILDERS and not arguments:
-        # With no arguments to blame, an error is a bug in the builder, and needs its traceback.
+        # The user gave no arguments, so an error is a bug in the builder. Keep its traceback.
         yield arguments
         return
     try:

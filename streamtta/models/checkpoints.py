@@ -1,9 +1,9 @@
 """This module reads and writes checkpoints, and loads their weights into a network.
 
-Loading has two steps. `read_checkpoint` reads a file or folder, whoever wrote it, and never runs
-code from it. `load_network` then builds the architecture that the weights belong to, and matches
-their names with its own. docs/models.md lists the layouts that are understood, and describes the
-format that `write_checkpoint` writes.
+Loading has two steps. `read_checkpoint` reads a file or folder, whatever program wrote it, and
+never runs code from it. `load_network` then builds the architecture that the weights belong to, and
+matches the weights' names with the network's. docs/models.md lists the layouts that are understood,
+and describes the format that `write_checkpoint` writes.
 """
 
 import argparse
@@ -77,7 +77,7 @@ _PLACEHOLDER_CLASSES = 1000
 class Checkpoint:
     """A checkpoint holds weights, and whatever else its file says about the model.
 
-    The fields without a docstring here are explained in `SourceModel`.
+    The fields that have no docstring here are explained in `SourceModel`.
     """
 
     weights: Weights
@@ -91,13 +91,16 @@ class Checkpoint:
     labels: tuple[str, ...] | None = None
     subset: tuple[int, ...] | None = None
     answering: tuple[Weights, ...] = ()
-    """If `weights` are a student's, these are the weights of the networks that give the answers."""
+    """If other networks give the answers, as a teacher does, these are their weights."""
     published: LibraryPreprocessing | None = None
     """A library saved this preprocessing beside the weights. streamtta never writes it."""
 
 
 def read_checkpoint(path: Path, key: str | None = None, arch: str | None = None) -> Checkpoint:
-    """Read a file or folder. `key` is the setting `weights`, which chooses one set in a file."""
+    """Read a checkpoint from a file or folder.
+
+    `key` is the model's setting `weights`, which chooses among several sets of weights in a file.
+    """
     if key is not None and path.is_dir():
         raise InputError(f"`weights` chooses within a file, and {path} is a folder")
     if path.name in _SHOT_FILES:
@@ -272,7 +275,7 @@ def _kind_of_graph(path: Path) -> str | None:
 
 
 def _find_weights(content: dict[str, Any], path: Path, key: str | None = None) -> Weights:
-    """Return the state dict in a file's content. If it has several, `key` must choose one."""
+    """Return the state dict in a file's content. If there are several, `key` must choose."""
     sets = [
         name
         for name, value in content.items()
@@ -326,7 +329,7 @@ def _named_tensors(content: Any, prefix: str = "") -> Iterator[tuple[str, Tensor
 
 
 def _is_another_set(key: object, content: Any, weights: Weights) -> bool:
-    """Return whether an item of the file holds different weights for the same network."""
+    """Return whether an item of the file holds a second, different set of the network's weights."""
     other, last = dict(_named_tensors(content)), next(reversed(weights))
     if other.keys() == weights.keys():
         return not all(torch.equal(other[name], weights[name]) for name in weights)
@@ -346,8 +349,8 @@ def _read_shot_folder(folder: Path) -> Checkpoint:
     parts = zip(_SHOT_FILES, (backbone, neck, head), strict=True)
     if missing := [name for name, part in parts if not part]:
         raise InputError(
-            f"{folder} has no config.json from `save_pretrained`, and is no SHOT checkpoint: it "
-            f"lacks {first_few(missing)}"
+            f"{folder} has no config.json from `save_pretrained`, and is not a SHOT checkpoint: "
+            f"it lacks {first_few(missing)}"
         )
     weights = {f"encoder.0.{name}": tensor for name, tensor in backbone.items()}
     for name, tensor in neck.items():
@@ -390,7 +393,10 @@ def _read_hub_folder(folder: Path) -> Checkpoint:
 def _match_names(
     network: nn.Module, weights: Weights, path: Path, key: str | None
 ) -> tuple[Weights, Weights]:
-    """Return the weights under the network's own names, and a wrapper's normalisation constants."""
+    """Return the weights under the network's own names, and any normalisation constants.
+
+    The file has such constants if the network was saved inside a module that normalises its input.
+    """
     names = network.state_dict().keys()
     if weights.keys() <= names:
         return weights, {}
@@ -432,7 +438,7 @@ def _match_names(
             unexplained.append(stored)
     if unexplained:
         raise InputError(
-            f"{path} also holds {first_few(unexplained, 3)}, which are no part of this "
+            f"{path} also holds {first_few(unexplained, 3)}, which are not part of this "
             "architecture. If the model needs them, register its class as an architecture. If not, "
             f"leave them out with the model's `weights: {_narrowed_key(key, prefix.rstrip('.'))}`"
         )
@@ -442,7 +448,7 @@ def _match_names(
 
 
 def _choose_prefix(prefixes: list[str], path: Path, key: str | None) -> str:
-    """Return the one prefix that fits. If several do, stop unless the user has chosen."""
+    """Return the prefix of the weights to load. Raise an error if the user must choose it."""
     if len(prefixes) == 1:
         return prefixes[0]
     if key == _TOP_LEVEL and "" in prefixes:
@@ -450,8 +456,8 @@ def _choose_prefix(prefixes: list[str], path: Path, key: str | None) -> str:
     choices = [prefix.rstrip(".") or _TOP_LEVEL for prefix in sorted(prefixes)]
     hint = f"; `{_TOP_LEVEL}` is the set without a prefix" if "" in prefixes else ""
     raise InputError(
-        f"{path} holds several sets of weights that fit: {first_few(choices)}. Choose one, as with "
-        f"the model's `weights: {_narrowed_key(key, choices[-1])}`{hint}"
+        f"{path} holds several sets of weights that fit: {first_few(choices)}. Choose one, for "
+        f"example with the model's `weights: {_narrowed_key(key, choices[-1])}`{hint}"
     )
 
 
@@ -470,22 +476,23 @@ def _best_prefixes(names: set[str], weights: Weights) -> list[str]:
     )
     most = max(counts.values(), default=0)
     best = [prefix for prefix, count in counts.items() if count == most]
-    # Two matches prove nothing, since any layer has a weight and a bias.
+    # Two matching names prove nothing, since any layer has a weight and a bias.
     return best if most > 2 or most == len(names) else [""]
 
 
 def _is_training_state(name: str, prefix: str) -> bool:
     """Return whether a tensor stored beside the network at `prefix` is needed only in training."""
-    # Split both at their dots, and look only at the first part in which the name differs.
+    # Look only at the first dot-separated part of the name that differs from the prefix.
     parts = zip_longest(name.split("."), prefix.split("."), fillvalue="")
     branch = next((part for part, prefix_part in parts if part != prefix_part), "")
     return bool(_TRAINING_STATE_NAME.search(branch.lower()))
 
 
 def _with_weight_norm(weights: Weights) -> Weights:
-    """Convert the classifier after a bottleneck to the weights of `WeightNormLinear`.
+    """Convert the weights of the classifier after a bottleneck to those of `WeightNormLinear`.
 
-    It may have been stored as a plain linear layer, or by torch's newer weight normalisation.
+    The classifier may have been stored as a plain linear layer, or by torch's newer weight
+    normalisation.
     """
     for number, name in enumerate(("fc.weight_g", "fc.weight_v")):
         if (stored := f"fc.parametrizations.weight.original{number}") in weights:
@@ -503,7 +510,7 @@ def _adds_bottleneck(weights: Weights, network: nn.Module) -> bool:
 
 
 def _stored_classes(network: nn.Module, weights: Weights) -> int:
-    """Return the stored number of classes, given a network built with `_PLACEHOLDER_CLASSES`."""
+    """Return the number of classes in the weights. `network` must have `_PLACEHOLDER_CLASSES`."""
     if _adds_bottleneck(weights, network):  # The backbone's head will be replaced anyway.
         return _PLACEHOLDER_CLASSES
     for name, built in reversed(network.state_dict().items()):
@@ -517,7 +524,8 @@ def _stored_classes(network: nn.Module, weights: Weights) -> int:
 def _match_structure(network: nn.Module, weights: Weights, classes: int) -> nn.Module:
     """Repeat the changes that users make to a network by hand, as far as the weights show them.
 
-    A user may have made the first layer grey, added a bottleneck, or replaced one of two heads.
+    A user may have changed the first layer to take grey images, added a bottleneck, or replaced one
+    of two heads.
     """
     prefix = _BACKBONE_PREFIX if _adds_bottleneck(weights, network) else ""
     layers = {
@@ -534,7 +542,7 @@ def _match_structure(network: nn.Module, weights: Weights, classes: int) -> nn.M
             layer.in_channels, layer.weight = 1, nn.Parameter(layer.weight[:, :1].detach().clone())
     if prefix:
         classes, width = weights["fc.weight_v"].shape
-        # The bottleneck has `width` outputs in the file, and another number in the built network.
+        # The bottleneck is the layer that has `width` outputs in the file, but not in `network`.
         wide = [name for name, (_, stored) in layers.items() if len(stored) == width]
         heads = [name for name in wide if len(layers[name][0].weight) != width]
         return BottleneckNet(network, classes, width, heads or wide[-1:] or list(layers)[-1:])
@@ -565,7 +573,7 @@ def _differences(network: nn.Module, found: Weights) -> list[str]:
 def _with_stored_normalization(
     published: LibraryPreprocessing, constants: Weights, path: Path
 ) -> LibraryPreprocessing:
-    """Apply the normalisation constants that were stored beside the network.
+    """Return the preprocessing with the normalisation constants that the file holds, if any.
 
     Only RobustBench's constants can be applied. For any other wrapper the formula is unknown, so
     the user must set `normalize`.

@@ -51,8 +51,8 @@ class Classifier(nn.Module):
     """A classifier wraps any network, so that it takes images and returns logits and features.
 
     It crops and normalises the images itself. The network must be on the CPU, and is changed in
-    place, so pass a copy. `features` names a layer whose output is the features; by default they
-    are the input of the head.
+    place, so pass a copy. If `features` names a layer, that layer's output is taken as the
+    features. By default, the features are the input of the head.
 
     `classes` is the number of logits, and `width` the number of features. `size` is the (height,
     width) of the crops and augmented views that the network takes.
@@ -98,7 +98,7 @@ class Classifier(nn.Module):
         self.register_buffer("_scale", 1 / std, persistent=False)
         self.register_buffer("_shift", -mean / std, persistent=False)
         self.register_buffer("_subset", torch.tensor(subset) if subset else None, persistent=False)
-        outputs = max(self._head.outputs, 2)  # A single logit stands for two classes.
+        outputs = max(self._head.outputs, 2)  # A single logit is expanded to two logits.
         if subset and max(subset) >= outputs:
             raise InputError(
                 f"`subset` has class {max(subset)}, but the model's classes are 0 to {outputs - 1}"
@@ -158,7 +158,7 @@ class Classifier(nn.Module):
         return [parameter for layer in layers for parameter in layer.parameters()]
 
     def _find_form_in_training(self, dry_run: DryRun) -> OutputForm:
-        """Find the form of the output in training mode, where many networks skip their softmax.
+        """Return the network's `OutputForm` in training mode, where many networks skip a softmax.
 
         The buffers and the random generator are left as they were.
         """

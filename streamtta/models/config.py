@@ -67,8 +67,8 @@ class Model(Settings):
     resize: Side | tuple[Side, Side] | Literal["published"] | None = None
     """Images are resized to a square of this side, or to `[height, width]`. `null` keeps each
     image's size. A size or `null` also drops the `crop` and `keep_aspect` that came with the model.
-    `published` resizes and crops every image as for the published weights, even an image that
-    already has the crop's size.
+    `published` applies the resizing and cropping of the published weights to every image, even to
+    an image that already has the crop's size.
     """
     keep_aspect: bool | None = None
     """`true` resizes the short side and cuts the excess off the long side. `false` squashes the
@@ -79,12 +79,12 @@ class Model(Settings):
     else `bilinear`.
     """
     crop: Side | tuple[Side, Side] | None = None
-    """The model is graded on a centre crop with this side, or this `[height, width]`. Learners cut
-    their augmented views from the whole resized image.
+    """The model is graded on a centre crop, which is a square of this side or has the size
+    `[height, width]`. Learners cut their augmented views from the whole resized image.
     """
     normalize: Literal["imagenet", "none"] | Normalization | None = None
-    """Pixels are normalised with ImageNet's constants (`imagenet`), left from 0 to 1 (`none`), or
-    normalised with your own `{mean: ..., std: ...}`. By default, the checkpoint or the
+    """Pixels are normalised with ImageNet's constants (`imagenet`), left in the range 0 to 1
+    (`none`), or normalised with your own `{mean: ..., std: ...}`. By default, the checkpoint or the
     architecture's library decides.
     """
     bgr: bool | None = None
@@ -92,16 +92,17 @@ class Model(Settings):
     subset: (
         Annotated[tuple[NonNegativeInt, ...], Field(min_length=2)] | Literal["data"] | Path | None
     ) = None
-    """The model may answer only with these outputs. Give a list of their numbers, a file with one
-    number on each line, or `data` for the classes that the data name.
+    """The model chooses only among these of its outputs. Give a list of their numbers or a file
+    with one number on each line. `data` selects the classes that are named in the stream's data.
     """
     prompts: OneOrMore[str] | None = None
     """These prompts turn a CLIP or SigLIP model into a zero-shot classifier. Each class's name
     replaces `{}`, and the embeddings of several prompts are averaged.
     """
     class_names: tuple[str, ...] | Path | None = None
-    """These are the names of the model's outputs in order, as a list or as a file with one on each
-    line. They replace the checkpoint's names. With `prompts`, they are the classes to choose among.
+    """These are the names of the model's outputs in order, as a list or as a file with one name on
+    each line. They replace the checkpoint's names. With `prompts`, they are the classes to choose
+    among.
     """
 
     @model_validator(mode="after")
@@ -124,7 +125,7 @@ class Model(Settings):
         changes: dict[str, Any] = self.model_dump(include={"resize", "crop"}, exclude_unset=True)
         if self.resize == "published":
             if declared.resize is None:
-                raise InputError("this model has no published size; give one", at=("resize",))
+                raise InputError("this model has no published size; give a size", at=("resize",))
             del changes["resize"]
         elif "resize" in changes:  # The declared crop suits only the declared size.
             changes = {"crop": None, "keep_aspect": False} | changes
@@ -142,7 +143,7 @@ class Model(Settings):
         return replace(declared, **changes)
 
     def read_class_names(self) -> tuple[str, ...]:
-        """Return `class_names` as a tuple, reading the file if it names one."""
+        """Return `class_names` as a tuple. If the setting is a path, read the file."""
         with under_keys("class_names"):
             names = self.class_names
             if isinstance(names, Path):
@@ -155,7 +156,7 @@ class Model(Settings):
         return names
 
     def read_subset(self) -> tuple[int, ...] | None:
-        """Return `subset` as a tuple, reading the file if it names one."""
+        """Return `subset` as a tuple. If the setting is a path, read the file."""
         with under_keys("subset"):
             if self.subset == "data":
                 raise InputError("`subset: data` needs a stream; here, list the class numbers")

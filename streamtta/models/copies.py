@@ -16,7 +16,7 @@ _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def private_copy(network: nn.Module) -> nn.Module:
-    """Return a copy on the CPU, without DataParallel or torch.compile. Leave the original alone."""
+    """Return a deep copy of the network on the CPU, without DataParallel or torch.compile."""
     if any(tensor.is_meta for tensor in network.parameters()):
         raise InputError("the model is on the meta device, and so has no weights")
     copies: dict[int, Any] = {}  # This is the memo of `deepcopy`, which we fill in advance.

@@ -23,10 +23,11 @@ BAD_INPUT_ERRORS = (RuntimeError, AssertionError, ValueError, TypeError, IndexEr
 
 
 def find_working_input(network: nn.Module, size: Size) -> tuple["DryRun", torch.memory_format]:
-    """Find a number of channels that works. Return its dry run and the fastest working layout.
+    """Find an input that the network accepts, and return its dry run and its memory layout.
 
-    Colour is tried before grey. The network must be on the CPU and in evaluation mode. It is left
-    in the layout that was found, and is adapted to `size` if it was built for another.
+    Colour is tried before grey, and the faster layout first. The network must be on the CPU and in
+    evaluation mode. It is left in the layout that was found, and is adapted to `size` if it was
+    built for another size.
     """
     try:
         return _try_inputs(network, size)
@@ -43,7 +44,7 @@ def find_working_input(network: nn.Module, size: Size) -> tuple["DryRun", torch.
 
 @dataclass(frozen=True)
 class OutputForm:
-    """An output's form says where its class scores are, and whether they are probabilities."""
+    """This says where the scores are in a network's output, and whether they are probabilities."""
 
     index: int
     """If the output is a tuple, the scores have this index in it."""
@@ -64,7 +65,7 @@ class OutputForm:
 
 @dataclass(frozen=True)
 class LayerCall:
-    """A call records what went into one layer, and what came out."""
+    """A layer call records the input and the output of one layer in a forward pass."""
 
     layer: nn.Module
     input: Tensor
@@ -140,7 +141,8 @@ class DryRun:
     def _is_head(self, call: LayerCall, later_heads: list[LayerCall]) -> bool:
         """Test whether a layer is a head, by increasing its output for the lowest-scoring class.
 
-        It is a head if that class gains the most, and the inputs of `later_heads` do not change.
+        The layer is a head if that class's score rises the most, and the inputs of `later_heads` do
+        not change.
         """
         weakest = self.scores.argmin(1)
 
@@ -160,7 +162,8 @@ class DryRun:
     def _index_of_scores(self, output: Any) -> int:
         """Return the index of the logits, if the output is a tuple.
 
-        It is 0, unless the first item holds the features, probabilities or predicted classes.
+        The index is 0, unless the first item holds the features, probabilities or predicted
+        classes.
         """
         if isinstance(output, tuple | list):
             for index, member in enumerate(output):
@@ -215,13 +218,13 @@ def class_scores(output: Any, samples: int, index: int = 0) -> Tensor:
     scores = output if isinstance(output, Tensor) else getattr(output, "logits", None)
     if not isinstance(scores, Tensor) or not scores.is_floating_point():
         kind = scores.dtype if isinstance(scores, Tensor) else type(output).__name__
-        raise InputError(f"the model must return logits, and returns {kind}")
+        raise InputError(f"the model must return logits, but returns {kind}")
     if scores.ndim == 2:
         return scores
     if scores.squeeze().ndim > 2:
         raise InputError(
-            f"the model must return one logit a class, and returns {list(scores.shape[1:])} "
-            "values an image"
+            f"the model must return one logit per class, but returns {list(scores.shape[1:])} "
+            "values per image"
         )
     return scores.reshape(samples, -1)
 

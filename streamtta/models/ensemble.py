@@ -1,4 +1,4 @@
-"""This module lets several networks answer as one, as RMT's student and teacher do."""
+"""This module averages the logits of several networks, such as RMT's student and teacher."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,12 +16,15 @@ class Ensemble(nn.ModuleList):
 
 
 def members_of(network: nn.Module) -> list[nn.Module]:
-    """Return the members of an ensemble, or any other network as the only member."""
+    """Return the members of an ensemble. For any other network, return `[network]`."""
     return list(network) if isinstance(network, Ensemble) else [network]
 
 
 def copies_with_weights(network: nn.Module, members: Sequence[Weights]) -> nn.Module:
-    """Load each set of weights into a copy of `network`. Return the only copy, or an ensemble."""
+    """Load each set of weights into its own copy of `network`.
+
+    Return the copies as an ensemble, or the bare copy if there is only one set.
+    """
     copies = [private_copy(network) for _ in members]
     for copy, weights in zip(copies, members, strict=True):
         load_weights(copy, weights)

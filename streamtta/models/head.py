@@ -70,7 +70,7 @@ class Head:
     def run(self, network: nn.Module, inputs: Tensor) -> tuple[Any, Tensor | None]:
         """Run the network, and return its output and the features.
 
-        The features of two heads are concatenated.
+        If two head layers have different inputs, those inputs are concatenated as the features.
         """
         if self._inline_width and not self._hooked_layers:
             with _LastProduct(self.outputs) as product:

@@ -38,8 +38,8 @@ def load_classifier(
         raise InputError(f"{name} lacks the weights {first_few(missing, 3)}")
     if missing and needs_head:
         has_text_tower = hasattr(model.config, "text_config")
-        advice = "; for a zero-shot one, set `prompts`" if has_text_tower else ""
-        raise InputError(f"{name} has no trained classifier; `train` gives it one{advice}")
+        advice = "; for a zero-shot classifier, set `prompts`" if has_text_tower else ""
+        raise InputError(f"{name} has no trained classifier; add one with `train`{advice}")
     return TransformersClassifier(model)
 
 
@@ -67,7 +67,7 @@ def build_classifier(
 def upgrade_weight_names(
     network: TransformersClassifier, weights: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Rename weights that another version of `transformers` saved, to suit the installed one."""
+    """Rename the weights from another version of `transformers` to suit the installed version."""
     try:
         model, loading = type(network.model).from_pretrained(
             None,
@@ -115,7 +115,7 @@ def load_preprocessing(name: str) -> LibraryPreprocessing:
     """Return the preprocessing of the image processor that was saved with a model."""
     if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
         return unknown_preprocessing(
-            f"{name} holds no image processor, which its `save_pretrained` writes"
+            f"{name} holds no image processor, which the processor's `save_pretrained` writes"
         )
     auto_class = import_transformers().AutoImageProcessor
     return transformers_preprocessing(auto_class.from_pretrained(name, trust_remote_code=False))

@@ -13,7 +13,7 @@ from streamtta.vision.preprocessing import Preprocessing, Sides, Triple, pair
 
 @dataclass(frozen=True)
 class LibraryPreprocessing:
-    """This is the preprocessing that a library publishes, with the keys that it leaves unknown."""
+    """This holds a library's published preprocessing, and the settings that the user must add."""
 
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     unknown: Mapping[str, str] = field(default_factory=dict)
@@ -25,7 +25,7 @@ class LibraryPreprocessing:
 
 
 def unknown_preprocessing(reason: str) -> LibraryPreprocessing:
-    """Describe a network for which the user must set both `resize` and `normalize`."""
+    """Return a preprocessing for which the user must set both `resize` and `normalize`."""
     return LibraryPreprocessing().requiring(reason, "resize", "normalize")
 
 
@@ -58,8 +58,8 @@ def torchvision_preprocessing(transform: Any) -> Preprocessing:
 def transformers_preprocessing(processor: Any) -> LibraryPreprocessing:
     """Find the preprocessing that gives the same pixels as an image processor.
 
-    Each family of processors reads its flags in its own way. So the processor is run on a test
-    image, and the closest of several candidates is chosen.
+    Each family of processors interprets its flags differently. So the processor is run on a test
+    image, and the candidate preprocessing whose result is closest to the processor's is chosen.
     """
     if hasattr(processor, "data_config"):
         return LibraryPreprocessing(timm_preprocessing(processor.data_config))
@@ -79,8 +79,8 @@ def transformers_preprocessing(processor: Any) -> LibraryPreprocessing:
         return LibraryPreprocessing(nearest)
     return LibraryPreprocessing(nearest).requiring(
         f"{type(processor).__name__} resizes in a way of its own. The nearest is resize "
-        f"{nearest.resize} with crop {nearest.crop}; for its very pixels, resize the images with "
-        "it before packing them",
+        f"{nearest.resize} with crop {nearest.crop}; to get exactly its pixels, resize the images "
+        "with the processor before packing them",
         "resize",
     )
 
@@ -97,7 +97,7 @@ def _measure_colours(processor: Any) -> Preprocessing:
     black, white, red = (pixels[len(pixels) // 2, pixels.shape[1] // 2] for pixels in processed)
 
     def declared_or_measured(measured: NDArray[np.float64], name: str) -> Triple:
-        """Prefer the processor's own constants, which have no rounding error, if they agree."""
+        """Return the processor's exact constants if they match `measured`, or else `measured`."""
         declared = getattr(processor, name, None)
         if declared is not None and np.allclose(measured, declared, atol=1e-6):
             return _triple(declared)

@@ -96,7 +96,8 @@ class BottleneckNet(nn.Module):
 class WeightNormLinear(nn.Module):
     """This linear layer has weight normalisation.
 
-    Unlike torch's two versions of `weight_norm`, it can be deep-copied into an independent layer.
+    Unlike a layer under either of torch's `weight_norm` functions, it can be deep-copied into an
+    independent layer.
     """
 
     def __init__(self, width: int, classes: int) -> None:
@@ -127,7 +128,7 @@ def head_names(dry_run: DryRun) -> list[str]:
 
 
 def replace_head(network: nn.Module, name: str, outputs: int, add_bias: bool = False) -> None:
-    """Replace a layer by an untrained one of the same kind, with this many outputs."""
+    """Replace a layer by an untrained layer of the same kind, with this many outputs."""
     old = network.get_submodule(name)
     bias = add_bias or old.bias is not None
     inputs = network.get_parameter(f"{name}.weight").shape[1]

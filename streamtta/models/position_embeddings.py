@@ -1,4 +1,4 @@
-"""This module lets a network that was built for one image size, such as a ViT, take another."""
+"""This module adapts a network with a fixed image size, such as a ViT, to another size."""
 
 import inspect
 import math
@@ -13,7 +13,7 @@ from streamtta.vision.views import Size
 
 
 def adapt_to_image_size(network: nn.Module, size: Size) -> bool:
-    """Have the network's library interpolate its position embeddings. Return whether it could."""
+    """Interpolate the position embeddings to `size`. Return False if the library cannot."""
     return all(_adapt_member(member, size) for member in members_of(network))
 
 

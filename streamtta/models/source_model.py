@@ -1,4 +1,4 @@
-"""This module resolves a model's settings, checkpoint and library into one `SourceModel`."""
+"""This module builds a `SourceModel` from the user's settings, a checkpoint and a library."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -47,9 +47,10 @@ class SourceModel:
     given_settings: dict[str, Any] = field(default_factory=dict)
     """These are the `arguments` and `prompts` from the user or the checkpoint, for `identity`."""
     origin_digest: str | None = None
-    """This digest of a zero-shot model's published weights and prompts serves as its `digest`.
+    """For a zero-shot model, `digest` returns this hash of the published weights and prompts.
 
-    A hash of its own weights would vary between machines, since its head is computed on loading.
+    A hash of the network's weights would vary between machines, since the head is computed on
+    loading.
     """
 
     def classifier(self, image_size: Size) -> Classifier:
@@ -58,10 +59,11 @@ class SourceModel:
         return Classifier(network, self.preprocessing, image_size, self.subset, self.features)
 
     def for_image_sizes(self, domains: Iterable[set[Size]]) -> Self:
-        """Return the model with `if_crop_size` decided from the image sizes found in each domain.
+        """Decide whether the images are already cropped, and return a model that suits them.
 
-        The images count as already cropped if one domain has only images of the crop's size.
-        `domains` is iterated only if the model's `resize` comes from its library.
+        `domains` gives the image sizes found in each domain. The images count as cropped if any
+        domain has only images of the crop's size. `domains` is iterated only if the model's
+        `resize` comes from its library.
         """
         preprocessing = self.preprocessing
         if preprocessing.if_crop_size != "pad":
@@ -73,7 +75,8 @@ class SourceModel:
     def checkpoint(self, network: nn.Module, answering: Sequence[nn.Module] = ()) -> Checkpoint:
         """Return this model's checkpoint, with the weights of an adapted copy of its network.
 
-        If other copies give the answers, as a teacher does, pass those as `answering`.
+        If other networks give the answers, as a teacher does for a student, pass them as
+        `answering`.
         """
         members = [member for each in answering or [network] for member in members_of(each)]
         network = members_of(network)[0]
@@ -190,9 +193,9 @@ def _open_zero_shot(settings: Model, live: nn.Module | None) -> SourceModel:
     arch = f"transformers/{folder}" if folder else settings.arch
     if live is not None or arch is None or settings.weights or (folder and not folder.is_dir()):
         raise InputError(
-            "`prompts` need the text tower and the tokeniser: an `arch` of `transformers`, or as "
-            "`checkpoint` a folder from `save_pretrained`. A zero-shot model that streamtta saved "
-            "needs no `prompts`",
+            "`prompts` need the text tower and the tokeniser, so give an `arch` from "
+            "`transformers`, or a `checkpoint` that is a folder from `save_pretrained`. A "
+            "zero-shot model that streamtta saved needs no `prompts`",
             at=("prompts",),
         )
     names = settings.read_class_names()
@@ -255,8 +258,9 @@ def _resolve_preprocessing(
 ) -> Preprocessing:
     """Return the library's preprocessing with the user's keys applied.
 
-    Stop if neither gives a value that is needed. `retrained` means that the user trained the
-    weights. The user's `resize` then replaces all the library's resizing, even its interpolation.
+    Raise an error if neither the library nor the user gives a value that is needed. `retrained`
+    means that the user trained the weights. The user's `resize` then replaces all the library's
+    resizing, even its interpolation.
     """
     default = published.preprocessing
     has_other_crop = settings.crop and pair(settings.crop) != pair(default.crop)

@@ -23,7 +23,7 @@ _TEXTS_AT_ONCE = 64
 
 
 class ZeroShot(nn.Module):
-    """This network is an image encoder and a fixed head, which takes embeddings of unit length."""
+    """This network encodes an image to an embedding of unit length, and applies a fixed head."""
 
     def __init__(self, config: Mapping[str, Any], tower: Any, classes: int) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ def load_published(
     cache_key = _CACHE_FORMAT, digest, arguments
     embeddings = torch.from_numpy(cached_array("prompts", cache_key, encode))
     config = huggingface.config_to_dict(model.config.vision_config)
-    config["projection_dim"] = embeddings.shape[1]  # The tower's value may be a stale default.
+    config["projection_dim"] = embeddings.shape[1]  # The stored value may be a stale default.
     network = ZeroShot(config, model.vision_model, len(class_names))
     network.visual_projection = getattr(model, "visual_projection", nn.Identity())
     network.head.weight.copy_(embeddings * model.logit_scale.exp())
@@ -95,7 +95,7 @@ def _in_words(class_names: Sequence[str]) -> list[str]:
 
 
 def _require_distinct(class_names: Sequence[str], ids: Tensor) -> None:
-    """Stop if two classes get the same tokens, since they would tie on every image."""
+    """Raise an error if two classes get the same tokens, since they would tie on every image."""
     first: dict[tuple[int, ...], int] = {}
     clashes = []
     for number, row in enumerate(ids.reshape(len(class_names), -1).tolist()):

@@ -35,8 +35,8 @@ def ramp(samples: int) -> IntArray:
 def markov_walk(samples: int, states: int, stay: float, dwell: int, rng: Generator) -> IntArray:
     """Return the state of each sample in a Markov walk that starts in state 0.
 
-    After each block of `dwell` samples, the walk stays with probability `stay`. If it moves, all
-    other states are equally likely.
+    After each block of `dwell` samples, the walk keeps its state with probability `stay`. If it
+    moves, all other states are equally likely.
     """
     blocks = math.ceil(samples / dwell)
     moves = rng.integers(1, states, blocks) * (rng.random(blocks) >= stay)
@@ -49,8 +49,8 @@ def dirichlet_visits(
 ) -> IntArray:
     """Return the domain of each sample, with each domain split into `slots` visits.
 
-    Domain `d` has `counts[d]` samples, in blocks of `dwell`. Its visits get Dirichlet shares of
-    those blocks.
+    Domain `d` has `counts[d]` samples, in blocks of `dwell`. The blocks are divided among the
+    domain's visits, in shares drawn from a Dirichlet distribution.
     """
     sizes = [np.diff(np.r_[0:count:dwell, count]) for count in counts]
     domains = np.repeat(np.arange(len(counts)), list(map(len, sizes)))
@@ -105,8 +105,9 @@ def rank_in_class(labels: IntArray) -> IntArray:
 def dirichlet_sort_keys(labels: IntArray, delta: float, rng: Generator, slots: int = 0) -> IntArray:
     """Return keys that sort the samples into runs of one class.
 
-    Each class is split over `slots` time slots in Dirichlet shares. Within a slot, the classes come
-    in random order. By default there are as many slots as classes, up to `_MAX_SLOTS`.
+    Each class is split over `slots` time slots, in shares drawn from a Dirichlet distribution.
+    Within a slot, the classes come in random order. By default there are as many slots as classes,
+    up to `_MAX_SLOTS`.
     """
     _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     slots = slots or min(len(sizes), _MAX_SLOTS)

@@ -34,12 +34,13 @@ class Ccc(Settings):
     transition: PositiveInt = 20_000
     """It takes this many samples to get from one corruption to the next."""
     corruptions: Annotated[tuple[str, ...], Field(min_length=2)] = tuple(BENCHMARK_CORRUPTIONS)
-    """These corruptions come in shuffled rounds, each once a round. By default they are those of
-    ImageNet-C's 15 that are strong enough to reach `accuracy`.
+    """The stream goes through these corruptions in rounds, in a new random order each round. By
+    default, it uses every one of ImageNet-C's 15 corruptions that is strong enough to lower the
+    model's accuracy to `accuracy`.
     """
     scale: Scale | None = None
-    """The corruptions have the strengths meant for images of this side, from 32 to 224. By default,
-    each image's own size decides.
+    """The corruptions have the strengths meant for images whose side has this many pixels, from 32
+    to 224. By default, each image's own size decides.
     """
     paths: Paths | None = None
     """Calibration fills this in. For each pair of corruptions, in the order that they are applied,
@@ -47,7 +48,7 @@ class Ccc(Settings):
     run.json to give another model the same stream.
     """
     calibrated_for: str | None = None
-    """Calibration fills this in with a digest of the model and data that it found `paths` for."""
+    """Calibration fills this in with a digest of the model and data that it used for `paths`."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -61,7 +62,7 @@ class Ccc(Settings):
             raise validation_error("a corruption is named twice", "corruptions")
         if (paths := self.paths) is not None:
             if len(self.kinds_in_paths) < 2:
-                raise validation_error("a walk needs two corruptions or more", "paths")
+                raise validation_error("`paths` needs two corruptions or more", "paths")
             for one, other in combinations(self.kinds_in_paths, 2):
                 if other not in paths.get(one, ()) and one not in paths.get(other, ()):
                     raise validation_error(f"there is no path between {one} and {other}", "paths")
@@ -84,7 +85,10 @@ class Walk:
         self._ccc, self._seed = ccc, seed
 
     def at(self, position: int) -> tuple[str, list[Corruption]]:
-        """Return the corruption at the transition's nearer end, and the two to apply here."""
+        """Return the name of the nearer corruption, and the two corruptions for this position.
+
+        A transition's first corruption is the nearer until halfway, and its second after that.
+        """
         number, offset = divmod(position, self._ccc.transition)
         first, second = self._kind_starting(number), self._kind_starting(number + 1)
         progress = offset / self._ccc.transition

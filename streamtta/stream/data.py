@@ -47,7 +47,7 @@ class StreamData:
     def __init__(self, stream: Stream, cache: "DomainCache | None" = None) -> None:
         self.stream, self._cache = stream, cache or DomainCache()
         self._owners = owners = {name: stream.lineage(name)[0] for name in stream.used_domains}
-        """This maps each played domain to the one that has its shards, which may be itself."""
+        """This maps each played domain to its owner, which is the domain that has its shards."""
         self.samples_by_owner = {
             owner: self._open(owner) for owner in dict.fromkeys(owners.values())
         }
@@ -120,7 +120,10 @@ class StreamData:
         return chosen
 
     def domain_of(self, name: str, number: int, nearest: str | None = None) -> str:
-        """Return the name of a sample's domain in the results. `nearest` is `Pick.nearest`."""
+        """Return the name that the results give to a sample's domain.
+
+        In CCC, `nearest` names the corruption at the nearer end of the current transition.
+        """
         if nearest:
             return f"{name} {nearest}"
         column = self._domain_columns[self._owners[name]]
@@ -174,7 +177,7 @@ class StreamData:
         return self.order_of(entry) == "stored" and len(entry.domains) == 1
 
     def wraps_around(self, entry: Entry) -> bool:
-        """Return whether a segment starts a new pass whenever a domain runs out.
+        """Return whether a segment starts a domain over whenever its samples run out.
 
         Markov walks and CCC do so, unless there is an imbalance.
         """
@@ -199,7 +202,7 @@ class StreamData:
         spreads = {}
         for name, samples in self.samples_by_owner.items():
             if not (samples.is_remote or self.stream.domains[name].pixel_range):
-                # Look at 256 images only if one of 16 has more than 8 bits, which is rare.
+                # More than 8 bits is rare, so read 256 images only if a check of 16 finds any.
                 spreads[name] = _sample_spreads(samples, 16) and _sample_spreads(samples, 256)
         return infer_pixel_ranges(spreads)
 
@@ -222,7 +225,7 @@ class StreamData:
             return text_column(self.samples_by_owner[name].log, column)
 
     def _check_segment(self, entry: Entry) -> None:
-        """Stop if the domains cannot supply what the segment asks for."""
+        """Raise an error if the domains cannot supply the samples that the segment needs."""
         if not self.is_sequential(entry):
             for name in entry.domains:
                 self.samples[name].require_random_access()
@@ -236,7 +239,7 @@ class StreamData:
                         "arranged by class; give it `order: shuffled` or `stored`, and no "
                         "`imbalance`"
                     )
-        if isinstance(order, Markov):  # A chain reuses samples, so it can have any length.
+        if isinstance(order, Markov):  # This order reuses samples, so any length is possible.
             self._check_chain(entry, order.markov, imbalance.ratio if imbalance else 1)
             return
         if entry.samples is None or self.wraps_around(entry):
@@ -247,14 +250,14 @@ class StreamData:
                 raise too_few_samples_error(name, count, f"{held:,}{condition}")
 
     def _check_chain(self, entry: Entry, stay: float, ratio: float) -> None:
-        """Stop unless a Markov chain over the classes is possible in this segment."""
+        """Raise an error unless a Markov chain over the classes is possible in this segment."""
         held = {tuple(np.unique(self.samples[name].labels)) for name in entry.domains}
         if len(held) > 1 or len(held.pop()) < 2:
-            raise InputError("a chain over classes needs two or more, the same in each domain")
+            raise InputError("a Markov order needs two or more classes, the same in each domain")
         if (1 - stay) * ratio > 1 + 1e-9:
             raise InputError(
-                f"a chain makes a class rare by shortening its runs, so a `ratio` of {ratio:g} "
-                f"needs `markov: {1 - 1 / ratio:g}` or more"
+                "a Markov order makes a class rare by shortening its runs, so a `ratio` of "
+                f"{ratio:g} needs `markov: {1 - 1 / ratio:g}` or more"
             )
 
 
@@ -293,7 +296,7 @@ def too_few_samples_error(domain: str, wanted: int, held: str) -> InputError:
 
 
 def text_column(table: pa.Table | None, name: str) -> pa.ChunkedArray:
-    """Return the log's column of this name. If it has none, the error lists its columns."""
+    """Return the log's column of this name, or raise an error that lists the log's columns."""
     if table is None:
         raise InputError("these shards have no columns; pack them from a log")
     names = [column for column in table.column_names if column not in (KEY, "time")]
@@ -326,7 +329,7 @@ def _select_rows(table: pa.Table | None, domain: Domain) -> NDArray[np.int64]:
 
 
 def _is_one_of(column: pa.ChunkedArray, name: str, values: tuple[str, ...]) -> pa.ChunkedArray:
-    """Return a mask of the cells that hold one of `values`. Stop if a value seems misspelled."""
+    """Return a mask of the cells that hold one of `values`. Raise an error on a likely typo."""
     cells = column.fill_null("")
     present = cells.unique().to_pylist()
     if absent := sorted(set(values) - set(present)):
@@ -336,7 +339,7 @@ def _is_one_of(column: pa.ChunkedArray, name: str, values: tuple[str, ...]) -> p
     if similar := [cell for cell in present if cell.casefold() in wanted and cell not in values]:
         raise InputError(
             f"the log has both {wanted[similar[0].casefold()]!r} and {similar[0]!r}; list both if "
-            "they are one, or else give them different names in the log"
+            "they mean the same, or else give them different names in the log"
         )
     return pc.is_in(cells, pa.array(values))
 
@@ -350,7 +353,7 @@ def _filled_times(table: pa.Table | None) -> pa.ChunkedArray:
 
 
 def _in_zone_of(times: pa.ChunkedArray, bound: datetime) -> pa.Scalar:
-    """Convert `since` or `before` to the log's type of time. One without a zone gets the log's."""
+    """Convert `since` or `before` to the type of the log's times, by default in the log's zone."""
     if bound.tzinfo and not times.type.tz:
         raise InputError("the log's times have no zone; write this as 2024-03-01 14:30:00")
     if times.type.tz and not bound.tzinfo:
@@ -359,9 +362,9 @@ def _in_zone_of(times: pa.ChunkedArray, bound: datetime) -> pa.Scalar:
 
 
 def _sample_spreads(samples: Samples, count: int) -> list[ValueSpread]:
-    """Read `count` evenly spaced images, and return the spreads of those with more than 8 bits.
+    """Read `count` evenly spaced images, and return the spread of pixel values in each.
 
-    Images that were packed with a pixel range are skipped.
+    Images of 8 bits or fewer are skipped, and so are images that were packed with a pixel range.
     """
     found = []
     for number in range(0, len(samples), math.ceil(len(samples) / count) or 1):

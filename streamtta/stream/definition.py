@@ -34,7 +34,7 @@ _FORMS = {
     "cdc": _SEGMENT_KEYS | {"dwell", "lengths", "slots", "delta"},
     "sequence": {"shuffle"},
 }
-"""An entry has exactly one of these keys. Beside it, it may have `repeat` and the keys listed."""
+"""An entry has exactly one of these keys. It may also have `repeat` and that key's options."""
 
 
 def _parse_time(value: object) -> object:
@@ -60,10 +60,11 @@ class Domain(Settings):
     corrupt: OneOrMore[str] | None = None
     """These corruptions are applied to each image, in order, as it is loaded."""
     severity: OneOrMore[Severity] = (5,)
-    """The corruptions have this severity, from 0 to 5. Give one for all, or one for each."""
+    """The corruptions have this severity, from 0 to 5. Give one value, or one per corruption."""
     scale: Scale | None = None
-    """The corruptions have the strengths meant for images of this side: 32 gives CIFAR-10-C's, and
-    224 ImageNet-C's. By default, each image's own size decides.
+    """The corruptions have the strengths meant for images whose side has this many pixels. 32 gives
+    the strengths of CIFAR-10-C, and 224 gives those of ImageNet-C. By default, each image's own
+    size decides.
     """
     ccc: Ccc | None = None
     """The corruptions change continuously along the stream, and keep the source model's accuracy
@@ -74,8 +75,8 @@ class Domain(Settings):
     sample, and the file's order becomes the stored order.
     """
     where: Annotated[dict[str, OneOrMore[str]], Field(min_length=1)] | None = None
-    """Only the rows of a log with these values in these columns are kept, as in `{camera: [north,
-    south]}`.
+    """A row of a log is kept only if each of these columns holds one of the listed values, as in
+    `{camera: [north, south]}`.
     """
     since: Time | None = None
     """Only the rows of a log at or after this time are kept."""
@@ -89,7 +90,7 @@ class Domain(Settings):
     """
     label: str | None = None
     """The tar member with this extension, such as `meta.json`, holds the label. By default it is
-    the `cls` member, or else the `json` one.
+    the `cls` member, or else the `json` member.
     """
     label_field: str | None = None
     """This field of a JSON member holds the label. By default it is `label`, `cls`, `class` or
@@ -116,7 +117,7 @@ class Domain(Settings):
             raise validation_error("`ccc` needs a `base`, and does not go with `corrupt`", "ccc")
         if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
             raise validation_error(
-                "give the value of black, and then a higher one of white", "pixel_range"
+                "give the value of black, and then the higher value of white", "pixel_range"
             )
         for kind in self.corrupt or ():
             if kind not in ALL_CORRUPTIONS:
@@ -186,7 +187,7 @@ class Imbalance(Settings):
     classes between them fall geometrically.
     """
     shift: bool = False
-    """`true` chooses anew for each segment which classes are frequent and which are rare."""
+    """With `true`, the frequent and the rare classes are drawn again for each segment."""
 
 
 def _expand_bare_name(entry: Any) -> Any:
@@ -240,8 +241,8 @@ class Entry(Settings):
     are.
     """
     severity: Annotated[OneOrMore[Severity], Field(max_length=2)] | None = None
-    """This severity replaces that of each domain's last corruption. With two values, it moves
-    linearly from the first to the second over the segment.
+    """This severity replaces that of each domain's last corruption. With two values, the severity
+    moves linearly from the first to the second over the segment.
     """
     order: Order | None = None
     """The segment's samples come in this order, which replaces the stream's `order`."""
@@ -314,8 +315,8 @@ class Stream(Settings):
     imbalance: Imbalance | None = None
     """Some classes are more frequent than others in every segment, as with `{ratio: 100}`."""
     unknown: OneOrMore[str] | None = None
-    """The data have these classes, and the model does not. Give their names, or their numbers if
-    the shards have no names.
+    """These classes occur in the data, but the model has no output for them. Give their names, or
+    their numbers if the shards have no names.
     """
 
     @model_validator(mode="after")
@@ -328,7 +329,7 @@ class Stream(Settings):
         for name in self.domains:
             if self.corruptions(name).count(CCC) > 1:
                 raise validation_error(
-                    "this is made from two domains that have `ccc`", "domains", name
+                    "`ccc` is set twice among this domain and its bases", "domains", name
                 )
         for at, entry, _ in self.segments():
             for name in entry.domains:
@@ -345,7 +346,7 @@ class Stream(Settings):
         return self
 
     def lineage(self, name: str) -> list[str]:
-        """Return the chain of `base` domains, from the one that has the shards to `name` itself."""
+        """Return the chain of `base` domains, from the domain with the shards to `name` itself."""
         names = [name]
         while (base := self.domains[names[0]].base) is not None:
             if base in names:
@@ -367,7 +368,7 @@ class Stream(Settings):
         return _segments_in(self.sequence, (), 1)
 
     def only(self, domain: str, samples: int | None) -> "Stream":
-        """Return a stream that plays only this domain. It is shuffled, even if it is a log."""
+        """Return a stream that plays only this domain, shuffled even if the domain is a log."""
         sequence = (Entry(domain=domain, samples=samples),)
         return Stream(
             root=self.root,

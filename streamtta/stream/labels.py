@@ -44,12 +44,12 @@ class ModelOutputs:
 
 @dataclass(frozen=True, eq=False)
 class ClassMap:
-    """A class map gives the model's output for each label. An empty one changes no label."""
+    """A class map gives the model's output for each label. An empty map changes no label."""
 
     names: Names | None = None
     """There is one name for each output."""
     tables: dict[Names | None, dict[int, int]] = field(default_factory=dict)
-    """Each table maps labels to outputs. Shards with the same class names share one."""
+    """Each table maps labels to outputs. Shards with the same class names share a table."""
     is_assumed: bool = False
     """This is true if some classes were matched by order or number, and not by name."""
 
@@ -85,9 +85,9 @@ class ClassList:
 
     @property
     def has_chosen_order(self) -> bool:
-        """Return whether the order of the classes was chosen, and is not just alphabetical.
+        """Return whether the user or the original data set chose the order of the classes.
 
-        The user or the original data set may have chosen it. Failing that, `pack` sorts the names.
+        If neither did, `pack` sorted the names alphabetically.
         """
         recorded = {samples.settled for _, samples in self.domains}
         is_alphabetical = list(self.names) == sorted(self.names)
@@ -103,7 +103,7 @@ class ClassList:
 
 
 def map_classes(outputs: ModelOutputs, domains: Domains, unknown: Collection[str]) -> ClassMap:
-    """Match every label with an output. Stop if two different matchings are plausible."""
+    """Match every label with an output. Raise an error if two matchings are plausible."""
     require_same_classes(domains, unknown)
     _check_unknown([samples for _, samples in domains], unknown, outputs)
     lists = class_lists(domains, unknown)
@@ -115,7 +115,7 @@ def map_classes(outputs: ModelOutputs, domains: Domains, unknown: Collection[str
         else:
             table, by_name = _table_for_numbers(each, names, outputs.count, unknown), False
             if names is None and table.get(1) == 0:
-                # The labels count from 1. Naming the outputs after them makes `ask` do so too.
+                # The labels count from 1. Name the outputs after them, so that `ask` shows them.
                 names = tuple(str(output + 1) for output in range(outputs.count))
         tables[each.packed] = {label: output for label, output in table.items() if label != output}
         is_assumed |= not by_name
@@ -132,7 +132,7 @@ def class_lists(domains: Domains, unknown: Collection[str]) -> list[ClassList]:
 
 
 def require_same_classes(domains: Domains, unknown: Collection[str]) -> None:
-    """Stop unless a label means the same class in all domains. Logs are exempt.
+    """Raise an error unless a label means the same class in all domains. Logs are exempt.
 
     The plan arranges samples by the shards' own labels, before they are mapped to outputs.
     """
@@ -146,10 +146,10 @@ def require_same_classes(domains: Domains, unknown: Collection[str]) -> None:
 
 
 def match_names(names: Names, labels: Names) -> list[int | None]:
-    """Return the index of each name in `labels`, or None if it matches none or several.
+    """Return each name's index in `labels`, or None for a name with no match or several.
 
-    An exact match is tried first, then one that ignores case and separators, and then one among
-    synonyms. A label such as "sea lion, otary" lists synonyms.
+    Names are compared exactly at first, then without regard to case and separators, and then with
+    each synonym in a label such as "sea lion, otary".
     """
     exact = _index_spellings([[label] for label in labels])
     loose = _index_spellings([[_normalized(label)] for label in labels])
@@ -204,7 +204,8 @@ def _names_from_data(data: ClassList, count: int) -> Names:
 def _orders_by_position(data: ClassList, count: int) -> dict[str, Names]:
     """Return the possible orders of the outputs, if the model has one output for each class.
 
-    Training scripts differ on whether `c10` comes before `c2`. The keys are phrases for errors.
+    Training scripts differ on whether `c10` comes before `c2`. Each key describes its order for an
+    error message.
     """
     if len(data.names) != count:
         return {}
@@ -217,7 +218,8 @@ def _orders_by_position(data: ClassList, count: int) -> dict[str, Names]:
 def _orders_by_number(data: ClassList, count: int) -> dict[str, Names]:
     """Return the possible orders of the outputs, if the class names are numbers.
 
-    The name `7` means output 7, counting from 0 or from 1. The keys are phrases for errors.
+    The name `7` means output 7, counting from 0 or from 1. Each key describes its order for an
+    error message.
     """
     if not are_numbers(data.names):
         return {}
@@ -237,7 +239,7 @@ def _orders_by_number(data: ClassList, count: int) -> dict[str, Names]:
 
 
 def _agreed_order(data: ClassList, orders: dict[str, Names]) -> Names:
-    """Return the order on which all the candidates agree, or stop if they differ."""
+    """Return the order on which all the candidates agree, or raise an error if they differ."""
     (description, order), *others = orders.items()
     for other_description, other in others:
         if name := next((n for n in data.names if order.index(n) != other.index(n)), None):
@@ -352,7 +354,7 @@ def _labels_in(domains: Iterable[Samples]) -> set[int] | None:
 def _check_unknown(
     domains: Sequence[Samples], unknown: Collection[str], outputs: ModelOutputs
 ) -> None:
-    """Stop if the stream's `unknown` lists a class that the model has, or that the data lack."""
+    """Raise an error if `unknown` lists a class that the model has, or that the data lack."""
     names = [name for samples in domains for name in samples.class_names or ()]
     numbered = any(samples.class_names is None for samples in domains)
     for name in unknown:
@@ -377,7 +379,7 @@ def _is_among(name: str, names: Collection[str]) -> bool:
 
 
 def _match_outputs(names: Names, outputs: Names) -> list[int | None]:
-    """Return the output for each name. If outputs share a name, take the one at the same index."""
+    """Return the output for each name. If outputs share a name, match those by position."""
     found = match_names(names, outputs)
     if len(names) == len(outputs):
         for place, pair in enumerate(zip(names, outputs, strict=True)):

@@ -43,7 +43,7 @@ class LoadStats:
 
 @dataclass(frozen=True)
 class LoadedSamples:
-    """These are the picks that could be read. Each list has one item for each sample."""
+    """These are the samples that could be read. Each list has one item for each sample."""
 
     images: NDArray[np.uint8]
     """The pixels have the shape (samples, height, width, 3)."""
@@ -52,19 +52,22 @@ class LoadedSamples:
     keys: list[str]
     picks: list[Pick]
     kept: list[int]
-    """These are the samples' indices among the picks that were asked for."""
+    """These are the samples' indices in the list of picks that was passed to `Loader.load`."""
     shards: list[str]
     """These are the shards' file names, which tell apart samples that have the same key."""
     domains: list[str]
-    """A domain is named as in the results, so the name may come from a log's column."""
+    """These are the domains' names in the results, which may come from a log's column."""
     log: pa.Table | None
-    """If the stream plays a log, these are the samples' rows of it."""
+    """If the stream plays a log, these are the log's rows for the samples."""
     stats: LoadStats
 
 
 @dataclass(frozen=True)
 class Loader:
-    """A loader turns picks into pixels of `size`, and into labels as the model numbers them."""
+    """A loader reads the samples that a plan picked.
+
+    It returns images of the size `size`, and labels that are renumbered to the model's outputs.
+    """
 
     preprocessing: Preprocessing
     size: tuple[int, int]
@@ -84,7 +87,7 @@ class Loader:
         cache: PixelCache | None = None,
         use_process: bool = False,
     ) -> LoadedSamples:
-        """Take the picks' pixels from the cache, and render those that it lacks.
+        """Load the picked samples. Read their pixels from the cache, or else render them.
 
         With `use_process`, a worker process does the rendering.
         """

@@ -1,8 +1,9 @@
 """This module caches a stream's pixels on disk, so that only its first learner renders them.
 
-A file holds consecutive positions of the stream: first a checksum for each, and then their pixels.
-The checksum covers the pixels and what they were made from. A killed process, a full disk or two
-writers may leave an entry half written. That entry counts as missing, so nothing needs a lock.
+Each file holds the images at consecutive positions of the stream: first a checksum for each image,
+and then the pixels. A checksum covers the pixels and the inputs that they were rendered from. A
+killed process, a full disk or two writers may leave an entry half written. That entry counts as
+missing, so nothing needs a lock.
 """
 
 import errno
@@ -28,7 +29,7 @@ _SUM = np.dtype("<u8")  # Checksums are stored in this type.
 
 Images = NDArray[np.uint8]
 Slot = tuple[int, int]
-"""A slot is a position in the stream, and a 32-bit checksum of what its pixels are made from."""
+"""A slot is a position in the stream, and a 32-bit checksum of the inputs for rendering it."""
 
 
 class PixelCache:
@@ -106,7 +107,7 @@ class PixelCache:
         return disk.free - min(_SPARE_BYTES, disk.total / 10)
 
     def _stop(self, delete_files: bool) -> None:
-        """Stop writing. With `delete_files`, free the space too, since the results may need it."""
+        """Stop writing. With `delete_files`, also delete the files, to make room for results."""
         reserved, self._reserved = self._reserved, set()
         self.is_full = True
         for number in list(reserved) if delete_files else ():

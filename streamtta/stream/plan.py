@@ -1,9 +1,9 @@
 """This module computes the plan, which says what sample stands at each position of a stream.
 
 The plan is a pure function of the stream's definition, its shards and a seed. It is a series of
-segments, one for each entry of the sequence once repeats are unrolled. A segment's rows are its
-samples, counted from 0. Nothing is computed until it is asked for, so a run can resume far into a
-stream.
+segments. After repeats are unrolled, each entry of the sequence gives one segment. A segment's rows
+are its samples, counted from 0. Nothing is computed until it is asked for, so a run can resume far
+into a stream.
 
 Each domain is played in passes, which are like epochs: no sample comes twice in one pass.
 """
@@ -55,7 +55,7 @@ class Pick(NamedTuple):
 def segments(data: StreamData, seed: int) -> Iterator["Segment"]:
     """Yield the segments in order.
 
-    In each domain, a segment continues the current pass if enough samples remain in it.
+    A segment continues each domain's current pass if that pass has enough samples left.
     """
     cursors = dict.fromkeys(data.samples, Cursor())
     start = 0
@@ -86,7 +86,7 @@ def steps(
 
 
 def full_steps(data: StreamData, seed: int, batch_size: int, start: int = 0) -> Iterator[Parts]:
-    """Yield each batch from step `start` on, filling it up from the segments that follow.
+    """Yield each batch from step `start` on. A batch may continue into the next segments.
 
     Unlike in `steps`, only the stream's last batch can be short.
     """
@@ -314,7 +314,7 @@ def _starting_cursors(
 ) -> dict[str, Cursor]:
     """Return the cursors at which a segment starts.
 
-    A domain begins a new pass if too few samples are left in its current one.
+    A domain begins a new pass if too few samples are left in its current pass.
     """
     imbalanced = data.imbalance_of(entry)
     # Return early where possible, since `counts` may have to download the segment's shards.

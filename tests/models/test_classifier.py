@@ -248,7 +248,7 @@ def test_the_channels_come_first_on_mps(monkeypatch):
 @pytest.mark.parametrize(
     ("network", "message"),
     [
-        (nn.Conv2d(3, 4, 3), r"one logit a class, and returns \[4, 10, 10\]"),
+        (nn.Conv2d(3, 4, 3), r"one logit per class, but returns \[4, 10, 10\]"),
         (nn.Conv2d(4, 4, 3), "cannot take images of 12 x 12 .* 4 channels, but got 3"),
         (nn.Linear(4, 4, device="meta"), "meta device"),
         (Net(lambda net, f: {"out": f}), "returns out, but no `logits`"),

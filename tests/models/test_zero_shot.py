@@ -228,7 +228,7 @@ def test_a_log_does_not_choose_the_classes(saved):
     [
         ({"prompts": "a photo"}, "needs {} where"),
         ({"prompts": "a a a a a a a a {}"}, "has 10 tokens, and the limit is 8"),
-        ({"prompts": None, "class_names": None}, "for a zero-shot one, set `prompts`"),
+        ({"prompts": None, "class_names": None}, "for a zero-shot classifier, set `prompts`"),
         ({"class_names": None}, "list them in the model's `class_names`"),
         ({"checkpoint": "frozen.pt"}, "a folder from `save_pretrained`"),
         ({"arch": "timm/resnet18"}, "need a CLIP or SigLIP model"),
