@@ -228,7 +228,7 @@ class Adapter:
             on_model: This is called with the classifier before the learner can copy it.
         """
         adapter = cls.__new__(cls)
-        adapter._set_up(config, live=False, exports=exports)
+        adapter._set_up(config, deployed=False, exports=exports)
         adapter._build_learner(size, source_data, on_model=on_model)
         return adapter
 
@@ -263,7 +263,7 @@ class Adapter:
                 return state.skip_step() if learn else NO_ANSWER
             batch = self._config.batch(images, ids)
             answer = state.step(batch) if learn else state.predict(batch.images)
-            if self._live and not answer.confidence.isfinite().all():
+            if self._deployed and not answer.confidence.isfinite().all():
                 state.reset()
                 answer = replace(state.predict(batch.images), alarm=True)
             return answer
@@ -289,14 +289,14 @@ class Adapter:
         self,
         config: AdapterConfig,
         *,
-        live: bool = True,
+        deployed: bool = True,
         exports: bool = True,
         from_module: bool = False,
         checkpoint: str | None = None,
         pixel_range: PixelRange | None = None,
     ) -> None:
         self._config, self._lock = config, threading.RLock()
-        self._live, self._exports = live, exports
+        self._deployed, self._exports = deployed, exports
         self._from_module, self._pixel_range = from_module, pixel_range
         self._checkpoint = checkpoint
         """This is the source model's file, which no export may overwrite."""
@@ -341,7 +341,9 @@ class Adapter:
 
     def _put_under_rules(self, learner: Learner) -> None:
         rules = self._config.rules
-        self._state = LearnerWithRules(learner, rules, live=self._live, exports=self._exports)
+        self._state = LearnerWithRules(
+            learner, rules, deployed=self._deployed, exports=self._exports
+        )
 
     def _next_step(self, images: Tensor, learn: bool) -> Answer:
         """Take a step whose number and ids follow on from the last step's."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from streamtta.adapt.config import AdapterConfig, checked_options, with_needed_source_data
 from streamtta.errors import InputError
 from streamtta.files import PathLike
-from streamtta.learners.base import Batch, Labelled, Learner, studies_labelled_source
+from streamtta.learners.base import Batch, LabelledBatch, Learner, studies_labelled_source
 from streamtta.models.config import Model
 from streamtta.models.source_model import SourceModel
 from streamtta.scenario.document import read_arguments_tree
@@ -203,12 +203,12 @@ def _is_label(value: object) -> bool:
     return is_name or isinstance(value, Number)
 
 
-def _labelled(source_data: Iterable[SourceBatch], classes: int) -> Iterator[Labelled]:
+def _labelled(source_data: Iterable[SourceBatch], classes: int) -> Iterator[LabelledBatch]:
     """Yield batches without their unlabelled samples. Batches that this shortens are joined."""
     found = False
-    waiting: list[Labelled] = []
+    waiting: list[LabelledBatch] = []
 
-    def joined() -> Labelled:
+    def joined() -> LabelledBatch:
         images, labels = map(torch.cat, zip(*waiting, strict=True))
         waiting.clear()
         return images, labels

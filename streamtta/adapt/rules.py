@@ -83,20 +83,22 @@ class LearnerWithRules(Stateful):
     Args:
         learner: The learner, after it has studied any source data.
         rules: The rules.
-        live: Whether this serves a deployed adapter, which gathers small batches even without
+        deployed: Whether this serves a deployed adapter, which gathers small batches even without
             `gather`, and may be reset at any time. A run gathers only under `gather`.
         exports: Whether to keep the recent images, from which an export takes its statistics.
     """
 
-    def __init__(self, learner: Learner, rules: Rules, *, live: bool, exports: bool) -> None:
+    def __init__(self, learner: Learner, rules: Rules, *, deployed: bool, exports: bool) -> None:
         super().__init__()
         self.learner = learner
         self.guard = CollapseGuard(learner, rules.guard) if isinstance(rules.guard, Guard) else None
         self.budget = Budget(rules.budget) if rules.budget else None
         self._rules, self._exports, self._contract = rules, exports, ContractCheck(learner)
-        gathers = live and not learner.takes_single_images
+        gathers = deployed and not learner.takes_single_images
         self._gathers_below = min(SMALL_BATCH, rules.batch_size) if gathers else 0
-        self._initial_state = copy.deepcopy(learner.state_dict()) if live or rules.may_reset else {}
+        self._initial_state = (
+            copy.deepcopy(learner.state_dict()) if deployed or rules.may_reset else {}
+        )
         self.steps = 0
         self.samples = 0
         self.updates = 0

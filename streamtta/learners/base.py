@@ -16,7 +16,7 @@ Current = Callable[[], Prediction]
 """This function returns the learner's prediction for the batch, and computes it at most once."""
 Diagnostics = Mapping[str, Tensor | float]
 """`adapt` returns this mapping. Each value is a number to log, or a per-sample output."""
-Labelled = tuple[Tensor, Tensor]
+LabelledBatch = tuple[Tensor, Tensor]
 """A labelled batch is a tuple of source images, as in a `Batch`, and their class numbers."""
 
 
@@ -146,7 +146,7 @@ class Learner(Stateful, ABC):
         """Look at source images before the stream, if the scenario declares `source_data`."""
         raise NotImplementedError
 
-    def study_labelled_source(self, batches: Iterable[Labelled]) -> None:
+    def study_labelled_source(self, batches: Iterable[LabelledBatch]) -> None:
         """Define this in place of `study_source` to get pairs of images and their labels."""
         raise NotImplementedError
 

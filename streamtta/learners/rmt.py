@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from streamtta.errors import InputError
-from streamtta.learners.base import Batch, Current, Diagnostics, Labelled, Learner
+from streamtta.learners.base import Batch, Current, Diagnostics, LabelledBatch, Learner
 from streamtta.learners.parts.losses import symmetric_cross_entropy
 from streamtta.learners.parts.optimizer import make_optimizer, optimizer_step, weights_and_biases
 from streamtta.learners.parts.options import Length
@@ -72,7 +72,7 @@ class Rmt(Learner):
         self.prototypes: Tensor | None = None
         self.replay: ReplayBuffer = []
 
-    def study_labelled_source(self, batches: Iterable[Labelled]) -> None:
+    def study_labelled_source(self, batches: Iterable[LabelledBatch]) -> None:
         rest = iter(batches)
         first = next(rest)
         sampled = fill_reservoir(chain([first], rest), self.replay, self.options.replay_size)
@@ -129,8 +129,8 @@ class Rmt(Learner):
 
 
 def fill_reservoir(
-    batches: Iterable[Labelled], buffer: ReplayBuffer, capacity: int
-) -> Iterator[Labelled]:
+    batches: Iterable[LabelledBatch], buffer: ReplayBuffer, capacity: int
+) -> Iterator[LabelledBatch]:
     """Yield the batches, and fill `buffer` with a uniform sample of them by reservoir sampling."""
     seen = 0
     for images, labels in batches:
@@ -143,7 +143,7 @@ def fill_reservoir(
         yield images, labels
 
 
-def _draw(buffer: ReplayBuffer, count: int) -> Labelled:
+def _draw(buffer: ReplayBuffer, count: int) -> LabelledBatch:
     """Return a random batch from the buffer, in which no image comes twice."""
     drawn = [buffer[slot] for slot in torch.randperm(len(buffer))[:count].tolist()]
     images = torch.stack([image for image, _ in drawn])

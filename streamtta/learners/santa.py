@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from streamtta.learners.base import Batch, Current, Diagnostics, Labelled, Learner
+from streamtta.learners.base import Batch, Current, Diagnostics, LabelledBatch, Learner
 from streamtta.learners.parts.losses import soft_cross_entropy
 from streamtta.learners.parts.optimizer import make_optimizer, norm_parameters, optimizer_step
 from streamtta.learners.parts.prototypes import (
@@ -42,7 +42,7 @@ class Santa(Learner):
         self.views = Views(model.size, options.flip)
         self.prototypes = torch.empty(0, model.width)
 
-    def study_labelled_source(self, batches: Iterable[Labelled]) -> None:
+    def study_labelled_source(self, batches: Iterable[LabelledBatch]) -> None:
         self.prototypes = class_means(self.anchor, batches)
 
     def predict(self, images: Tensor) -> Prediction:

@@ -84,7 +84,7 @@ def write_dataset(
     spreads = {name: writer.spreads for name, writer in writers.items() if writer.spreads}
     ranges = dict.fromkeys(spreads, pixel_range) if pixel_range else infer_pixel_ranges(spreads)
     labels = {label for writer in writers.values() for label in writer.label_counts} - {NO_LABEL}
-    settled = _is_numbering_settled(dataset, numbering, min(labels, default=0))
+    settled = _has_fixed_numbering(dataset, numbering, min(labels, default=0))
     for name, writer in writers.items():
         writer.write_manifest(out / folders[name], ranges.get(name), settled)
         writer.report(name)
@@ -121,16 +121,18 @@ class DomainWriter:
             rows = self.log.take(self._log_rows).append_column(columns.KEY, keys)
             with (folder / columns.NAME).open("wb") as file:
                 pq.write_table(rows, file, compression="zstd")
-        self.write_manifest(folder, pixel_range=None, settled=True)
+        self.write_manifest(folder, pixel_range=None, has_fixed_numbering=True)
 
-    def write_manifest(self, folder: Path, pixel_range: PixelRange | None, settled: bool) -> None:
+    def write_manifest(
+        self, folder: Path, pixel_range: PixelRange | None, has_fixed_numbering: bool
+    ) -> None:
         Manifest(
             classes=self.classes,
             shards=self._samples_per_shard,
             unlabelled=self._unlabelled_per_shard,
             pixel_range=pixel_range,
             is_log=bool(self.log),
-            settled=settled,
+            has_fixed_numbering=has_fixed_numbering,
         ).write(folder)
 
     def report(self, name: str) -> None:
@@ -248,7 +250,7 @@ def _report_unreadable(problems: list[str], may_skip: bool) -> None:
     log.warning(f"left out {len(problems):,} of the images:{listing}")
 
 
-def _is_numbering_settled(dataset: Dataset, numbering: Numbering, lowest_label: int) -> bool:
+def _has_fixed_numbering(dataset: Dataset, numbering: Numbering, lowest_label: int) -> bool:
     """Return whether the user or the source fixed the class numbers. If not, a run infers them."""
     if not dataset.labels_are_source_numbers:
         return dataset.source_orders_classes or numbering.fixes_order_of(dataset.classes or ())

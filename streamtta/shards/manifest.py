@@ -23,14 +23,14 @@ class Manifest:
     pixel_range: PixelRange | None = None
     is_log: bool = False
     """This is true if a table of the samples' columns lies beside the shards."""
-    settled: bool | None = None
+    has_fixed_numbering: bool | None = None
     """This is true if the user or the source fixed the class numbers. None means not recorded."""
 
     def write(self, folder: Path) -> None:
         content = {
             "format": FORMAT,
             "classes": self.classes,
-            "settled": self.settled,
+            "settled": self.has_fixed_numbering,
             "shards": self.shards,
             "unlabelled": self.unlabelled,
             "pixel_range": self.pixel_range,
@@ -52,7 +52,7 @@ def parse_manifest(data: bytes, where: object) -> Manifest:
             unlabelled={name: int(count) for name, count in content["unlabelled"].items()},
             pixel_range=pixel_range and (float(pixel_range[0]), float(pixel_range[1])),
             is_log=bool(content["log"]),
-            settled=content["settled"],
+            has_fixed_numbering=content["settled"],
         )
     except (ValueError, LookupError, TypeError, AttributeError):
         raise InputError(f"{where} is damaged; pack the domain again") from None

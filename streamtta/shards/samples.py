@@ -97,7 +97,7 @@ class Samples:
                 folder, last = shards[0].location.folder, shards[-1].name
                 log.info(f"the range in {folder} ends at {last}, after {len(shards):,} shards")
                 self.range_ends.append(RangeEnd(str(pattern), last, len(shards)))
-        self.settled = _is_numbering_settled(manifests.values())
+        self.has_fixed_numbering = _has_fixed_numbering(manifests.values())
         """This is true if the class numbers are fixed, and None if the manifests do not say."""
         self.unfiltered = self
         """These are all the shards' samples, even after `only` or `listed_in` selected some."""
@@ -260,9 +260,9 @@ def _find_shards(
     return shards, shards
 
 
-def _is_numbering_settled(manifests: Iterable[Manifest | None]) -> bool | None:
+def _has_fixed_numbering(manifests: Iterable[Manifest | None]) -> bool | None:
     """Return whether all folders have fixed class numbers, or None if that is not recorded."""
-    answers = {manifest.settled if manifest else None for manifest in manifests}
+    answers = {manifest.has_fixed_numbering if manifest else None for manifest in manifests}
     if False in answers:
         return False
     return None if None in answers else True

@@ -89,7 +89,7 @@ class ClassList:
 
         If neither did, `pack` sorted the names alphabetically.
         """
-        recorded = {samples.settled for _, samples in self.domains}
+        recorded = {samples.has_fixed_numbering for _, samples in self.domains}
         is_alphabetical = list(self.names) == sorted(self.names)
         return recorded == {True} or (False not in recorded and not is_alphabetical)
 
@@ -309,8 +309,8 @@ def _table_for_numbers(
     table = {int(name): UNKNOWN for name in unknown if name.isdecimal()}
     labels = (_labels_in(samples.unfiltered for _, samples in data.domains) or set()) - set(table)
     lowest, highest = min(labels, default=0), max(labels, default=0)
-    # `settled` is True if the labels' numbering was chosen, False if not, and None if unrecorded.
-    settled = {samples.settled for _, samples in data.domains}
+    # Each answer is True if the labels' numbering was chosen, False if not, and None if unrecorded.
+    settled = {samples.has_fixed_numbering for _, samples in data.domains}
 
     # If the model's classes have names such as "30" and "50", the labels may be those names.
     if names and are_numbers(names):

@@ -139,7 +139,9 @@ class Loader:
             picks=picks,
             kept=kept,
             shards=[shard.name for shard, _ in found],
-            domains=[data.domain_of(pick.domain, pick.number, pick.nearest) for pick in picks],
+            domains=[
+                data.domain_of(pick.domain, pick.number, pick.nearest_corruption) for pick in picks
+            ],
             log=data.log_rows([pick.domain for pick in picks], [pick.number for pick in picks]),
             stats=stats,
         )

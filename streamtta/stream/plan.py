@@ -48,7 +48,7 @@ class Pick(NamedTuple):
     corruptions: list[Corruption]
     segment: int = 0
     """This is the number of the sample's segment."""
-    nearest: str | None = None
+    nearest_corruption: str | None = None
     """In CCC, this names the first corruption until a transition is half done, then the second."""
 
 

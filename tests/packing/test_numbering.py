@@ -24,7 +24,7 @@ def test_numbered_classes_have_two_orders(layout, order, label_of_2):
     pack("d", "out", class_order=order)
     samples = samples_in("out")
     assert samples.labels[names.index("2")] == samples.class_names.index("2") == label_of_2
-    assert samples.settled is (order is not None)
+    assert samples.has_fixed_numbering is (order is not None)
 
 
 def test_numeric_order_keeps_each_folders_own_number():

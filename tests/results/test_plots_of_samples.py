@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 import streamtta
 from streamtta import InputError
-from streamtta.results.metrics.regions import windows_of
+from streamtta.results.metrics.clean_windows import windows_of
 from streamtta.results.plots.samples import tsne
 from streamtta.store.folder import find_runs
 

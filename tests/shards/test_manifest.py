@@ -20,7 +20,7 @@ SECOND = FIRST | {"format": 2, "unlabelled": {"0.tar": 1}, "pixel_range": [0, 40
 )
 def test_each_format_is_read_and_written_back_in_the_current_one(stored, later_fields):
     manifest = parse_manifest(json.dumps(stored), "here")
-    assert manifest == Manifest(("a",), {"0.tar": 3}, *later_fields, settled=None)
+    assert manifest == Manifest(("a",), {"0.tar": 3}, *later_fields, has_fixed_numbering=None)
     manifest.write(Path())
     written = Path("streamtta.json").read_bytes()
     assert (json.loads(written)["format"], parse_manifest(written, "here")) == (4, manifest)

@@ -92,7 +92,7 @@ def test_a_domain_based_on_ccc_adds_its_corruption_last(world):
 def test_a_pick_far_into_a_long_stream_is_computed_directly(world):
     ccc = Ccc(accuracy=0.4, transition=10, paths=PATHS)
     (last,) = picks(world, {"domain": "ccc", "samples": 100_000_000}, rows=[99_999_999])
-    assert (last.nearest, last.corruptions) == Walk(ccc, 0).at(99_999_999)
+    assert (last.nearest_corruption, last.corruptions) == Walk(ccc, 0).at(99_999_999)
 
 
 class Brightest(nn.Module):

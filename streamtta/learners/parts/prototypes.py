@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from streamtta.learners.base import Labelled
+from streamtta.learners.base import LabelledBatch
 from streamtta.learners.parts.optimizer import OptimizerOptions
 from streamtta.learners.parts.options import Count, FlipOptions
 from streamtta.models.classifier import Classifier
@@ -33,7 +33,7 @@ def projection_head(model: Classifier, width: int | None) -> nn.Module:
 
 
 @torch.no_grad()
-def class_means(model: Classifier, batches: Iterable[Labelled]) -> Tensor:
+def class_means(model: Classifier, batches: Iterable[LabelledBatch]) -> Tensor:
     """Return the mean features of each class that has a sample. BatchNorm uses batch statistics."""
     sums = torch.zeros(model.classes, model.width, device=model.device)
     counts = torch.zeros(model.classes, 1, device=model.device)

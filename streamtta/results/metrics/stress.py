@@ -13,7 +13,7 @@ STRESS_ALPHA = 0.01
 """The level is strict, since 95% intervals on some 20 conditions would often find false harm."""
 
 
-class Outcome(NamedTuple):
+class StressOutcome(NamedTuple):
     """An outcome is the verdict on one learner at one level of a stress."""
 
     learner: str
@@ -34,7 +34,7 @@ class Skip(NamedTuple):
     """This is true if a run was started and failed."""
 
 
-def sort_by_stress(outcomes: list[Outcome]) -> list[Outcome]:
+def sort_by_stress(outcomes: list[StressOutcome]) -> list[StressOutcome]:
     """Put each stress's outcomes together, and keep the order in which stresses first appear."""
     stresses = list(dict.fromkeys(each.stress for each in outcomes))
     return sorted(outcomes, key=lambda each: stresses.index(each.stress))

@@ -15,8 +15,8 @@ from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
 from streamtta.errors import InputError, first_few
+from streamtta.results.metrics.clean_windows import Window, windows_of
 from streamtta.results.metrics.groups import SeedGroup
-from streamtta.results.metrics.regions import Window, windows_of
 from streamtta.results.metrics.scores import class_name
 from streamtta.results.plots.figures import COLOURS, Layout, apply_style, shorten, style_texts, wrap
 from streamtta.store.folder import Run

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from streamtta.results.metrics.stress import STRESS_ALPHA, Outcome, sort_by_stress
+from streamtta.results.metrics.stress import STRESS_ALPHA, StressOutcome, sort_by_stress
 from streamtta.results.plots.figures import (
     COLOURS,
     SCREEN_WIDTH,
@@ -27,7 +27,7 @@ _BAR_INCHES = 0.19
 _MAX_HEIGHT_INCHES = 300
 
 
-def draw_stress(outcomes: list[Outcome], notes: list[str]) -> Figure:
+def draw_stress(outcomes: list[StressOutcome], notes: list[str]) -> Figure:
     """Draw the gains, with `notes` as lines of text above them."""
     learners = list(dict.fromkeys(outcome.learner for outcome in outcomes))
     y_of = _y_of_conditions(outcomes)
@@ -60,7 +60,7 @@ def draw_stress(outcomes: list[Outcome], notes: list[str]) -> Figure:
     return figure
 
 
-def _y_of_conditions(outcomes: list[Outcome]) -> dict[str, float]:
+def _y_of_conditions(outcomes: list[StressOutcome]) -> dict[str, float]:
     stress_of = {outcome.condition: outcome.stress for outcome in sort_by_stress(outcomes)}
     stresses = list(dict.fromkeys(stress_of.values()))
     return {
@@ -69,7 +69,7 @@ def _y_of_conditions(outcomes: list[Outcome]) -> dict[str, float]:
     }
 
 
-def _draw_bars(axes: Axes, outcomes: list[Outcome], y_of: dict[str, float]) -> None:
+def _draw_bars(axes: Axes, outcomes: list[StressOutcome], y_of: dict[str, float]) -> None:
     for outcome in outcomes:
         y = y_of[outcome.condition]
         verdict, gain, low, high = outcome.verdict

@@ -35,7 +35,9 @@ def draw_timeline(data: StreamData, loader: Loader, seed: int) -> Figure:
         if len(image_rows):
             images += list(loader.load(segment, segment.picks(image_rows)).images)
 
-    domain_of_dot = [data.domain_of(pick.domain, pick.number, pick.nearest) for pick in picks]
+    domain_of_dot = [
+        data.domain_of(pick.domain, pick.number, pick.nearest_corruption) for pick in picks
+    ]
     domain_names = list(dict.fromkeys(domain_of_dot))
     domains = np.array([domain_names.index(name) for name in domain_of_dot])
     labels = np.array([data.samples[pick.domain].labels[pick.number] for pick in picks])

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from streamtta.errors import first_few
 from streamtta.results.metrics.groups import SeedGroup
-from streamtta.results.metrics.stress import STRESS_ALPHA, Outcome, Skip, sort_by_stress
+from streamtta.results.metrics.stress import STRESS_ALPHA, Skip, StressOutcome, sort_by_stress
 from streamtta.results.report.formats import print_table, print_text
 from streamtta.results.report.tables import Cell, Table
 from streamtta.store.folder import read_run
@@ -27,7 +27,7 @@ _VERDICT_PREFIXES = {"helps": "", "hurts": "hurts ", "unclear": "? "}
 class BreakingPoint(NamedTuple):
     """This is the mildest level of a stress at which a learner seems to lose to the source."""
 
-    outcome: Outcome
+    outcome: StressOutcome
     """The outcome is measured with a new seed, which was not used to choose the level."""
     path: Path | None
     """This is the scenario file that reproduces the loss, if there is one."""
@@ -37,7 +37,7 @@ class BreakingPoint(NamedTuple):
         return self.outcome.verdict.verdict == "hurts"
 
 
-def stress_to_arrow(outcomes: list[Outcome], skips: list[Skip]) -> pa.Table:
+def stress_to_arrow(outcomes: list[StressOutcome], skips: list[Skip]) -> pa.Table:
     """Return the content of `stress.parquet`. Its metadata lists what was skipped."""
     skipped = [skip._asdict() for skip in skips]
     about = {"format": _FORMAT, "confidence": 1 - STRESS_ALPHA, "skipped": skipped}
@@ -49,7 +49,7 @@ def print_stress(
     console: Console,
     folder: Path,
     learners: list[str],
-    outcomes: list[Outcome],
+    outcomes: list[StressOutcome],
     skips: list[Skip],
     breaks: list[BreakingPoint] | None,
 ) -> None:
@@ -71,7 +71,7 @@ def print_stress(
 
 
 def _summarise(
-    learner: str, outcomes: list[Outcome], skips: list[Skip], breaks: list[BreakingPoint]
+    learner: str, outcomes: list[StressOutcome], skips: list[Skip], breaks: list[BreakingPoint]
 ) -> str:
     """Say in a few sentences where a learner helps and hurts, and which of its runs failed."""
     own = [each for each in outcomes if each.learner == learner]
@@ -86,7 +86,7 @@ def _summarise(
 
 
 def _describe_outcomes(
-    learner: str, outcomes: list[Outcome], confirmed_losses: list[Outcome]
+    learner: str, outcomes: list[StressOutcome], confirmed_losses: list[StressOutcome]
 ) -> list[str]:
     hurts = [each for each in outcomes if each.verdict.verdict == "hurts"]
     # The search for breaking points may confirm a loss in a condition that was unclear or untried.
@@ -117,7 +117,7 @@ def _describe_outcomes(
     return sentences
 
 
-def _gain_table(learners: list[str], outcomes: list[Outcome]) -> Table:
+def _gain_table(learners: list[str], outcomes: list[StressOutcome]) -> Table:
     cells: dict[str, dict[str, Cell]] = {}
     for each in sort_by_stress(outcomes):
         verdict, gain, *_ = each.verdict

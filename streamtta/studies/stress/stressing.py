@@ -21,7 +21,7 @@ from streamtta.launch.run import default_out, has_columns, runs_failed_error
 from streamtta.launch.sanity import refuse_permuted_labels
 from streamtta.launch.slurm import Slurm
 from streamtta.results.metrics.intervals import judge
-from streamtta.results.metrics.stress import STRESS_ALPHA, Outcome, Skip
+from streamtta.results.metrics.stress import STRESS_ALPHA, Skip, StressOutcome
 from streamtta.results.outputs import is_figure
 from streamtta.results.plots.figures import save_figure
 from streamtta.results.plots.stress import draw_stress
@@ -231,7 +231,7 @@ def _mark_runs_to_redo(out: Path, names: list[str], user_plans: list[PlannedRun]
                 mark_for_redoing(run)
 
 
-def _grade(runner: ConditionRunner, tests: list[_Test]) -> tuple[list[Outcome], list[Skip]]:
+def _grade(runner: ConditionRunner, tests: list[_Test]) -> tuple[list[StressOutcome], list[Skip]]:
     """Return an outcome for each test that has a gain, and a skip for every other test."""
     outcomes, skips = [], []
     for test in tests:
@@ -240,7 +240,7 @@ def _grade(runner: ConditionRunner, tests: list[_Test]) -> tuple[list[Outcome], 
         if gain := runner.gain(condition, learner, test.stress.graded_positions(test.level)):
             description += runner.version_suffix(condition, learner)
             verdict = judge(gain, STRESS_ALPHA)
-            outcomes.append(Outcome(learner, name, test.level, description, verdict))
+            outcomes.append(StressOutcome(learner, name, test.level, description, verdict))
         elif runner.exhausts_source_data(condition, learner):
             reason = f"{description} would be graded on its `source_data`; lower --samples"
             skips.append(Skip(learner, name, reason))
@@ -262,7 +262,7 @@ def _save_breaking_point(
     learner, condition = point.learner, point.condition_to_save
     description = point.stress.describe(point.level)
     description += runner.version_suffix(point.fresh_condition, learner)
-    outcome = Outcome(learner, point.stress.name, point.level, description, point.verdict)
+    outcome = StressOutcome(learner, point.stress.name, point.level, description, point.verdict)
     if condition is None:
         return BreakingPoint(outcome, None)
     (run,) = runner.finished_runs(condition, learner)
