@@ -45,7 +45,7 @@ class DrawnLabels:
         return [
             f"Not judged by the labels: {run.record.learner}, seed {run.record.seed}. It was run "
             "after they were drawn, or in another folder, so the samples where it alone disagrees "
-            "had no chance to be drawn. Ask again to take it in."
+            "had no chance to be drawn. Run `ask` again to include it."
             for run in self._runs
             if not any(run.folder in answers.run_folders for answers in self._answers)
         ]

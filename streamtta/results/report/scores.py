@@ -61,8 +61,8 @@ def error_table(scores: TaskScores) -> Table:
         table = table.with_notes("Mean ± standard deviation over n seeds.")
     if unlabelled := scores.mean(graded[0], Key("unlabelled_samples")):
         table = table.with_notes(
-            f"Left out: {unlabelled:,.0f} samples a run that have no label.",
-            "The others were not drawn at random, so errors speak for them alone.",
+            f"Left out: {unlabelled:,.0f} samples in each run have no label.",
+            "The labelled samples were not drawn at random, so the errors hold only for them.",
         )
     if unknown := scores.mean(graded[0], Key("unknown_samples")):
         table = table.with_notes(f"Left out: {unknown:,.0f} samples a run of unknown classes.")

@@ -133,7 +133,7 @@ def _stream_label_notes(scores: TaskScores) -> list[str]:
     if min(seed_counts) == 1:
         notes.append(
             "With one seed, the interval is for that run on its own domains: "
-            "another seed may go otherwise."
+            "another seed may give another result."
         )
     if unlabelled := scores.mean(next(iter(scores.judgements)), Key("unlabelled_samples")):
         notes.append(
@@ -164,7 +164,7 @@ def _label_count_cells(judgement: Judgement) -> list[Cell]:
     elif estimate.labels_needed:
         more = f"{estimate.labels_needed:,}"
     elif estimate.labels_left:
-        more = f"{estimate.labels_left:,} may not do"
+        more = f"{estimate.labels_left:,} may be too few"
     else:
         more = "none would help"
     return [Cell(f"{estimate.labels_given:,}"), Cell(more)]
