@@ -111,7 +111,8 @@ def _check(trial: _Trial, steps: int, when: str) -> None:
         grown <= 0, f"{when}the state grew by {grown} values in {steps} steps; it must be bounded"
     )
 
-    # A resumed or reset learner must repeat its answers, so all that changes must be saved.
+    # A resumed or reset learner must give the same answers as before. So everything that changes
+    # while it learns must be in its state dict.
     hidden = first_few(changed_names(unsaved, unsaved_checksums(learner)))
     cause = f"{hidden or 'some of what it learns'} is not in its state dict"
     for event, subject, state, replayed_steps, expected in (

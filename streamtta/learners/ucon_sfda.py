@@ -63,8 +63,8 @@ class UconSfda(Learner):
         self.optimizer = make_optimizer(model, model.parameters(), options)
         self.views = Views(model.size, options.flip)
         self.neighbourhood = Neighbourhood(model, options, first_dispersion_step=1)
-        # These hold the values of `auto` and `percentile`. They are measured on the whole target
-        # offline, and on the first batch online.
+        # These two are the values for `consistency_weight: auto` and `uncertain_ratio: percentile`.
+        # Offline, they are measured on the whole target. Online, the first batch is used.
         self.disagreement: Tensor | None = None
         self.low_ratio: Tensor | None = None
         # Offline, these two accumulate for each sample. Online, a sample is seen only once.

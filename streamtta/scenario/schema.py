@@ -34,7 +34,9 @@ _RESERVED_KEYS = {
     "budget",
     "guard",
 }
-"""These keys of a learner's entry keep their meaning, even if a plugin has an option so named."""
+"""streamtta always reads these keys of a learner's entry itself, even if a plugin has an option
+with the same name.
+"""
 _OPTION_PREFIX = "own "
 """This prefix marks a plugin's option, so that it is not read as the rule of the same name."""
 
@@ -60,16 +62,16 @@ class Rules(Settings):
     adapts to a whole segment, and is then graded on a second pass.
     """
     epochs: NonNegativeInt = 0
-    """The learner makes this many offline passes over each segment, and is graded frozen after
-    each. With 0 it learns online.
+    """The learner makes this many offline passes over each segment. After each pass, it is
+    frozen and graded. With 0 it learns online.
     """
     reset: Literal["never", "segment"] = "never"
     """With `segment`, the learner is reset at the start of each segment."""
     reset_every: PositiveInt | None = None
     """The learner is reset after this many steps."""
     budget: Annotated[float, Field(ge=1)] | Literal["measured"] | None = None
-    """A budget of k says that a step costs k frozen passes, so the learner adapts to one batch in
-    k. With `measured`, each step is timed.
+    """A budget of k says that one adaptation step takes as long as k forward passes of the frozen
+    model. The learner then adapts to only one batch in k. With `measured`, each step is timed.
     """
     guard: Guard | bool = False
     """The guard resets the learner when its predictions collapse."""
@@ -78,7 +80,9 @@ class Rules(Settings):
     have arrived.
     """
     full_batches: bool = False
-    """Batches run across the ends of segments, so that no short batch reveals a boundary."""
+    """A segment's last batch is filled up from the next segment, so that a short batch does not
+    reveal where the segment ends.
+    """
 
     @property
     def may_reset(self) -> bool:
@@ -118,7 +122,7 @@ class Arithmetic(Settings):
 class Tuned(Settings):
     """`tune` writes this into a learner's entry to say how its settings were chosen.
 
-    It changes no result, so it is no part of a run's identity.
+    It changes no result, so it is ignored in deciding whether a run can resume or be pooled.
     """
 
     by: Name
@@ -167,7 +171,10 @@ class LearnerEntry(Rules):
     @model_validator(mode="before")
     @classmethod
     def _keep_plugin_options(cls, data: Any) -> Any:
-        """Pass a key to the method if it names an option, so that a new rule breaks no plugin."""
+        """If a key names both a rule and one of the method's options, treat it as the option.
+
+        A plugin then keeps working when streamtta adds a rule with the name of one of its options.
+        """
         if not isinstance(data, dict) or not isinstance(data.get("method"), str):
             return data
         own = OPTION_NAMES.get(data["method"], set()) & (cls.model_fields.keys() - _RESERVED_KEYS)
@@ -213,7 +220,7 @@ class SourceData(Settings):
 class Published(Settings):
     """This is a paper's table, which `report` prints beside the runs' figures.
 
-    It changes no result, so it is no part of a run's identity.
+    It changes no result, so it is ignored in deciding whether a run can resume or be pooled.
     """
 
     title: str

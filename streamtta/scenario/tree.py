@@ -180,7 +180,11 @@ class _Builder:
 
 @contextmanager
 def errors_with_line_numbers(tree: Node, *keys: str | int) -> Iterator[None]:
-    """Add the file, line and key to errors from the block. Their keys are relative to `keys`."""
+    """Add the file, line and key to any error that is raised in the `with` block.
+
+    `keys` leads from the root of `tree` to the part that the block reads. An error's own path of
+    keys continues from there.
+    """
     try:
         yield
     except ValidationError as error:
@@ -200,7 +204,10 @@ def _with_place(tree: Node, at: KeyPath, message: str) -> str:
 
 
 def _describe_errors(tree: Node, keys: KeyPath, errors: list[ErrorDetails]) -> str:
-    """Return one line for each wrong setting. Pydantic gives an error for each type in a union."""
+    """Return one line for each wrong setting.
+
+    The errors are grouped by setting, because Pydantic gives one for each type in a union.
+    """
     by_place: dict[KeyPath, list[ErrorDetails]] = {}
     for error in errors:
         at = (*keys, *error["loc"], *error.get("ctx", {}).get("keys", ()))

@@ -20,9 +20,11 @@ FORMAT = 2
 Status = Literal["running", "stopped", "failed", "finished"]
 
 Behaviour = dict[str, int]
-"""This maps the engine, a run's method and its use of source data to their version numbers.
+"""This gives a version number for each part of streamtta that decides a run's results.
 
-A version is raised whenever the same settings start to give different results.
+The parts are the run's method, the handling of source data, and the engine, which is the code that
+all learners share for reading the data and the model and for grading. A part's version is raised
+whenever the same settings start to give different results.
 """
 
 _HASH_DESCRIPTIONS = {
@@ -113,11 +115,15 @@ class Record(BaseModel):
     arithmetic: dict[str, Any] = {}
     """This gives the device's name, and says whether TF32 or deterministic algorithms were on."""
     earlier_parts: tuple[EarlierPart, ...] = ()
-    """`behaviour`, `versions`, `device` and `arithmetic` hold for the steps after these parts."""
+    """A run gains a part each time it resumes with another version or device. The record's own
+    `behaviour`, `versions`, `device` and `arithmetic` describe only the steps after the last part.
+    """
     defaults: dict[str, Any] = {}
     """These were the defaults of the method's options when the run was made."""
     evidence: dict[str, str] = {}
-    """These digests of code and of remote data are compared only where both runs have them."""
+    """These are further digests that can reveal a change in the code, the remote data or the
+    mapping of classes. When two runs are compared, a digest counts only if both records have it.
+    """
     range_ends: dict[str, tuple[RangeEnd, ...]] = {}
     """For each domain whose shards are an open range, this says where the range ended."""
     notes: tuple[str, ...] = ()
@@ -208,9 +214,9 @@ def differences(old: Record, new: Record, only: Collection[str] | None = None) -
 def _chosen_options(old: Record, new: Record) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return both runs' values of the options that at least one run changed from its default.
 
-    Each run is compared with the defaults of its own time. Runs with different defaults are still
-    kept apart, since changing a default raises the method's version. A run from before an option
-    existed counts as having that option's default.
+    Each run's options are compared with the defaults that applied when it was made. A change of
+    default therefore does not show here, but it raises the method's version, which keeps the runs
+    apart. A run from before an option existed counts as having that option's default.
     """
     old_defaults, new_defaults = new.defaults | old.defaults, old.defaults | new.defaults
     before, after = old_defaults | old.settings.options, new_defaults | new.settings.options

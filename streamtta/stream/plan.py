@@ -49,7 +49,9 @@ class Pick(NamedTuple):
     segment: int = 0
     """This is the number of the sample's segment."""
     nearest_corruption: str | None = None
-    """In CCC, this names the first corruption until a transition is half done, then the second."""
+    """A CCC stream fades from one corruption into another. This names the old corruption during the
+    first half of that transition, and the new one during the second half.
+    """
 
 
 def segments(data: StreamData, seed: int) -> Iterator["Segment"]:
@@ -212,7 +214,8 @@ class Segment:
 
         if self._ignores_classes:
             return domains, numbers
-        # Sort by class. A Dirichlet order then replaces the labels by keys that give shorter runs.
+        # The labels are the sort keys, which puts each class in one block. A Dirichlet order uses
+        # other keys, which split each class into several shorter blocks.
         keys: IntArray = np.empty_like(numbers)
         for name, rows in zip(names, rows_by_domain, strict=True):
             keys[rows] = self.data.samples[name].labels[numbers[rows]]
@@ -227,7 +230,10 @@ class Segment:
         return domains, numbers
 
     def _markov_labels(self, stay: float) -> IntArray:
-        """Draw each row's label from a Markov chain. An imbalance shortens rare classes' runs."""
+        """Draw each row's label from a Markov chain.
+
+        With an imbalance, the chain leaves a rare class sooner than a frequent one.
+        """
         classes = np.unique(self.data.samples[self.entry.domains[0]].labels)
         leave = np.full(len(classes), 1 - stay)
         if imbalance := self.data.imbalance_of(self.entry):

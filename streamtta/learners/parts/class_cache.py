@@ -47,7 +47,8 @@ class ClassCache(nn.Module):
         all_classes, slots, order = (
             torch.arange(count, device=labels.device) for count in (classes, capacity, len(labels))
         )
-        # A row stays while fewer than `capacity` rows of its class come before it.
+        # A row stays as long as fewer than `capacity` rows of its class outrank it. The row with
+        # the lower entropy ranks higher, and in a tie the earlier row does.
         of_class = (labels[:, None] == all_classes)[..., None]
         outranks_held = of_class & (entropies[:, None, None] < self.entropies)
         held = self.entropies.isfinite() & (slots + outranks_held.cumsum(0) < capacity)

@@ -78,10 +78,10 @@ class PromptedVit:
 
 
 class Prompts(nn.Module):
-    """This layer puts prompts inside a network, so its state, copies and exports include them.
+    """This layer stores the prompts inside a network, so they are saved and copied with it.
 
-    The prompts are inserted before the first block and removed after the last, so that the
-    network's pooling never sees them.
+    They are also exported with it. The prompts are inserted before the first block and removed
+    after the last, so that the network's pooling never sees them.
     """
 
     def __init__(self, network: nn.Module, count: int) -> None:
