@@ -28,7 +28,7 @@ def load_plugins(files: Iterable[PathLike] = ()) -> None:
     if paths:
         while _sibling_modules:  # They may have been edited since they were imported.
             sys.modules.pop(_sibling_modules.pop(), None)
-        # An earlier plugin's folder may hold another module of the same name.
+        # Remove the earlier plugins' folders, or their modules could shadow those of these plugins.
         sys.path[:] = [folder for folder in sys.path if folder not in _folders]
         _folders.clear()
     for path in paths:

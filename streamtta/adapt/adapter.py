@@ -278,7 +278,7 @@ class Adapter:
         return self._state.learner
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that a run needs to resume. Unlike `save`, this keeps the gathered images."""
+        """Return what a run needs to resume. Unlike `save`, this keeps the gathered images."""
         return self._state.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

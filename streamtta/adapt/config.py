@@ -26,7 +26,7 @@ from streamtta.stream.arrangement import IntArray
 
 @dataclass(frozen=True)
 class AdapterConfig:
-    """This holds all that decides an adapter's answers, and builds its classifier and learner."""
+    """These settings decide an adapter's answers. They also build its classifier and learner."""
 
     model: SourceModel
     learner: LearnerEntry

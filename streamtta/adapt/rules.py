@@ -76,15 +76,16 @@ NO_ANSWER = Answer(torch.empty(0, 1), torch.empty(0, 1))
 
 
 class LearnerWithRules(Stateful):
-    """This drives a learner according to its rules. Its state dict holds all that changes.
+    """This drives a learner by its rules. Its state dict holds everything that a step changes.
 
     Saved states store the public attributes by name, so renaming one needs a migration.
 
     Args:
         learner: The learner, after it has studied any source data.
         rules: The rules.
-        deployed: Whether this serves a deployed adapter, which gathers small batches even without
-            `gather`, and may be reset at any time. A run gathers only under `gather`.
+        deployed: Whether this serves a deployed adapter, and not a run. A deployed adapter may be
+            reset at any time, and it gathers small batches into full ones even if the rule `gather`
+            is not set. A run gathers images only if that rule is set.
         exports: Whether to keep the recent images, from which an export takes its statistics.
     """
 
@@ -102,7 +103,7 @@ class LearnerWithRules(Stateful):
         self.steps = 0
         self.samples = 0
         self.updates = 0
-        """This counts the batches offered for learning. Gathering makes them fewer than `steps`."""
+        """This counts the batches offered for learning. Several steps may be gathered into one."""
         self.recent: list[Tensor] = []
         self.recent_count = 0
         self.waiting: list[list[Tensor]] = []

@@ -69,8 +69,9 @@ def batches(
     """Iterate over the batches that a run gets, labels included.
 
     Args:
-        scenario: A path, a bundled name or a mapping. It needs no `learners`. Without a
-            `checkpoint` or an `arch`, the classes are the model's `class_names`, or the data's.
+        scenario: A path, a bundled name or a mapping. It needs no `learners`. If its model has no
+            `checkpoint` or `arch`, the labels are numbered by the model's `class_names`. If those
+            are missing too, the labels follow the data's own classes.
         seed: The run's seed.
         start: The step to start at. Earlier steps are not loaded.
         overrides: Dotted keys and their values, as for `--set`.

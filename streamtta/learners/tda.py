@@ -75,7 +75,11 @@ class Tda(Learner):
         """A row is a sample's features, then a mask of the classes that it votes against."""
 
     def predict(self, images: Tensor) -> Prediction:
-        """Classify each image as if it and those before it had been offered to the caches."""
+        """Classify a batch as if its images arrived one at a time. The caches do not change.
+
+        Each image gets the votes that the caches would give after learning from the batch up to and
+        including that image.
+        """
         output, options = self.model(images), self.options
         positive, negative = self._entries(output)
 

@@ -18,7 +18,7 @@ from streamtta.migrate.methods import (
 
 ENGINE, SOURCE_DATA = "engine", "source data"
 VERSIONS = METHOD_VERSIONS | {ENGINE: 2, SOURCE_DATA: 2}
-"""These are today's versions of all that decides a result. A name that is absent has version 1.
+"""These are today's versions of everything that decides a result. An absent name has version 1.
 
 The engine is what every learner shares: reading the data and the model, and grading. Its version
 2 maps classes by name, plays a log in its own order, and preprocesses as the model's library does.

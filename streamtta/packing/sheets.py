@@ -32,7 +32,8 @@ _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _DELIMITERS = "\t,;|"  # The tab is first, so that a table of one column may hold commas.
 _ROWS_SEARCHED_FOR_HEADER = 20
 _NUMBER = re.compile(r"[-+]?[0-9]{1,9}(?:(?!,000$)[.,][0-9]+)?(?:[Ee]\+0[0-9])?")
-# In a list, spreadsheets separate with commas or semicolons, add quotes, and write 3 as 3.0.
+# A list file that a spreadsheet saved may have commas or semicolons between its cells, quotes
+# around them, and 3.0 in place of 3.
 _LIST_LINE = re.compile(
     r"""(?: "(?P<quoted>(?:[^"]|"")+)" | (?P<path>.*?[^\s,;]) ) [\s,;]++
         "? (?P<label>-?[0-9]{1,9}) (?:\.0+)? "?""",

@@ -139,7 +139,7 @@ class Results:
         return self._of_all_runs(lambda run: run.table("probes"), SCHEMAS["probes"])
 
     def learned(self) -> pa.Table:
-        """Return the recorded outputs of each sample that was learnt from and not graded."""
+        """Return the outputs that were recorded while a learner adapted without being graded."""
         return self._of_all_runs(lambda run: run.table("learned"), SCHEMAS["learned"])
 
     def _of_all_runs(self, read: Callable[[Run], pa.Table], schema: pa.Schema) -> pa.Table:

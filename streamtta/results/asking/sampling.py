@@ -15,7 +15,9 @@ from streamtta.results.metrics.intervals import ALPHA, Gain, Variance
 from streamtta.results.metrics.series import Array
 
 _PSEUDO_COUNT = 3
-"""This many disagreements are added to the variance, so that a few cannot give a clear verdict."""
+"""The variance is computed as if the labels had shown this many more disagreements. Otherwise, a
+handful of labelled disagreements could give a clear verdict.
+"""
 _POWER = 0.8
 """The advised number of further labels gives a clear verdict with this probability."""
 
@@ -42,14 +44,16 @@ def random_order(weights: Array, rng: np.random.Generator) -> tuple[Array, Array
 
 
 def inclusion_probabilities(weights: Array, clocks: Array, included: Array) -> Array:
-    """Return each image's probability of being sorted into an included row, given the other clocks.
+    """Return each image's probability of being included, given the clocks of the other images.
 
-    This is exact for any set of rows, so answers may end early, have gaps, or span several rounds.
+    Sorting the images by their clocks puts each in a row, and `included` marks the rows that count.
+    The result is exact for any set of rows. So the answers may end early, have gaps, or come from
+    several rounds of labelling.
     """
     rows, padded = np.arange(len(clocks)), np.concatenate([[0], clocks, [np.inf]])
 
     def lands_at_or_after(row: int) -> Array:
-        """Return the probability that an image's clock exceeds that of `row` other images."""
+        """Return each image's probability of having at least `row` other images before it."""
         return np.exp(-weights * padded[row + (row > rows)])
 
     stretches = np.flatnonzero(np.diff(included, prepend=False, append=False)).reshape(-1, 2)
