@@ -92,7 +92,7 @@ def test_sar_leaves_the_same_top_layers_alone_in_every_library(
 def test_learners_that_need_features_refuse_a_model_that_has_none(monkeypatch):
     monkeypatch.setattr(Classifier, "has_features", False)
     for name in "aad", "adacontrast", "cng-sfda", "lame", "ucon-sfda", "santa", "shot", "steady":
-        with pytest.raises(InputError, match="in the model's `features`"):
+        with pytest.raises(InputError, match="In the model's `features`"):
             build(name)
 
 

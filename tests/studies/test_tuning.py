@@ -191,3 +191,21 @@ def test_tune_refuses_runs_of_an_older_version(swept):
     with pytest.raises(InputError, match="give --redo tent"):
         tune(swept, "tuned.yaml", runs="runs")
     assert len(tune(swept, "tuned.yaml", runs="runs", redo="tent")) == 4
+
+
+def test_tuning_samples_are_recognised_under_a_bundled_path():
+    def stream(name, shards):
+        segment = {"domain": name, "samples": 16, "order": "stored"}
+        return {"domains": {name: {"shards": shards}}, "sequence": [segment]}
+
+    scenario = {
+        "stream": stream("a", "shard-000000.tar") | {"root": "bundled:fashion-mnist"},
+        "model": {"checkpoint": "bundled:fashion-mnist/model.pt"},
+        "learners": ["tent"],
+        "sweep": {"learners.tent.lr": [0.01, 0.03]},
+    }
+    streamtta.tune(scenario, "tuned.yaml")
+    same_images = stream("b", "bundled:fashion-mnist/shard-000000.tar")
+    streamtta.run("tuned.yaml", "out", overrides={"stream": same_images})
+    streamtta.report("out", "report.md")
+    assert "tuned on graded samples" in Path("report.md").read_text()

@@ -137,7 +137,7 @@ def _full_location(pattern: Location, root: Location) -> str:
     """Join a pattern to its root. Omit a URL's login and query, which are secret and may vary."""
     path = str(pattern)
     if not pattern.is_url:
-        path = os.path.join(str(root), os.path.expanduser(path))
+        path = os.path.join(str(root), os.path.expanduser(bundled.resolve(path)))
     if is_url(path):
         return path.removesuffix("/.").rstrip("/")
     # Bundled data are the same wherever the package is installed.
