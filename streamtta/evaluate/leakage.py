@@ -1,6 +1,7 @@
 """This module removes from a learner's source data the images that the learner is graded on.
 
-An image counts as graded if the stream or a probe plays it, under any corruption or any key.
+An image counts as graded if the stream or a probe plays a file with the same bytes. Its key may
+differ, and streamtta may corrupt it. A copy that was altered before packing is not recognised.
 """
 
 import zlib
