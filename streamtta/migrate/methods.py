@@ -20,7 +20,8 @@ METHOD_VERSIONS: dict[str, int] = {
     # recovery loss by the number of classes, and has the authors' learning rate on a ViT.
     "sar": 3,
     "shot": 2,  # 2 counts the steps of the learning-rate schedule from 1.
-    "steady": 2,  # 2 uses the statistics of images of the same style, and trains nothing.
+    # 2 uses the statistics of images of the same style, and trains nothing. 3 measures the shift.
+    "steady": 3,
     "ucon-sfda": 2,  # 2 has the authors' strong view, counts steps from 1, and seeds candidates.
 }
 """A method that is absent has version 1."""
@@ -104,7 +105,7 @@ def released_version(record: dict[str, Any]) -> int:
     """
     settings = record["settings"]
     method = built_in_method(settings["method"], settings["options"])
-    if method == "sar" and _trained_top_layers(record):
+    if method == "steady" or (method == "sar" and _trained_top_layers(record)):
         return 1
     current = METHOD_VERSIONS.get(method, 1)
     return current - 1 if _differs_from_today(method, record) else current
@@ -146,8 +147,6 @@ def _differs_from_today(method: str, record: dict[str, Any]) -> bool:
             return options["prior_correction"] and not rescaled
         case "rmt":
             return not rescaled
-        case "steady":
-            return True
     former = _FORMER_DEFAULTS.get(method, {})
     return any(
         options[name] == value and not _auto_gives_former_default(name, record)

@@ -42,7 +42,7 @@ from streamtta.stream.definition import Stream
 _VERSIONED_PACKAGES = ("streamtta", "torch", "numpy", "pillow", "scipy")
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _BUILT_IN_PACKAGES = ("streamtta.learners.", "streamtta.vision.")
-_EDITION = 4
+_EDITION = 5
 """Raise this when shipping a change to the built-in learners or `vision`. Their code is compared
 only between runs of the same edition, so that an upgrade is not mistaken for a user's edit."""
 

@@ -46,6 +46,20 @@ def running_statistics(layer: BatchNorm) -> tuple[Tensor, Tensor]:
 
 
 @contextmanager
+def observe_statistics(layers: Sequence[BatchNorm]) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Yield a list, to which a pass adds the images' own means and variances at each layer."""
+    observed = []
+
+    def observe(layer: BatchNorm, inputs: tuple[Tensor, ...]) -> None:
+        observed.append(_own_statistics(inputs[0].to(running_statistics(layer)[0].dtype)))
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(observe))
+        yield observed
+
+
+@contextmanager
 def statistics_for_each_image(layers: Sequence[BatchNorm], choose: Choice) -> Iterator[None]:
     """Make the layers normalise each image with the statistics that `choose` returns for it."""
     with ExitStack() as hooks:
@@ -58,15 +72,20 @@ def _rescale(choose: Choice, number: int, layer: BatchNorm, inputs: tuple[Tensor
     """Rescale a layer's input, so that its own arithmetic gives the chosen normalisation."""
     source_mean, source_variance = running_statistics(layer)
     values = inputs[0].to(source_mean.dtype)
+    own_mean, own_variance = _own_statistics(values)
+    # Statistics need full precision. The `meta` device, which estimates memory, has no autocast.
+    with torch.autocast("cpu" if values.is_meta else values.device.type, enabled=False):
+        mean, variance = choose(number, own_mean, own_variance)
+    scale = ((source_variance + layer.eps) / (variance + layer.eps)).sqrt()
+    shift = source_mean.addcmul(scale, mean, value=-1)
+    shape = *scale.shape, *[1] * (values.ndim - 2)
+    return shift.view(shape).addcmul(values, scale.view(shape)).to(inputs[0].dtype)
+
+
+def _own_statistics(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each image's mean and variance over its positions, in the shape (images, channels)."""
     if values.ndim == 2:  # A vector is a feature map of one position.
         values = values[:, :, None]
     positions = tuple(range(2, values.ndim))
-    own_mean = values.mean(positions, keepdim=True)
-    own_variance = (values - own_mean).square_().mean(positions)
-    # Statistics need full precision. The `meta` device, which estimates memory, has no autocast.
-    with torch.autocast("cpu" if values.is_meta else values.device.type, enabled=False):
-        mean, variance = choose(number, own_mean.flatten(1), own_variance)
-    scale = ((source_variance + layer.eps) / (variance + layer.eps)).sqrt()
-    shift = source_mean - scale * mean
-    rescaled = (values * scale.view_as(own_mean)).add_(shift.view_as(own_mean))
-    return rescaled.reshape_as(inputs[0]).to(inputs[0].dtype)
+    mean = values.mean(positions, keepdim=True)
+    return mean.flatten(1), (values - mean).square_().mean(positions)

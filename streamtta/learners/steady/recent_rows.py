@@ -24,6 +24,9 @@ class RecentRows(Stateful):
         self.register_buffer("arrivals", torch.full((length,), -1, device=row.device))
         self.added = 0
 
+    def __len__(self) -> int:
+        return len(self.arrivals)
+
     def __getitem__(self, column: str) -> Tensor:
         return self.get_buffer(column)
 
@@ -36,13 +39,18 @@ class RecentRows(Stateful):
         """Return a column with some more rows at its end, without storing them."""
         return torch.cat([self[column], rows])
 
+    def average(self, column: str, rows: Tensor, weights: Tensor) -> Tensor:
+        """Return `weights @ followed_by(column, rows)`, without copying the column."""
+        of_stored, of_rows = weights.split([len(self), len(rows)], 1)
+        return of_stored @ self[column] + of_rows @ rows
+
     def next_arrivals(self, count: int) -> Tensor:
         """Return the `arrivals` that the next rows will get."""
         return torch.arange(self.added, self.added + count, device=self.arrivals.device)
 
     def add(self, **columns: Tensor) -> None:
         """Store some rows, given their values in every column."""
-        count, length = len(next(iter(columns.values()))), len(self.arrivals)
+        count, length = len(next(iter(columns.values()))), len(self)
         arrivals = self.next_arrivals(count)
         slots = arrivals[-length:] % length
         for name, rows in (columns | {"arrivals": arrivals}).items():

@@ -1,0 +1,39 @@
+"""This module finds out whether classes come in runs, and which class the present run has."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.steady.neighbours import Neighbours
+from streamtta.learners.steady.recent_rows import RecentRows
+
+RUN_LENGTH = 16
+"""In a run of one class, the neighbours among this many previous images give the prior."""
+RUN_SHARE = 0.9
+"""Those neighbours make up this share of the prior, and the rest is even."""
+WEAK_RUN_SHARE = 0.5
+"""This share describes runs of two or three images, in which the prior would do harm."""
+RUN_TEST_LENGTH, RUN_TEST_THRESHOLD = 64, 3
+"""Classes are taken to come in runs if `RUN_SHARE` beat `WEAK_RUN_SHARE` by this log-likelihood
+ratio, over this many previous images."""
+
+
+def find_runs(
+    neighbours: Neighbours, memory: RecentRows, rows: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return the classes' prior if they come in runs, and whether they do, for each image.
+
+    They do if the latest answers have lately foretold the next one far better than the usual answer
+    for that style has. So neither a common class nor a model's bias counts as a run.
+    """
+    own = rows["probabilities"]
+    usual = memory.average("probabilities", own, neighbours.weights)
+    earlier = neighbours.chosen * (neighbours.ages > 0)
+    just_before = earlier * (neighbours.ages <= RUN_LENGTH)
+    latest = F.normalize(memory.average("probabilities", own, just_before) + usual, p=1)
+    ratio = (own * latest / usual.clamp(min=1e-12)).sum(1)
+    strong, weak = (1 - share + share * ratio for share in (RUN_SHARE, WEAK_RUN_SHARE))
+    rows["run_evidence"] = (strong / weak).log()
+    evidence = memory.followed_by("run_evidence", rows["run_evidence"])
+    in_run = (earlier * (neighbours.ages <= RUN_TEST_LENGTH)) @ evidence > RUN_TEST_THRESHOLD
+    in_run &= just_before @ evidence > 0  # This notices sooner that the runs have ended.
+    return (1 - RUN_SHARE) / latest.shape[1] + RUN_SHARE * latest, in_run

@@ -1,0 +1,105 @@
+"""This module scores each member of `steady`, in log-odds against the frozen model.
+
+Matrices of scores and of measures have a row for each image and a column for each member. The
+frozen model is the first member.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamtta.learners.steady.neighbours import Neighbours
+from streamtta.learners.steady.recent_rows import RecentRows
+from streamtta.models.classifier import Prediction
+
+# These turn each sign into log-odds. docs/steady.md says how they were chosen.
+ALIGNMENT_WEIGHT = 10
+PEAK_WEIGHT = 30
+CONFIDENCE_WEIGHT = 75
+DIVERSITY_WEIGHT = 8
+MAX_CONFIDENCE_GAIN = 0.1
+"""Confidence counts only this far, since a shift can make the frozen model sure and wrong."""
+OWN_ALIGNMENT_SHARE = 0.25
+"""This share of an image's alignment is its own, and the rest is its neighbours'."""
+MARGIN, NOISE_MARGIN = 2.25, 25
+"""With n neighbours, a member must lead by `caution` times (MARGIN + NOISE_MARGIN / sqrt(n))."""
+FULL_HANDICAP = 2
+"""`full` needs this much more than `early`, since it can do more harm."""
+
+LABEL_WEIGHT = 2.5
+"""Each label that a member got right adds this to its log-odds."""
+MAX_LABEL_LEAD = 12
+"""Labels come late, so they raise a member only this far above the frozen model. Clear signs of
+harm in the latest images can then still overrule them."""
+
+
+def measure_fit(passes: Sequence[Prediction]) -> dict[str, Tensor]:
+    """Return each member's class for each image, and three measures of how well the image fits it.
+
+    The *lead* is the top logit minus the mean logit. The *alignment* is the lead divided by the
+    length of the features, and the *peak* is the lead divided by the logits' standard deviation.
+    Unlike the confidence, neither changes if a shift merely scales the features.
+    """
+    logits = torch.stack([output.logits for output in passes], 1)
+    lengths = torch.stack([output.features.norm(dim=1) for output in passes], 1)
+    leads = logits.amax(2) - logits.mean(2)
+    return {
+        "classes": logits.argmax(2),
+        "confidences": logits.softmax(2).amax(2),
+        "alignments": leads / lengths.clamp(min=1e-12),
+        "peaks": leads / logits.std(2, correction=0).clamp(min=1e-12),
+    }
+
+
+def score_by_signs(
+    neighbours: Neighbours,
+    memory: RecentRows,
+    rows: dict[str, Tensor],
+    prospect: Tensor,
+    caution: float,
+) -> Tensor:
+    """Return the log-odds that each member gets without labels."""
+    weights = neighbours.weights
+    confidence, alignment, peak = (
+        memory.average(name, rows[name], weights) for name in ("confidences", "alignments", "peaks")
+    )
+    alignment = alignment.lerp(rows["alignments"], OWN_ALIGNMENT_SHARE)
+    fit = (
+        ALIGNMENT_WEIGHT * _gain(_log(alignment))
+        + PEAK_WEIGHT * _gain(_log(peak))
+        + CONFIDENCE_WEIGHT * _gain(confidence).clamp(-MAX_CONFIDENCE_GAIN, MAX_CONFIDENCE_GAIN)
+    )
+    # Neighbours of one class, such as the frames of one clip, cannot speak for adapting.
+    classes = memory.followed_by("classes", rows["classes"])[:, 1]
+    count = memory["probabilities"].shape[1]
+    diversity = (1 - chance_of_same_class(weights, classes, count)) / (1 - 1 / max(count, 2))
+    # The norm of the weights is 1 / sqrt(n), for n equal neighbours.
+    margin = caution * (MARGIN + NOISE_MARGIN * weights.norm(dim=1))
+    shared = prospect + DIVERSITY_WEIGHT * (diversity + 0.01).log() - margin
+    scores = F.pad(fit + shared[:, None], (1, 0))
+    scores[:, 2:] -= FULL_HANDICAP
+    return scores
+
+
+def score_by_labels(neighbours: Neighbours, labelled: RecentRows) -> Tensor:
+    """Return the log-odds that each member gets for its answers to the labelled neighbours."""
+    scores = LABEL_WEIGHT * _gain(neighbours.labelled @ labelled["correct"])
+    excess = (scores.amax(1, keepdim=True) - MAX_LABEL_LEAD).clamp(min=0)
+    return F.pad(scores - excess, (1, 0))
+
+
+def chance_of_same_class(weights: Tensor, classes: Tensor, count: int) -> Tensor:
+    """Return the chance that two neighbours of each image, drawn by weight, have the same class."""
+    shares = weights.new_zeros(len(weights), count).index_add_(1, classes, weights)
+    return shares.square().sum(1)
+
+
+def _gain(values: Tensor) -> Tensor:
+    """Return each adapted member's value minus that of the frozen model."""
+    return values[:, 1:] - values[:, :1]
+
+
+def _log(values: Tensor) -> Tensor:
+    return values.clamp(min=1e-12).log()
