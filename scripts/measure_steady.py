@@ -12,11 +12,14 @@ import yaml
 import streamtta
 
 Overrides = dict[str, Any]
-Column = tuple[str | dict[str, Any], Overrides]
-"""A column of a table is a scenario, and the keys to override in it."""
+Column = list[tuple[str | dict[str, Any], Overrides]]
+"""A column of a table lists scenarios, each with the keys to override in it."""
 
 RUNS = {"stream.order": {"dirichlet": 0.1}}
-CORRUPTED = ["noise", "contrast", "blur", "impulse", "fog"]
+CLIPS = {"stream.clips": 30}
+# Class shares fall geometrically, so these ratios give one class 78% and 99% of the images.
+MOSTLY_ONE_CLASS = {"stream.imbalance": {"ratio": 1e6}}
+ONE_CLASS = {"stream.imbalance": {"ratio": 1e18}}
 CASES = ["continual", "runs", "mixed", "clean", "clean-runs", "long-tail"]
 RIVALS = ["source", "steady", "bn", "unmix-tns"]
 VARIANTS = [
@@ -28,7 +31,10 @@ VARIANTS = [
     {"method": "steady", "name": "early", "member": "early"},
     {"method": "steady", "name": "full", "member": "full"},
 ]
-LABELS = {"feedback": {"share": 0.02, "delay": 256}}
+WITH_LABELS = {
+    "learners": [{"method": "steady", "name": "labels"}],
+    "feedback": {"share": 0.02, "delay": 256},
+}
 
 
 def in_turn(domains: list[str], samples: int) -> Overrides:
@@ -42,29 +48,26 @@ def mixed(domains: list[str], samples: int) -> Overrides:
 def fashion(args: argparse.Namespace) -> dict[str, Column]:
     overrides = {case: {"case": case} for case in CASES}
     overrides["batches-of-2"] = {"case": "continual", "batch_size": 2}
-    return {name: ("fashion-steady", each) for name, each in overrides.items()}
+    return {name: [("fashion-steady", each)] for name, each in overrides.items()}
 
 
 def ablation(args: argparse.Namespace) -> dict[str, Column]:
-    shifted, clean = in_turn(CORRUPTED, args.samples), in_turn(["clean"], 2 * args.samples)
-    overrides = {
-        "continual": shifted,
-        "runs": shifted | RUNS,
-        "mixed": mixed(CORRUPTED, args.samples),
-        "clean": clean,
-        "clean-runs": clean | RUNS,
-    }
-    common = {"learners": VARIANTS}
-    return {name: ("fashion-continual", each | common) for name, each in overrides.items()}
+    rows = {"learners": VARIANTS}, WITH_LABELS
+    return {case: [("fashion-steady", {"case": case} | each) for each in rows] for case in CASES}
 
 
-def clips(args: argparse.Namespace) -> dict[str, Column]:
+def cameras(args: argparse.Namespace) -> dict[str, Column]:
+    """Play what deployed cameras often see, which is clips and few classes."""
+    three = mixed(["clean", "fog", "blur"], 1500)
     overrides = {
-        "clean": in_turn(["clean"], 3 * args.samples),
-        "three-cameras": mixed(["clean", "fog", "blur"], args.samples),
+        "one-class": in_turn(["clean"], 1000) | ONE_CLASS,
+        "mostly-one-class": in_turn(["clean"], 1000) | MOSTLY_ONE_CLASS,
+        "clips": in_turn(["clean"], 4500) | CLIPS,
+        "clips-mostly-of-one-class": in_turn(["clean"], 1500) | CLIPS | MOSTLY_ONE_CLASS,
+        "three-cameras": three | CLIPS,
     }
-    common = {"stream.clips": 30, "learners": RIVALS}
-    return {name: ("fashion-continual", each | common) for name, each in overrides.items()}
+    common = {"learners": RIVALS}
+    return {name: [("fashion-continual", each | common)] for name, each in overrides.items()}
 
 
 def photos(args: argparse.Namespace) -> dict[str, Column]:
@@ -73,22 +76,23 @@ def photos(args: argparse.Namespace) -> dict[str, Column]:
     stream = {"root": args.data, "domains": {name: {"shards": name} for name in args.domains}}
     scenario = {"stream": stream, "model": args.model, "learners": RIVALS}
     return {
-        "shuffled": (scenario, in_turn(targets, args.samples)),
-        "runs": (scenario, in_turn(targets, args.samples) | RUNS),
-        "source-runs": (scenario, in_turn([source], args.samples) | RUNS),
+        "shuffled": [(scenario, in_turn(targets, args.samples))],
+        "runs": [(scenario, in_turn(targets, args.samples) | RUNS)],
+        "source-runs": [(scenario, in_turn([source], args.samples) | RUNS)],
     }
 
 
-def transformer(args: argparse.Namespace) -> dict[str, Column]:
-    """Play packed ImageNet photos, clean and under two corruptions."""
+def corruptions(args: argparse.Namespace) -> dict[str, Column]:
+    """Play one packed domain of photos, clean and under three corruptions."""
     domains = {
         "clean": {"shards": "."},
         "noise": {"shards": ".", "corrupt": "gaussian_noise", "severity": 3},
+        "blur": {"shards": ".", "corrupt": "motion_blur", "severity": 3},
         "fog": {"shards": ".", "corrupt": "fog", "severity": 5},
     }
     stream = {"root": args.data, "domains": domains}
     scenario = {"stream": stream, "model": args.model, "learners": ["source", "steady"]}
-    return {name: (scenario, in_turn([name], args.samples)) for name in domains}
+    return {name: [(scenario, in_turn([name], args.samples))] for name in domains}
 
 
 def errors_by_learner(results: streamtta.Results) -> dict[str, float]:
@@ -101,29 +105,31 @@ def errors_by_learner(results: streamtta.Results) -> dict[str, float]:
 
 
 def main() -> None:
-    tables = {each.__name__: each for each in (fashion, ablation, clips, photos, transformer)}
+    tables = {each.__name__: each for each in (fashion, ablation, cameras, photos, corruptions)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("out", type=Path, help="the folder for the runs")
-    parser.add_argument("--samples", type=int, default=400, help="the images of each domain")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--learners", nargs="+", help="run only these methods")
-    parser.add_argument("--labels", action="store_true", help="return one label in 50")
     parser.add_argument("--data", help="the folder of packed images")
     parser.add_argument("--domains", nargs="+", help="its domains, the model's own first")
+    parser.add_argument("--samples", type=int, default=400, help="the images of each of them")
     parser.add_argument("--model", type=yaml.safe_load, help="a scenario's `model`, as YAML")
     args = parser.parse_args()
 
-    common: Overrides = {"seeds": args.seeds} | (LABELS if args.labels else {})
+    common: Overrides = {"seeds": args.seeds}
     if args.learners:
         common["learners"] = args.learners
-    columns = {}
-    for name, (scenario, overrides) in tables[args.table](args).items():
-        results = streamtta.run(scenario, args.out / name, overrides=overrides | common)
-        columns[name] = errors_by_learner(results)
+    columns: dict[str, dict[str, float]] = {}
+    for name, column in tables[args.table](args).items():
+        columns[name] = {}
+        for number, (scenario, overrides) in enumerate(column):
+            folder = args.out / f"{name}-{number}"
+            results = streamtta.run(scenario, folder, overrides=overrides | common)
+            columns[name] |= errors_by_learner(results)
     print("| |", " | ".join(columns), "| mean |")
     for learner in columns[name]:
-        errors = [column[learner] for column in columns.values()]
+        errors = [each[learner] for each in columns.values()]
         cells = (f"{error:.1f}" for error in [*errors, sum(errors) / len(errors)])
         print(f"| `{learner}` |", " | ".join(cells), "|")
 

@@ -19,7 +19,7 @@ from streamtta.devices import reuse_freed_memory
 from streamtta.errors import InputError, first_few
 from streamtta.learners.base import Feedback, Learner, learns_from_labels
 from streamtta.learners.parts.state import changed_names, unsaved_checksums
-from streamtta.migrate.states import upgrade_adapter_state
+from streamtta.migrate.states import upgrade_adapter_state, without_earlier_steady
 from streamtta.models.classifier import Classifier
 from streamtta.scenario.schema import DEFAULT_KEY, MAX_KEYS
 from streamtta.stream.arrangement import IntArray
@@ -201,7 +201,9 @@ class LearnerStates:
                     file.content, "state", state.state_dict(), state.learner
                 )
             else:
-                saved = file.content["other_states"][key]
+                saved = without_earlier_steady(
+                    file.content["other_states"][key], state.state_dict()
+                )
             self._load_into(state, saved, file)
 
     def _load_into(self, module: nn.Module, saved: dict[str, Any], file: StateFile) -> None:

@@ -44,7 +44,7 @@ def upgrade_run_state(
     if content["format"] == 1:
         content |= _from_format_1(content, count_updates)
     if "state" in content:
-        content["state"] = _without_earlier_steady(content["state"], fresh)
+        content["state"] = without_earlier_steady(content["state"], fresh)
     if content["format"] == 2:
         state, lost = upgrade_state(content["state"], fresh, learner, "learner.")
         if lost:
@@ -80,7 +80,7 @@ def upgrade_adapter_state(
 
     A run's content, which `upgrade_run_state` has upgraded already, is left as it is.
     """
-    stored = _without_earlier_steady(content[part], fresh)
+    stored = without_earlier_steady(content[part], fresh)
     if content.get("streamtta_adapter") != 1:
         return stored
     state, lost = upgrade_state(stored, fresh, learner, "learner." if part == "state" else "")
@@ -150,11 +150,12 @@ def upgrade_learner_state(state: dict[str, Any], learner: Any, prefix: str = "")
     return state | {key: attributes}
 
 
-def _without_earlier_steady(state: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
+def without_earlier_steady(state: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
     """Return a state in which a new learner replaces an earlier `steady`, if it holds one.
 
-    Version 1 learnt weights and kept images, and today's `steady` uses neither. Version 2 kept other
-    numbers about each image. The state of the rules, such as the counters and the guard, carries over.
+    Version 1 learnt weights and kept images, and today's `steady` uses neither. Version 2 kept
+    other numbers about each image. The state of the rules, such as the counters and the guard,
+    carries over.
     """
     is_steady = "learner.committee.record" in state or "learner.memory.styles" in state
     if not is_steady or "learner.memory.hashes" in state or "learner.memory.hashes" not in fresh:

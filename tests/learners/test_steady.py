@@ -12,8 +12,10 @@ from streamtta import Batch, Feedback, InputError, bundled
 from streamtta.learners import Steady
 from streamtta.learners.contract import random_batch, tiny_network
 from streamtta.learners.parts.image_statistics import batch_norms_in_order
-from streamtta.learners.parts.recent_rows import RecentRows
-from streamtta.learners.parts.styles import Clusters, measure_styles
+from streamtta.learners.steady.members import normalise
+from streamtta.learners.steady.neighbours import Clusters
+from streamtta.learners.steady.recent_rows import RecentRows
+from streamtta.learners.steady.styles import HASH_BITS, hash_images, measure_styles
 from streamtta.models.classifier import Classifier
 from streamtta.models.config import Model
 from streamtta.models.source_model import open_model
@@ -21,16 +23,16 @@ from streamtta.vision.preprocessing import Preprocessing
 
 
 @cache
-def fashion():
-    """Return the bundled model, and 256 clean images with their labels."""
+def fashion(count):
+    """Return the bundled model, and some clean images with their labels."""
     checkpoint = bundled.resolve("bundled:fashion-mnist/model.pt")
-    overrides = {"stream.sequence": [{"domain": "clean", "samples": 256}], "batch_size": 256}
+    overrides = {"stream.sequence": [{"domain": "clean", "samples": count}], "batch_size": count}
     (batch,) = streamtta.batches("fashion-continual", overrides=overrides)
     return open_model(Model(checkpoint=checkpoint)), batch.images, batch.labels
 
 
-def on_fashion(**options):
-    model, images, labels = fashion()
+def on_fashion(count=256, **options):
+    model, images, labels = fashion(count)
     return Steady(model.classifier((28, 28)), Steady.Options(**options)), images, labels
 
 
@@ -68,6 +70,24 @@ def test_it_finds_interleaved_domains_and_adapts_only_to_the_shifted_one():
     assert (answers[0, 1::2] != answers[1, 1::2]).sum() <= 1
 
 
+def test_it_adapts_where_low_contrast_makes_the_frozen_model_sure_and_wrong():
+    learner, images, labels = on_fashion()
+    means = images.float().mean((1, 2, 3), keepdim=True)
+    faint = means.lerp(images.float(), 0.2).byte()
+    frozen_pass, *adapted_passes = learner.predict(faint).passes
+    confidences = [each.logits.softmax(1).amax(1).mean() for each in adapted_passes]
+    assert frozen_pass.logits.softmax(1).amax(1).mean() > max(confidences)
+    ours, frozen = errors(feed(learner, faint), labels)
+    assert ours < frozen - 40
+
+
+def test_a_clean_image_among_shifted_neighbours_gets_the_frozen_answer():
+    learner, images, _ = on_fashion(find_domains=False)
+    feed(learner, hazy(images[:192]))
+    assert learner.predict(hazy(images[192:200])).diagnostics["frozen_share"] < 0.01
+    assert learner.predict(images[192:200]).diagnostics["frozen_share"] > 0.99
+
+
 @pytest.mark.parametrize("classes", [[5], [4, 6], [0, 2, 6]])
 def test_a_few_clean_classes_are_not_taken_for_a_shift(classes):
     learner, images, labels = on_fashion()
@@ -84,6 +104,19 @@ def test_repeated_frames_count_once(brightness):
     assert ours <= frozen
 
 
+def test_the_same_frames_of_clips_are_new_at_any_batch_size():
+    overrides = {"stream.sequence": [{"domain": "clean", "samples": 240, "clips": 30}]}
+    batches = streamtta.batches("fashion-continual", overrides=overrides)
+    frames = torch.cat([batch.images for batch in batches])
+    remembered = []
+    for batch_size in 5, 60:
+        learner, _, _ = on_fashion()
+        feed(learner, frames, batch_size)
+        remembered.append(learner.memory["hashes"][learner.memory.filled])
+    assert torch.equal(*remembered)
+    assert 8 <= len(remembered[0]) < 40
+
+
 def test_the_first_image_of_a_new_domain_gets_the_frozen_answer():
     learner, images, _ = on_fashion()
     feed(learner, hazy(images[:128]))
@@ -92,28 +125,42 @@ def test_the_first_image_of_a_new_domain_gets_the_frozen_answer():
 
 
 def test_it_follows_runs_of_a_class_until_they_end():
-    learner, images, labels = on_fashion()
-    order = labels[:160].argsort(stable=True)
+    learner, images, labels = on_fashion(416)
+    order = labels[:320].argsort(stable=True)
     ours, frozen = errors(feed(learner, images[order]), labels[order])
     assert ours < 0.7 * frozen
-    feed(learner, images[160:224])
-    assert learner.predict(images[224:]).diagnostics["in_runs"] == 0
+    feed(learner, images[320:384])
+    assert learner.predict(images[384:]).diagnostics["in_runs"] == 0
 
 
 def test_with_equal_weights_the_full_member_is_batch_normalisation():
     learner, images = on_tiny(), random_batch(0, (16, 16)).images
     weights = nn.functional.pad(torch.full((8, 8), 1 / 8), (1024, 0))
-    output, _ = learner._normalise(images, learner._all_layers, "full", weights)
+    layers = batch_norms_in_order(learner.model)
+    output, _ = normalise(learner.model, images, layers, weights, learner.memory["full"])
     expected = learner.model(images, "batch").logits
     torch.testing.assert_close(output.logits, expected, atol=1e-3, rtol=0)
 
 
-def test_without_batch_norm_it_removes_a_bias_towards_one_class():
-    learner, images = on_tiny("layer", member="logits"), random_batch(0, (16, 16), 128).images
+def test_without_batch_norm_the_adapted_member_halves_a_bias_towards_one_class():
+    learner, images = on_tiny("layer"), random_batch(0, (16, 16), 128).images
     learner.model.network.head.bias[2] += 100
-    ours, frozen = feed(learner, images, 128)
-    assert frozen.unique().tolist() == [2]
-    assert ours.bincount().min() > 16
+    frozen, adapted = (each.logits.mean(0).tolist() for each in learner.predict(images).passes)
+    assert adapted[2] - adapted[0] == pytest.approx((frozen[2] - frozen[0]) / 2, rel=0.01)
+
+
+@pytest.mark.parametrize(("classes_seen", "adapts"), [(200, True), (2, False)])
+def test_without_batch_norm_it_adapts_only_if_the_images_cover_many_classes(classes_seen, adapts):
+    torch.manual_seed(0)
+    patterns = torch.randn(200, 768)
+    head = nn.Linear(768, 200)
+    head.weight.data, head.bias.data = patterns / 8, 1.5 * torch.randn(200)
+    network = nn.Sequential(nn.Flatten(), nn.LayerNorm(768), head)
+    learner = Steady(Classifier(network, Preprocessing(), (16, 16)), Steady.Options())
+    labels = torch.arange(512) % classes_seen
+    images = 128 + 3 * patterns[labels] + 25 * torch.randn(512, 768)
+    ours, frozen = errors(feed(learner, images.clamp(0, 255).byte().view(-1, 3, 16, 16)), labels)
+    assert ours < 0.9 * frozen if adapts else ours == frozen
 
 
 def test_a_member_that_the_model_lacks_is_refused():
@@ -151,8 +198,9 @@ def test_a_cluster_covers_its_own_domain_and_stops_at_the_gap():
     assert other == 0
 
 
-def test_an_image_of_one_pixel_has_a_style():
-    assert measure_styles(torch.zeros(1, 3, 1, 1).byte(), torch.float32).isfinite().all()
+def test_an_image_of_one_pixel_has_a_style_and_a_hash():
+    assert measure_styles(torch.zeros(1, 3, 1, 1)).isfinite().all()
+    assert hash_images(torch.zeros(1, 3, 1, 1)).shape == (1, HASH_BITS)
 
 
 def test_recent_rows_keep_the_end_of_a_batch_that_is_too_long():
@@ -176,3 +224,23 @@ def test_runs_of_two_images_are_too_short_to_follow():
     order = pairs[torch.randperm(128, generator=torch.Generator().manual_seed(0))].flatten()
     feed(learner, images[order[:64]])
     assert learner.predict(images[order[64:128]]).diagnostics["in_runs"] == 0
+
+
+def test_a_save_from_before_the_hashes_loads_for_every_key(caplog):
+    _, images, _ = on_fashion()
+    adapter = streamtta.Adapter(
+        "bundled:fashion-mnist/model.pt", {"method": "steady", "caution": 1}
+    )
+    for key in None, "door":
+        adapter.step(images[:16], key=key)
+    adapter.save("state.pt")
+    content = torch.load("state.pt", weights_only=True)
+    for state in content["state"], content["other_states"]["door"]:
+        del state["learner.memory.hashes"]
+        state["learner.memory.styles"] = state["learner.memory.styles"][:, :7]
+    torch.save(content, "state.pt")
+
+    loaded = streamtta.Adapter.load("state.pt")
+    assert caplog.text.count("its memory starts empty") == 2
+    assert (loaded.keys, loaded.learner.options.caution) == (adapter.keys, 1)
+    assert len(loaded.step(images[16:32], key="door").classes) == 16

@@ -112,7 +112,10 @@ def test_a_log_that_it_shuffled_unasked_is_marked_and_is_not_taken_for_todays_ru
 def test_its_saved_adapters_carry_on(name):
     adapter = streamtta.Adapter.load(f"adapters/{name}.pt", plugins=PLUGINS)
     batches = [batch.images for batch in streamtta.batches("scenario.yaml")][4:]
-    assert adapter.predict(batches[0]).classes.tolist() == EXPECTED["adapters"][name]["predict"]
+    answer = adapter.predict(batches[0])
+    # The saved `steady` gave its frozen model's answers, which is all that today's method shares.
+    classes = answer.source_classes if name == "steady" else answer.classes
+    assert classes.tolist() == EXPECTED["adapters"][name]["predict"]
     answers = [each for images in batches for each in adapter.step(images).classes.tolist()]
     assert len(answers) == 16
     assert name in CHANGED or answers == EXPECTED["adapters"][name]["steps"]

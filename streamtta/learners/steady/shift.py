@@ -1,7 +1,7 @@
 """This module measures how far images have shifted from a model's source data.
 
-BatchNorm keeps the mean and the variance that each channel had on the source data. Here, a channel's
-statistics are taken in units in which those are 0 and 1.
+BatchNorm keeps the mean and the variance that each channel had on the source data. This module
+takes a channel's statistics in units in which those are 0 and 1.
 """
 
 from collections.abc import Sequence

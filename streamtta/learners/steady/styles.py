@@ -39,7 +39,7 @@ def measure_styles(pixels: Tensor) -> Tensor:
 def hash_images(pixels: Tensor) -> Tensor:
     """Return a perceptual hash of each image, as `HASH_BITS` values of 0 or 1.
 
-    Successive frames of a video share most bits, whatever their noise and brightness, and other
+    Successive frames of a video share most bits, unless noise fills large flat areas. Unrelated
     images share about half.
     """
     block = [max(1, side // HASH_GRID) for side in pixels.shape[2:]]
