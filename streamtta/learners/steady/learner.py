@@ -12,12 +12,14 @@ from streamtta.learners.base import Batch, Current, Diagnostics, Feedback, Learn
 from streamtta.learners.registry import register_learner
 from streamtta.learners.steady.class_runs import find_runs
 from streamtta.learners.steady.members import members_of
-from streamtta.learners.steady.neighbours import find_neighbours
+from streamtta.learners.steady.neighbours import find_neighbours, measure_worth
 from streamtta.learners.steady.recent_rows import RecentRows
 from streamtta.learners.steady.styles import HASH_BITS, STYLE_WIDTH, hash_images, measure_styles
 from streamtta.learners.steady.vote import measure_fit, score_by_labels, score_by_signs
 from streamtta.models.classifier import Classifier, Prediction
 
+KEPT_FRAMES = 16
+"""This many of the latest images are compared with the next, to see if it continues a clip."""
 AWAITED_LABELS = 16_384
 """A label is used if it comes within this many samples."""
 KEPT_LABELS = 128
@@ -75,6 +77,7 @@ class Steady(Learner):
             options.memory,
             styles=style,
             hashes=zeros(HASH_BITS),
+            worth=zeros(),
             classes=zeros(members).long(),
             confidences=zeros(members),
             alignments=zeros(members),
@@ -83,6 +86,7 @@ class Steady(Learner):
             run_evidence=zeros(),
             **{column: zeros(width) for column, width in self._members.widths.items()},
         )
+        self.frames = RecentRows(KEPT_FRAMES, hashes=zeros(HASH_BITS))
         self.answered = RecentRows(
             AWAITED_LABELS, ids=zeros().long(), styles=style, classes=zeros(members).long()
         )
@@ -93,12 +97,14 @@ class Steady(Learner):
         memory, options = self.memory, self.options
         pixels = images.to(memory["styles"].dtype) / 255
         rows = {"styles": measure_styles(pixels), "hashes": hash_images(pixels)}
+        rows["worth"] = measure_worth(self.frames, rows["hashes"])
         neighbours = find_neighbours(memory, self.labelled, rows, options.find_domains)
 
         passes, prospect = self._members.run(self.model, images, neighbours, memory, rows)
         rows |= measure_fit(passes)
         scores = score_by_signs(neighbours, memory, rows, prospect, options.caution)
-        shares = (scores + score_by_labels(neighbours, self.labelled)).log_softmax(1)
+        scores += score_by_labels(neighbours, self.labelled, self.model.classes, options.caution)
+        shares = scores.log_softmax(1)
         logits = torch.stack([output.logits for output in passes], 1).log_softmax(2)
         if options.member:
             pooled = logits[:, self._members.names.index(options.member)]
@@ -128,6 +134,7 @@ class Steady(Learner):
         assert isinstance(vote, Vote)
         new = vote.is_new.nonzero()[:, 0]
         self.memory.add(**{column: values[new] for column, values in vote.rows.items()})
+        self.frames.add(hashes=vote.rows["hashes"])
         self.answered.add(ids=batch.ids, styles=vote.rows["styles"], classes=vote.rows["classes"])
         return vote.diagnostics
 

@@ -11,6 +11,10 @@ from streamtta.learners.steady.recent_rows import RecentRows
 
 REPEAT_BITS, REPEAT_AGE = 14, 64
 """An image repeats one of the last `REPEAT_AGE` if their hashes differ in at most so many bits."""
+CLIP_BITS = 18
+"""An image continues a clip if its hash is this near to that of one of the frames just before."""
+LATER_FRAME_WORTH = 0.1
+"""As evidence, an image that continues a clip is worth this share of an unrelated image."""
 
 SEEDS = 10
 """A cluster starts from this many styles that are nearest to the image's own."""
@@ -90,17 +94,30 @@ def _find_new(memory: RecentRows, hashes: Tensor) -> Tensor:
     A drifting video thus gives a new image whenever it has changed enough, at any batch size.
     """
     recent = memory.filled & (memory.arrivals >= memory.added - REPEAT_AGE)
-    is_new = ~(_match(hashes, memory["hashes"]) & recent).any(1)
-    unlike_later = ~_match(hashes, hashes).triu(1).tril(REPEAT_AGE)
+    is_new = ~((_differing_bits(hashes, memory["hashes"]) <= REPEAT_BITS) & recent).any(1)
+    unlike_later = ~(_differing_bits(hashes, hashes) <= REPEAT_BITS).triu(1).tril(REPEAT_AGE)
     for image in range(len(hashes) - 1):
         is_new &= unlike_later[image] | ~is_new[image]
     return is_new
 
 
-def _match(hashes: Tensor, others: Tensor) -> Tensor:
-    """Return whether each of `hashes` nearly equals each of `others`."""
-    differing_bits = hashes @ (1 - others).T + (1 - hashes) @ others.T
-    return differing_bits <= REPEAT_BITS
+def measure_worth(frames: RecentRows, hashes: Tensor) -> Tensor:
+    """Return each image's worth as evidence, given the `frames` just before the batch.
+
+    A clip can drift far enough to give several new images, but they all show one thing.
+    """
+    arrivals = frames.next_arrivals(len(hashes))
+    ages = arrivals[:, None] - frames.followed_by("arrivals", arrivals)
+    earlier = (
+        F.pad(frames.filled, (0, len(hashes)), value=True) & (ages > 0) & (ages <= len(frames))
+    )
+    alike = _differing_bits(hashes, frames.followed_by("hashes", hashes)) <= CLIP_BITS
+    return torch.where((alike & earlier).any(1), LATER_FRAME_WORTH, 1).to(hashes)
+
+
+def _differing_bits(hashes: Tensor, others: Tensor) -> Tensor:
+    """Return the number of bits in which each of `hashes` differs from each of `others`."""
+    return hashes @ (1 - others).T + (1 - hashes) @ others.T
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ OWN_ALIGNMENT_SHARE = 0.25
 """This share of an image's alignment is its own, and the rest is its neighbours'."""
 MARGIN, NOISE_MARGIN = 2.25, 25
 """With n neighbours, a member must lead by `caution` times (MARGIN + NOISE_MARGIN / sqrt(n))."""
+FEW_CLASS_MARGIN = 12
+"""With c classes, the margin also has this divided by (c - 1)². See `few_class_margin`."""
 FULL_HANDICAP = 2
 """`full` needs this much more than `early`, since it can do more harm."""
 
@@ -75,19 +77,33 @@ def score_by_signs(
     classes = memory.followed_by("classes", rows["classes"])[:, 1]
     count = memory["probabilities"].shape[1]
     diversity = (1 - chance_of_same_class(weights, classes, count)) / (1 - 1 / max(count, 2))
-    # The norm of the weights is 1 / sqrt(n), for n equal neighbours.
-    margin = caution * (MARGIN + NOISE_MARGIN * weights.norm(dim=1))
+    # The squares of the weights sum to 1 / n, for n equal neighbours.
+    evidence = memory.average("worth", rows["worth"], weights) / weights.square().sum(1)
+    margin = caution * (MARGIN + NOISE_MARGIN / evidence.sqrt() + few_class_margin(count))
     shared = prospect + DIVERSITY_WEIGHT * (diversity + 0.01).log() - margin
     scores = F.pad(fit + shared[:, None], (1, 0))
     scores[:, 2:] -= FULL_HANDICAP
     return scores
 
 
-def score_by_labels(neighbours: Neighbours, labelled: RecentRows) -> Tensor:
+def score_by_labels(
+    neighbours: Neighbours, labelled: RecentRows, classes: int, caution: float
+) -> Tensor:
     """Return the log-odds that each member gets for its answers to the labelled neighbours."""
+    # Labels settle the doubt that few classes leave, so they may make up for that margin too.
+    max_lead = MAX_LABEL_LEAD + caution * few_class_margin(classes)
     scores = LABEL_WEIGHT * _gain(neighbours.labelled @ labelled["correct"])
-    excess = (scores.amax(1, keepdim=True) - MAX_LABEL_LEAD).clamp(min=0)
+    excess = (scores.amax(1, keepdim=True) - max_lead).clamp(min=0)
     return F.pad(scores - excess, (1, 0))
+
+
+def few_class_margin(classes: int) -> float:
+    """Return the extra margin for a model with few classes.
+
+    Adapting evens out the answers. If one class of two is truly far more common, that does great
+    harm, and looks just like the repair of a model that a shift has pushed towards that class.
+    """
+    return FEW_CLASS_MARGIN / max(classes - 1, 1) ** 2
 
 
 def chance_of_same_class(weights: Tensor, classes: Tensor, count: int) -> Tensor:
