@@ -15,7 +15,8 @@ from streamtta.learners.parts.image_statistics import batch_norms_in_order
 from streamtta.learners.steady.members import normalise
 from streamtta.learners.steady.neighbours import Clusters
 from streamtta.learners.steady.recent_rows import RecentRows
-from streamtta.learners.steady.styles import HASH_BITS, hash_images, measure_styles
+from streamtta.learners.steady.repeats import HASH_BITS, hash_images
+from streamtta.learners.steady.styles import measure_styles
 from streamtta.models.classifier import Classifier
 from streamtta.models.config import Model
 from streamtta.models.source_model import open_model
@@ -71,13 +72,13 @@ def test_it_finds_interleaved_domains_and_adapts_only_to_the_shifted_one():
 
 
 def test_it_adapts_where_low_contrast_makes_the_frozen_model_sure_and_wrong():
-    learner, images, labels = on_fashion()
+    learner, images, labels = on_fashion(512)
     means = images.float().mean((1, 2, 3), keepdim=True)
     faint = means.lerp(images.float(), 0.2).byte()
-    frozen_pass, *adapted_passes = learner.predict(faint).passes
+    frozen_pass, *adapted_passes = learner.predict(faint[:128]).passes
     confidences = [each.logits.softmax(1).amax(1).mean() for each in adapted_passes]
     assert frozen_pass.logits.softmax(1).amax(1).mean() > max(confidences)
-    ours, frozen = errors(feed(learner, faint), labels)
+    ours, frozen = errors(feed(learner, faint)[:, 256:], labels[256:])
     assert ours < frozen - 40
 
 
@@ -115,6 +116,30 @@ def test_the_same_frames_of_clips_are_new_at_any_batch_size():
         remembered.append(learner.memory["hashes"][learner.memory.filled])
     assert torch.equal(*remembered)
     assert 8 <= len(remembered[0]) < 40
+
+
+def test_the_frames_of_a_few_clean_clips_are_too_little_evidence_of_a_shift():
+    entry = {"domain": "clean", "samples": 240, "clips": 30}
+    batches = streamtta.batches("fashion-continual", overrides={"stream.sequence": [entry]})
+    learner, _, _ = on_fashion()
+    ours, frozen = feed(learner, torch.cat([batch.images for batch in batches]))
+    assert torch.equal(ours, frozen)
+    assert learner.memory["worth"].sum() <= 8 + 0.1 * learner.memory.added
+
+
+def test_with_two_classes_only_labels_make_it_adapt():
+    model, images, labels = fashion(1024)
+    shoes = (labels == 7) | (labels == 9)
+    images, labels = hazy(images[shoes]), (labels[shoes] == 9).long()
+    classifier = model.classifier((28, 28))
+    classifier = Classifier(classifier.network, Preprocessing(), (28, 28), subset=(7, 9))
+    learner = Steady(classifier, Steady.Options())
+    ours, frozen = feed(learner, images[:128])
+    assert torch.equal(ours, frozen)
+
+    learner.learn_from_labels(Feedback(torch.arange(128), labels[:128]))
+    ours, frozen = errors(feed(learner, images[128:]), labels[128:])
+    assert ours < frozen / 2
 
 
 def test_the_first_image_of_a_new_domain_gets_the_frozen_answer():

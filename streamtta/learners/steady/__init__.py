@@ -4,8 +4,9 @@
 batch in four steps, which `learner` puts together:
 
 1. `neighbours` finds each image's *neighbours*, which are the remembered images of its style.
+   It relies on `styles`, and on `repeats` to leave out the repeated frames of a video.
 2. `members` runs the *members*: the frozen model, and versions of it that use the neighbours'
-   statistics.
+   statistics. On the way, `shift` measures how far the neighbours are from the source data.
 3. `vote` weighs the members. The frozen model answers unless the evidence for another is clear.
 4. `class_runs` favours the class of the latest images, while classes come in runs.
 

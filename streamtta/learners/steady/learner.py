@@ -12,14 +12,13 @@ from streamtta.learners.base import Batch, Current, Diagnostics, Feedback, Learn
 from streamtta.learners.registry import register_learner
 from streamtta.learners.steady.class_runs import find_runs
 from streamtta.learners.steady.members import members_of
-from streamtta.learners.steady.neighbours import find_neighbours, measure_worth
+from streamtta.learners.steady.neighbours import find_neighbours
 from streamtta.learners.steady.recent_rows import RecentRows
-from streamtta.learners.steady.styles import HASH_BITS, STYLE_WIDTH, hash_images, measure_styles
+from streamtta.learners.steady.repeats import CLIP_AGE, HASH_BITS, hash_images, measure_worth
+from streamtta.learners.steady.styles import STYLE_WIDTH, measure_styles
 from streamtta.learners.steady.vote import measure_fit, score_by_labels, score_by_signs
 from streamtta.models.classifier import Classifier, Prediction
 
-KEPT_FRAMES = 16
-"""This many of the latest images are compared with the next, to see if it continues a clip."""
 AWAITED_LABELS = 16_384
 """A label is used if it comes within this many samples."""
 KEPT_LABELS = 128
@@ -86,7 +85,7 @@ class Steady(Learner):
             run_evidence=zeros(),
             **{column: zeros(width) for column, width in self._members.widths.items()},
         )
-        self.frames = RecentRows(KEPT_FRAMES, hashes=zeros(HASH_BITS))
+        self.frames = RecentRows(CLIP_AGE, hashes=zeros(HASH_BITS))
         self.answered = RecentRows(
             AWAITED_LABELS, ids=zeros().long(), styles=style, classes=zeros(members).long()
         )

@@ -20,7 +20,6 @@ from streamtta.learners.parts.image_statistics import (
 from streamtta.learners.steady.neighbours import Neighbours
 from streamtta.learners.steady.recent_rows import RecentRows
 from streamtta.learners.steady.shift import measure_shift
-from streamtta.learners.steady.vote import chance_of_same_class
 from streamtta.models.classifier import BatchNorm, Classifier, Prediction
 
 # These turn the logarithm of the shift, or of the number of classes, into log-odds.
@@ -33,6 +32,8 @@ class BatchNormMembers:
 
     Early layers respond to an image's style, and late ones to its class. So `early`, which changes
     only the first half of the layers, bears a skew of the classes. `full` changes them all.
+
+    `widths` gives the columns that the members need in the memory, and their widths.
     """
 
     names = ("frozen", "early", "full")
@@ -68,7 +69,7 @@ class BatchNormMembers:
 
 
 class LogitMembers:
-    """Without BatchNorm, the one adapted member removes the frozen model's bias to some classes."""
+    """Without BatchNorm, the one adapted member halves the frozen model's bias to some classes."""
 
     names = ("frozen", "logits")
 
@@ -86,18 +87,16 @@ class LogitMembers:
         """Return each member's answer, and each image's prospect.
 
         Such a model keeps no statistics of its source data, so a shift cannot be measured. But if
-        the answers cover many classes, no class can be so common that removing the bias does harm.
+        the answers cover many classes, no class can be so common that reducing the bias does harm.
         The prospect therefore grows with the effective number of classes.
         """
         frozen = model(images)
         rows["logits"] = frozen.logits - frozen.logits.mean(1, keepdim=True)
         logits = memory.followed_by("logits", rows["logits"])
         halfway = (rows["logits"] + _standardise(logits, neighbours.weights)) / 2
-        same_class = chance_of_same_class(neighbours.weights, logits.argmax(1), model.classes)
-        return (
-            frozen,
-            Prediction(halfway, frozen.features),
-        ), -CLASS_COUNT_WEIGHT * same_class.log()
+        class_count = 1 / neighbours.chance_of_same_class(logits.argmax(1), model.classes)
+        adapted = Prediction(halfway, frozen.features)
+        return (frozen, adapted), CLASS_COUNT_WEIGHT * class_count.log()
 
 
 def members_of(model: Classifier) -> BatchNormMembers | LogitMembers:

@@ -8,13 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from streamtta.learners.steady.recent_rows import RecentRows
-
-REPEAT_BITS, REPEAT_AGE = 14, 64
-"""An image repeats one of the last `REPEAT_AGE` if their hashes differ in at most so many bits."""
-CLIP_BITS = 18
-"""An image continues a clip if its hash is this near to that of one of the frames just before."""
-LATER_FRAME_WORTH = 0.1
-"""As evidence, an image that continues a clip is worth this share of an unrelated image."""
+from streamtta.learners.steady.repeats import find_new
 
 SEEDS = 10
 """A cluster starts from this many styles that are nearest to the image's own."""
@@ -63,15 +57,19 @@ class Neighbours:
         later = self.chosen[:, order].cumsum(1)[:, order.argsort()]
         return F.normalize(self.weights * (-later / LATEST).exp(), p=1)
 
+    def chance_of_same_class(self, classes: Tensor, count: int) -> Tensor:
+        """Return the chance that two neighbours, drawn by weight, share one of `count` classes."""
+        shares = self.weights.new_zeros(len(self.weights), count)
+        return shares.index_add_(1, classes, self.weights).square().sum(1)
+
 
 def find_neighbours(
     memory: RecentRows, labelled: RecentRows, rows: dict[str, Tensor], find_domains: bool
 ) -> Neighbours:
     """Return the neighbours of the images whose styles and hashes are in `rows`."""
     own = rows["styles"]
-    arrivals = memory.next_arrivals(len(own))
-    ages = arrivals[:, None] - memory.followed_by("arrivals", arrivals)
-    is_new = _find_new(memory, rows["hashes"])
+    ages = memory.ages(len(own))
+    is_new = find_new(memory, rows["hashes"])
     styles = memory.followed_by("styles", own)
     distances = (own[:, None] - styles).norm(dim=2)
     itself = ages == 0
@@ -86,38 +84,6 @@ def find_neighbours(
     chosen = (chosen | itself).to(own)
     weights = F.normalize(chosen * (-2 / len(memory) * ages.clamp(min=0).to(own)).exp(), p=1)
     return Neighbours(chosen, weights, ages, distances, chosen_labels.to(own), is_new)
-
-
-def _find_new(memory: RecentRows, hashes: Tensor) -> Tensor:
-    """Return whether each image differs from the recent images that were themselves new.
-
-    A drifting video thus gives a new image whenever it has changed enough, at any batch size.
-    """
-    recent = memory.filled & (memory.arrivals >= memory.added - REPEAT_AGE)
-    is_new = ~((_differing_bits(hashes, memory["hashes"]) <= REPEAT_BITS) & recent).any(1)
-    unlike_later = ~(_differing_bits(hashes, hashes) <= REPEAT_BITS).triu(1).tril(REPEAT_AGE)
-    for image in range(len(hashes) - 1):
-        is_new &= unlike_later[image] | ~is_new[image]
-    return is_new
-
-
-def measure_worth(frames: RecentRows, hashes: Tensor) -> Tensor:
-    """Return each image's worth as evidence, given the `frames` just before the batch.
-
-    A clip can drift far enough to give several new images, but they all show one thing.
-    """
-    arrivals = frames.next_arrivals(len(hashes))
-    ages = arrivals[:, None] - frames.followed_by("arrivals", arrivals)
-    earlier = (
-        F.pad(frames.filled, (0, len(hashes)), value=True) & (ages > 0) & (ages <= len(frames))
-    )
-    alike = _differing_bits(hashes, frames.followed_by("hashes", hashes)) <= CLIP_BITS
-    return torch.where((alike & earlier).any(1), LATER_FRAME_WORTH, 1).to(hashes)
-
-
-def _differing_bits(hashes: Tensor, others: Tensor) -> Tensor:
-    """Return the number of bits in which each of `hashes` differs from each of `others`."""
-    return hashes @ (1 - others).T + (1 - hashes) @ others.T
 
 
 @dataclass(frozen=True)

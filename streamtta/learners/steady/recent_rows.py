@@ -48,6 +48,14 @@ class RecentRows(Stateful):
         """Return the `arrivals` that the next rows will get."""
         return torch.arange(self.added, self.added + count, device=self.arrivals.device)
 
+    def ages(self, count: int) -> Tensor:
+        """Return the age of every row, as seen from each of the next `count` rows.
+
+        The columns are the stored rows, followed by the next ones. A later row has a negative age.
+        """
+        arrivals = self.next_arrivals(count)
+        return arrivals[:, None] - self.followed_by("arrivals", arrivals)
+
     def add(self, **columns: Tensor) -> None:
         """Store some rows, given their values in every column."""
         count, length = len(next(iter(columns.values()))), len(self)

@@ -27,8 +27,6 @@ MARGIN, NOISE_MARGIN = 2.25, 25
 """With n neighbours, a member must lead by `caution` times (MARGIN + NOISE_MARGIN / sqrt(n))."""
 FEW_CLASS_MARGIN = 12
 """With c classes, the margin also has this divided by (c - 1)². See `few_class_margin`."""
-FULL_HANDICAP = 2
-"""`full` needs this much more than `early`, since it can do more harm."""
 
 LABEL_WEIGHT = 2.5
 """Each label that a member got right adds this to its log-odds."""
@@ -68,22 +66,19 @@ def score_by_signs(
         memory.average(name, rows[name], weights) for name in ("confidences", "alignments", "peaks")
     )
     alignment = alignment.lerp(rows["alignments"], OWN_ALIGNMENT_SHARE)
-    fit = (
-        ALIGNMENT_WEIGHT * _gain(_log(alignment))
-        + PEAK_WEIGHT * _gain(_log(peak))
-        + CONFIDENCE_WEIGHT * _gain(confidence).clamp(-MAX_CONFIDENCE_GAIN, MAX_CONFIDENCE_GAIN)
-    )
+    fit = ALIGNMENT_WEIGHT * _gain(_log(alignment)) + PEAK_WEIGHT * _gain(_log(peak))
+    # Confidence speaks for or against all adapted members alike. It cannot rank them, since new
+    # statistics in the last layers change the scale of the logits.
+    surer = _gain(confidence).clamp(-MAX_CONFIDENCE_GAIN, MAX_CONFIDENCE_GAIN).mean(1)
     # Neighbours of one class, such as the frames of one clip, cannot speak for adapting.
     classes = memory.followed_by("classes", rows["classes"])[:, 1]
     count = memory["probabilities"].shape[1]
-    diversity = (1 - chance_of_same_class(weights, classes, count)) / (1 - 1 / max(count, 2))
+    diversity = (1 - neighbours.chance_of_same_class(classes, count)) / (1 - 1 / max(count, 2))
     # The squares of the weights sum to 1 / n, for n equal neighbours.
     evidence = memory.average("worth", rows["worth"], weights) / weights.square().sum(1)
     margin = caution * (MARGIN + NOISE_MARGIN / evidence.sqrt() + few_class_margin(count))
-    shared = prospect + DIVERSITY_WEIGHT * (diversity + 0.01).log() - margin
-    scores = F.pad(fit + shared[:, None], (1, 0))
-    scores[:, 2:] -= FULL_HANDICAP
-    return scores
+    shared = prospect + CONFIDENCE_WEIGHT * surer + DIVERSITY_WEIGHT * (diversity + 0.01).log()
+    return F.pad(fit + (shared - margin)[:, None], (1, 0))
 
 
 def score_by_labels(
@@ -104,12 +99,6 @@ def few_class_margin(classes: int) -> float:
     harm, and looks just like the repair of a model that a shift has pushed towards that class.
     """
     return FEW_CLASS_MARGIN / max(classes - 1, 1) ** 2
-
-
-def chance_of_same_class(weights: Tensor, classes: Tensor, count: int) -> Tensor:
-    """Return the chance that two neighbours of each image, drawn by weight, have the same class."""
-    shares = weights.new_zeros(len(weights), count).index_add_(1, classes, weights)
-    return shares.square().sum(1)
 
 
 def _gain(values: Tensor) -> Tensor:
