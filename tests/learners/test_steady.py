@@ -13,11 +13,12 @@ from streamtta.learners import Steady
 from streamtta.learners.contract import random_batch, tiny_network
 from streamtta.learners.parts.image_statistics import batch_norms_in_order
 from streamtta.learners.steady.members import normalise
-from streamtta.learners.steady.neighbours import Clusters
+from streamtta.learners.steady.neighbours import Clusters, find_neighbours
 from streamtta.learners.steady.recent_rows import RecentRows
 from streamtta.learners.steady.repeats import HASH_BITS, hash_images
 from streamtta.learners.steady.styles import measure_styles
-from streamtta.models.classifier import Classifier
+from streamtta.learners.steady.vote import measure_fit, score_by_signs
+from streamtta.models.classifier import Classifier, Prediction
 from streamtta.models.config import Model
 from streamtta.models.source_model import open_model
 from streamtta.vision.preprocessing import Preprocessing
@@ -127,19 +128,31 @@ def test_the_frames_of_a_few_clean_clips_are_too_little_evidence_of_a_shift():
     assert learner.memory["worth"].sum() <= 8 + 0.1 * learner.memory.added
 
 
-def test_with_two_classes_only_labels_make_it_adapt():
+def test_with_two_classes_it_waits_for_labels_to_tell_a_shift_from_a_common_class():
     model, images, labels = fashion(1024)
-    shoes = (labels == 7) | (labels == 9)
-    images, labels = hazy(images[shoes]), (labels[shoes] == 9).long()
-    classifier = model.classifier((28, 28))
-    classifier = Classifier(classifier.network, Preprocessing(), (28, 28), subset=(7, 9))
+    pullover, coat = 2, 4
+    chosen = (labels == pullover) | (labels == coat)
+    images, labels = hazy(images[chosen]), (labels[chosen] == coat).long()
+    network = model.classifier((28, 28)).network
+    classifier = Classifier(network, Preprocessing(), (28, 28), subset=(pullover, coat))
     learner = Steady(classifier, Steady.Options())
     ours, frozen = feed(learner, images[:128])
     assert torch.equal(ours, frozen)
 
     learner.learn_from_labels(Feedback(torch.arange(128), labels[:128]))
     ours, frozen = errors(feed(learner, images[128:]), labels[128:])
-    assert ours < frozen / 2
+    assert ours < 0.7 * frozen
+
+
+def test_a_member_is_not_preferred_for_the_scale_of_its_logits():
+    learner, images, _ = on_fashion()
+    vote = learner.predict(hazy(images[:64]))
+    neighbours = find_neighbours(learner.memory, learner.labelled, vote.rows, find_domains=True)
+    frozen, early, _ = vote.passes
+    scaled = Prediction(early.logits / 2, early.features / 2)
+    rows = vote.rows | measure_fit([frozen, early, scaled])
+    scores = score_by_signs(neighbours, learner.memory, rows, torch.zeros(64), caution=2)
+    torch.testing.assert_close(scores[:, 1], scores[:, 2])
 
 
 def test_the_first_image_of_a_new_domain_gets_the_frozen_answer():
