@@ -17,7 +17,7 @@ from streamtta.learners.steady.neighbours import Clusters, find_neighbours
 from streamtta.learners.steady.recent_rows import RecentRows
 from streamtta.learners.steady.repeats import HASH_BITS, hash_images
 from streamtta.learners.steady.styles import measure_styles
-from streamtta.learners.steady.vote import measure_fit, score_by_signs
+from streamtta.learners.steady.vote import measure_fit, score_by_signals
 from streamtta.models.classifier import Classifier, Prediction
 from streamtta.models.config import Model
 from streamtta.models.source_model import open_model
@@ -151,7 +151,7 @@ def test_a_member_is_not_preferred_for_the_scale_of_its_logits():
     frozen, early, _ = vote.passes
     scaled = Prediction(early.logits / 2, early.features / 2)
     rows = vote.rows | measure_fit([frozen, early, scaled])
-    scores = score_by_signs(neighbours, learner.memory, rows, torch.zeros(64), caution=2)
+    scores = score_by_signals(neighbours, learner.memory, rows, torch.zeros(64), caution=2)
     torch.testing.assert_close(scores[:, 1], scores[:, 2])
 
 
@@ -175,7 +175,7 @@ def test_with_equal_weights_the_full_member_is_batch_normalisation():
     learner, images = on_tiny(), random_batch(0, (16, 16)).images
     weights = nn.functional.pad(torch.full((8, 8), 1 / 8), (1024, 0))
     layers = batch_norms_in_order(learner.model)
-    output, _ = normalise(learner.model, images, layers, weights, learner.memory["full"])
+    output, _ = normalise(learner.model, images, layers, weights, learner.memory["full_moments"])
     expected = learner.model(images, "batch").logits
     torch.testing.assert_close(output.logits, expected, atol=1e-3, rtol=0)
 
@@ -282,3 +282,50 @@ def test_a_save_from_before_the_hashes_loads_for_every_key(caplog):
     assert caplog.text.count("its memory starts empty") == 2
     assert (loaded.keys, loaded.learner.options.caution) == (adapter.keys, 1)
     assert len(loaded.step(images[16:32], key="door").classes) == 16
+
+
+def standardise(_, inputs):
+    """Divide each image by its deviation, which gives NaN for a black one."""
+    return inputs[0] / inputs[0].std((1, 2, 3), keepdim=True)
+
+
+class Mask(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.value = value
+
+    def forward(self, logits):
+        return torch.cat([logits, torch.full_like(logits[:, :1], self.value)], 1)
+
+
+@pytest.mark.parametrize("norm", ["batch", "layer"])
+def test_an_image_without_finite_logits_spoils_no_other_answer(norm):
+    learner, images = on_tiny(norm), random_batch(0, (16, 16), 48).images
+    learner.model.network.register_forward_pre_hook(standardise)
+    images[3] = 0
+    for part, spoilt in zip(images.split(16), ([3], [], []), strict=True):
+        vote = learner.predict(part)
+        learner.adapt(Batch(part, learner.answered.next_arrivals(16)), lambda vote=vote: vote)
+        assert vote.logits.isnan().any(1).nonzero()[:, 0].tolist() == spoilt
+    assert learner.memory.added == 47
+
+
+@pytest.mark.parametrize("value", [-torch.inf, -1e9])
+@pytest.mark.parametrize("norm", ["batch", "layer"])
+def test_a_masked_class_stays_masked_and_leaves_the_members_as_they_were(norm, value):
+    plain, masked = on_tiny(norm), on_tiny(norm)
+    images = random_batch(0, (16, 16), 64).images
+    expected = plain.predict(images)
+    network = nn.Sequential(masked.model.network, Mask(value))
+    model = Classifier(network, Preprocessing(), (16, 16), features="0.head")
+    vote = Steady(model, Steady.Options()).predict(images)
+    assert vote.logits.softmax(1)[:, -1].max() == 0
+    assert vote.is_new.all()
+    assert (vote.rows["classes"] == expected.rows["classes"]).float().mean() > 0.95
+
+
+def test_features_that_vanish_give_no_huge_alignment():
+    usual = Prediction(torch.tensor([[4.0, 0, 0]]), torch.ones(1, 16))
+    vanished = Prediction(torch.tensor([[0.1, 0, 0]]), torch.zeros(1, 16))
+    frozen, adapted = measure_fit([usual, vanished])["alignments"][0]
+    assert adapted < 3 * frozen

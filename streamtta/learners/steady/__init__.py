@@ -3,8 +3,8 @@
 `steady` trains nothing. It remembers a few numbers about each of the latest images, and answers a
 batch in four steps, which `learner` puts together:
 
-1. `neighbours` finds each image's *neighbours*, which are the remembered images of its style.
-   It relies on `styles`, and on `repeats` to leave out the repeated frames of a video.
+1. `neighbours` finds each image's *neighbours*, which are the images of its style in the memory
+   and in the batch. It relies on `styles`, and on `repeats` to leave out repeated frames.
 2. `members` runs the *members*: the frozen model, and versions of it that use the neighbours'
    statistics. On the way, `shift` measures how far the neighbours are from the source data.
 3. `vote` weighs the members. The frozen model answers unless the evidence for another is clear.

@@ -11,7 +11,8 @@ RUN_LENGTH = 16
 RUN_SHARE = 0.9
 """Those neighbours make up this share of the prior, and the rest is even."""
 WEAK_RUN_SHARE = 0.5
-"""This share describes runs of two or three images, in which the prior would do harm."""
+"""The test for runs compares `RUN_SHARE` with this share, which fits runs of two or three images.
+In such short runs the prior does harm."""
 RUN_TEST_LENGTH, RUN_TEST_THRESHOLD = 64, 3
 """Classes are taken to come in runs if `RUN_SHARE` beat `WEAK_RUN_SHARE` by this log-likelihood
 ratio, over this many previous images."""
@@ -22,14 +23,15 @@ def find_runs(
 ) -> tuple[Tensor, Tensor]:
     """Return the classes' prior if they come in runs, and whether they do, for each image.
 
-    They do if the latest answers have lately foretold the next one far better than the usual answer
-    for that style has. So neither a common class nor a model's bias counts as a run.
+    They do if the last few answers predict the next one much better than the average answer for
+    that style does. So neither a common class nor a model's bias counts as a run.
     """
     own = rows["probabilities"]
     usual = memory.average("probabilities", own, neighbours.weights)
     earlier = neighbours.chosen * (neighbours.ages > 0)
     just_before = earlier * (neighbours.ages <= RUN_LENGTH)
     latest = F.normalize(memory.average("probabilities", own, just_before) + usual, p=1)
+    # This is how much likelier the image is under the latest classes than under the usual ones.
     ratio = (own * latest / usual.clamp(min=1e-12)).sum(1)
     strong, weak = (1 - share + share * ratio for share in (RUN_SHARE, WEAK_RUN_SHARE))
     rows["run_evidence"] = (strong / weak).log()

@@ -16,7 +16,7 @@ from streamtta.learners.steady.neighbours import find_neighbours
 from streamtta.learners.steady.recent_rows import RecentRows
 from streamtta.learners.steady.repeats import CLIP_AGE, HASH_BITS, hash_images, measure_worth
 from streamtta.learners.steady.styles import STYLE_WIDTH, measure_styles
-from streamtta.learners.steady.vote import measure_fit, score_by_labels, score_by_signs
+from streamtta.learners.steady.vote import measure_fit, score_by_labels, score_by_signals
 from streamtta.models.classifier import Classifier, Prediction
 
 AWAITED_LABELS = 16_384
@@ -101,7 +101,7 @@ class Steady(Learner):
 
         passes, prospect = self._members.run(self.model, images, neighbours, memory, rows)
         rows |= measure_fit(passes)
-        scores = score_by_signs(neighbours, memory, rows, prospect, options.caution)
+        scores = score_by_signals(neighbours, memory, rows, prospect, options.caution)
         scores += score_by_labels(neighbours, self.labelled, self.model.classes, options.caution)
         shares = scores.log_softmax(1)
         logits = torch.stack([output.logits for output in passes], 1).log_softmax(2)
@@ -114,8 +114,14 @@ class Steady(Learner):
         prior, in_run = find_runs(neighbours, memory, rows)
         if options.follow_runs:
             pooled = torch.where(in_run[:, None], (pooled + prior.log()).log_softmax(1), pooled)
+        # If a pass gave no numbers for an image, the frozen model answers, and nothing is kept.
+        numbers = [values.reshape(len(images), -1).to(pooled) for values in rows.values()]
+        is_sound = torch.cat(numbers, 1).isfinite().all(1)
+        pooled = torch.where(is_sound[:, None], pooled, logits[:, 0])
+        is_new = neighbours.is_new & is_sound
         diagnostics = {
-            "frozen_share": shares[:, 0].exp().mean(),
+            "frozen_share": shares[:, 0].exp().where(is_sound, 1).mean(),
+            "new_share": is_new.to(pooled).mean(),
             "in_runs": in_run.to(pooled).mean(),
         }
         return Vote(
@@ -124,7 +130,7 @@ class Steady(Learner):
             passes,
             source_logits=passes[0].logits,
             rows=rows,
-            is_new=neighbours.is_new,
+            is_new=is_new,
             diagnostics=diagnostics,
         )
 

@@ -1,7 +1,8 @@
 """This module runs the members of `steady`: the frozen model, and its adapted versions.
 
 Besides the members' answers, `run` returns each image's *prospect*, which is the log-odds in
-favour of adapting before any adapted answer is looked at. It is 0 if nothing suggests a gain.
+favour of adapting before any adapted answer is looked at. It is 0 or less if nothing suggests a
+gain.
 """
 
 import math
@@ -17,6 +18,7 @@ from streamtta.learners.parts.image_statistics import (
     running_statistics,
     statistics_for_each_image,
 )
+from streamtta.learners.steady.finite import centre_logits, is_masked, zero_non_finite
 from streamtta.learners.steady.neighbours import Neighbours
 from streamtta.learners.steady.recent_rows import RecentRows
 from streamtta.learners.steady.shift import measure_shift
@@ -31,7 +33,8 @@ class BatchNormMembers:
     """These members replace the source's statistics in BatchNorm with those of the neighbours.
 
     Early layers respond to an image's style, and late ones to its class. So `early`, which changes
-    only the first half of the layers, bears a skew of the classes. `full` changes them all.
+    only the first half of the layers, still works if some classes are much more common than others.
+    `full` changes them all.
 
     `widths` gives the columns that the members need in the memory, and their widths.
     """
@@ -41,10 +44,10 @@ class BatchNormMembers:
     def __init__(self, early: Sequence[BatchNorm], layers: Sequence[BatchNorm]) -> None:
         self._early, self._all = early, layers
         self.widths = {
-            "frozen": sum(_widths(early)),
+            "frozen_moments": sum(_widths(early)),
             "deviations": len(early),
-            "early": sum(_widths(early)),
-            "full": sum(_widths(layers)),
+            "early_moments": sum(_widths(early)),
+            "full_moments": sum(_widths(layers)),
         }
 
     def run(
@@ -59,11 +62,11 @@ class BatchNormMembers:
         with observe_statistics(self._early) as statistics:
             frozen = model(images)
         shift = measure_shift(self._early, statistics, neighbours.weights, memory, rows)
-        early, rows["early"] = normalise(
-            model, images, self._early, neighbours.closest(), memory["early"]
+        early, rows["early_moments"] = normalise(
+            model, images, self._early, neighbours.closest(), memory["early_moments"]
         )
-        full, rows["full"] = normalise(
-            model, images, self._all, neighbours.latest(), memory["full"]
+        full, rows["full_moments"] = normalise(
+            model, images, self._all, neighbours.latest(), memory["full_moments"]
         )
         return (frozen, early, full), SHIFT_WEIGHT * shift
 
@@ -91,11 +94,13 @@ class LogitMembers:
         The prospect therefore grows with the effective number of classes.
         """
         frozen = model(images)
-        rows["logits"] = frozen.logits - frozen.logits.mean(1, keepdim=True)
-        logits = memory.followed_by("logits", rows["logits"])
+        rows["logits"] = centre_logits(frozen.logits)
+        logits = memory.followed_by("logits", zero_non_finite(rows["logits"]))
         halfway = (rows["logits"] + _standardise(logits, neighbours.weights)) / 2
         class_count = 1 / neighbours.chance_of_same_class(logits.argmax(1), model.classes)
-        adapted = Prediction(halfway, frozen.features)
+        adapted = Prediction(
+            frozen.logits.where(is_masked(frozen.logits), halfway), frozen.features
+        )
         return (frozen, adapted), CLASS_COUNT_WEIGHT * class_count.log()
 
 
@@ -104,6 +109,7 @@ def members_of(model: Classifier) -> BatchNormMembers | LogitMembers:
     layers, on_maps = batch_norms_in_order(model), batch_norms_in_order(model, min_dimensions=3)
     if not on_maps:
         return LogitMembers(model.classes)
+    # `early` takes half as many layers as `full`, and only layers that normalise feature maps.
     return BatchNormMembers(on_maps[: math.ceil(len(layers) / 2)], layers)
 
 
@@ -123,7 +129,7 @@ def normalise(
         source_mean, _ = running_statistics(layers[layer])
         offset = mean - source_mean
         own.append(torch.cat([offset, variance.addcmul(offset, offset)], 1))
-        first, second = remembered[layer].addmm(of_batch, own[-1]).chunk(2, 1)
+        first, second = remembered[layer].addmm(of_batch, zero_non_finite(own[-1])).chunk(2, 1)
         return source_mean + first, second.addcmul(first, first, value=-1).clamp(min=0)
 
     with statistics_for_each_image(layers, pool):
@@ -136,12 +142,13 @@ def _widths(layers: Sequence[BatchNorm]) -> list[int]:
 
 
 def _standardise(logits: Tensor, weights: Tensor) -> Tensor:
-    """Return the batch's logits, with mean 0 and one variance for all classes over the neighbours.
+    """Return the batch's logits, shifted and scaled by the statistics of their neighbours.
 
-    Centring the logits is the same as moving the features' mean. An image is left out of its own
-    statistics, since its top logit would otherwise count against itself.
+    Every class gets a mean of 0 and the same variance. Shifting the logits is the same as moving
+    the features' mean.
     """
     remembered = len(logits) - len(weights)
+    # An image gets no weight for itself, since its top logit would otherwise count against it.
     others = F.normalize(weights.tril(remembered - 1) + weights.triu(remembered + 1), p=1)
     mean = others @ logits
     variance = (others @ logits.square() - mean.square()).clamp(min=0)

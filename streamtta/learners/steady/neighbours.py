@@ -31,7 +31,8 @@ class Neighbours:
     Args:
         chosen: This is 1 for a neighbour, and 0 for any other image.
         weights: These sum to 1 over the neighbours, and fall slowly with their age.
-        ages: An age counts the images since the other one, and is negative for a later one.
+        ages: An age counts the rows of the memory and of the batch since the other image. It is
+            negative for a later image.
         distances: These are the distances between the styles.
         labelled: This is like `chosen`, but has a column for each kept label.
         is_new: This says of each image that it repeats no other. Only a new image is a neighbour of
@@ -54,8 +55,9 @@ class Neighbours:
     def latest(self) -> Tensor:
         """Return weights that forget quickly, in case the domain changed but the style did not."""
         order = self.ages[0].argsort()
-        later = self.chosen[:, order].cumsum(1)[:, order.argsort()]
-        return F.normalize(self.weights * (-later / LATEST).exp(), p=1)
+        # The newest neighbour has the rank 1.
+        rank = self.chosen[:, order].cumsum(1)[:, order.argsort()]
+        return F.normalize(self.weights * (-rank / LATEST).exp(), p=1)
 
     def chance_of_same_class(self, classes: Tensor, count: int) -> Tensor:
         """Return the chance that two neighbours, drawn by weight, share one of `count` classes."""
@@ -77,7 +79,8 @@ def find_neighbours(
     chosen_labels = labelled.filled.expand(len(own), -1)
     if find_domains:
         clusters = Clusters.grow(distances, styles, chosen)
-        # The first image of a new domain is far from every cluster, and has no neighbours.
+        # The first image of a new domain is far from every cluster, and has no neighbours. The
+        # test is lenient, since the cluster grew without the image itself.
         belongs = clusters.contain(own, 2 * RADIUS).diagonal()[:, None]
         chosen = chosen & belongs & clusters.contain(styles)
         chosen_labels = chosen_labels & belongs & clusters.contain(labelled["styles"])

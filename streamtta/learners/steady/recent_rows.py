@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from streamtta.learners.parts.state import Stateful
+from streamtta.learners.steady.finite import zero_non_finite
 
 
 class RecentRows(Stateful):
@@ -40,9 +41,9 @@ class RecentRows(Stateful):
         return torch.cat([self[column], rows])
 
     def average(self, column: str, rows: Tensor, weights: Tensor) -> Tensor:
-        """Return `weights @ followed_by(column, rows)`, without copying the column."""
+        """Return weighted sums over a column and some more rows, without copying the column."""
         of_stored, of_rows = weights.split([len(self), len(rows)], 1)
-        return of_stored @ self[column] + of_rows @ rows
+        return of_stored @ self[column] + of_rows @ zero_non_finite(rows)
 
     def next_arrivals(self, count: int) -> Tensor:
         """Return the `arrivals` that the next rows will get."""

@@ -16,7 +16,8 @@ from streamtta.models.classifier import BatchNorm
 MIN_SHIFT, MAX_SHIFT = 0.05, 20
 """At each layer, a shift counts only between these limits."""
 STRAY_WEIGHT = 1.5
-"""This weighs how much nearer an image is to the source data than to its neighbours."""
+"""An image that is nearer to the source data than to its neighbours has its shift lowered. This
+sets by how much."""
 TINY_VARIANCE = 1e-5
 
 
@@ -31,21 +32,24 @@ def measure_shift(
 
     The shift is the neighbours' squared distance from the source data, divided by their own spread.
     A skew of the classes moves the statistics about as far as images differ from each other, and a
-    new domain moves them much further.
+    new domain moves them much further. The result is lowered for an image that is nearer to the
+    source data than to its neighbours.
 
     Args:
         layers: The shift is averaged over these layers.
         statistics: These are the images' own means and variances there, in the frozen model.
     """
     means, variances = _in_source_units(layers, statistics)
-    rows["frozen"] = torch.cat([means, variances + means.square()], 1)
-    mean, square = memory.average("frozen", rows["frozen"], weights).chunk(2, 1)
+    rows["frozen_moments"] = torch.cat([means, variances + means.square()], 1)
+    mean, square = memory.average("frozen_moments", rows["frozen_moments"], weights).chunk(2, 1)
     variance = (square - mean.square()).clamp(min=1e-7)
 
     def by_layer(values: Tensor) -> Tensor:
         parts = values.split([layer.num_features for layer in layers], 1)
         return torch.stack([part.mean(1) for part in parts], 1).clamp(min=1e-6)
 
+    # The first term is the change of the mean, in units halfway between the two domains' standard
+    # deviations. The second is the change of the standard deviation.
     distance = by_layer(mean.square() / variance.sqrt() + variance.log().square() / 4)
     rows["deviations"] = by_layer(
         _deviation((means - mean) / variance.sqrt(), variances / variance)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from streamtta.learners.steady.finite import centre_logits
 from streamtta.learners.steady.neighbours import Neighbours
 from streamtta.learners.steady.recent_rows import RecentRows
 from streamtta.models.classifier import Prediction
 
-# These turn each sign into log-odds. docs/steady.md says how they were chosen.
+# These turn each signal into log-odds. docs/steady.md says how they were chosen.
 ALIGNMENT_WEIGHT = 10
 PEAK_WEIGHT = 30
 CONFIDENCE_WEIGHT = 75
@@ -31,8 +32,8 @@ FEW_CLASS_MARGIN = 12
 LABEL_WEIGHT = 2.5
 """Each label that a member got right adds this to its log-odds."""
 MAX_LABEL_LEAD = 12
-"""Labels come late, so they raise a member only this far above the frozen model. Clear signs of
-harm in the latest images can then still overrule them."""
+"""Labels come late, so they raise a member only this far above the frozen model. Clear
+signals of harm in the latest images can then still overrule them."""
 
 
 def measure_fit(passes: Sequence[Prediction]) -> dict[str, Tensor]:
@@ -44,16 +45,20 @@ def measure_fit(passes: Sequence[Prediction]) -> dict[str, Tensor]:
     """
     logits = torch.stack([output.logits for output in passes], 1)
     lengths = torch.stack([output.features.norm(dim=1) for output in passes], 1)
-    leads = logits.amax(2) - logits.mean(2)
+    # An image that is normalised by itself alone can lose all its features. The floor keeps its
+    # alignment from outweighing those of all other images.
+    lengths = lengths.maximum(0.01 * lengths[:, :1])
+    centred = centre_logits(logits)
+    leads = centred.amax(2)
     return {
         "classes": logits.argmax(2),
         "confidences": logits.softmax(2).amax(2),
         "alignments": leads / lengths.clamp(min=1e-12),
-        "peaks": leads / logits.std(2, correction=0).clamp(min=1e-12),
+        "peaks": leads / centred.std(2, correction=0).clamp(min=1e-12),
     }
 
 
-def score_by_signs(
+def score_by_signals(
     neighbours: Neighbours,
     memory: RecentRows,
     rows: dict[str, Tensor],
@@ -85,7 +90,7 @@ def score_by_labels(
     neighbours: Neighbours, labelled: RecentRows, classes: int, caution: float
 ) -> Tensor:
     """Return the log-odds that each member gets for its answers to the labelled neighbours."""
-    # Labels settle the doubt that few classes leave, so they may make up for that margin too.
+    # With few classes the margin is large, so labels may raise a member by that much more.
     max_lead = MAX_LABEL_LEAD + caution * few_class_margin(classes)
     scores = LABEL_WEIGHT * _gain(neighbours.labelled @ labelled["correct"])
     excess = (scores.amax(1, keepdim=True) - max_lead).clamp(min=0)
