@@ -12,12 +12,11 @@ def zero_non_finite(values: Tensor) -> Tensor:
 
 
 def is_masked(logits: Tensor) -> Tensor:
-    """Return which classes the network rules out, as by giving them a logit of minus infinity."""
+    """Return which classes the frozen model rules out, as by giving them a logit of minus infinity."""
     return logits < logits.amax(-1, keepdim=True) - MASKED_BELOW
 
 
-def centre_logits(logits: Tensor) -> Tensor:
+def centre_logits(logits: Tensor, masked: Tensor) -> Tensor:
     """Return each image's logits minus their mean. Masked classes are left out, and get 0."""
-    masked = is_masked(logits)
     mean = logits.masked_fill(masked, 0).sum(-1, keepdim=True) / (~masked).sum(-1, keepdim=True)
     return (logits - mean).masked_fill(masked, 0)

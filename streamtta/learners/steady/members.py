@@ -94,13 +94,12 @@ class LogitMembers:
         The prospect therefore grows with the effective number of classes.
         """
         frozen = model(images)
-        rows["logits"] = centre_logits(frozen.logits)
+        masked = is_masked(frozen.logits)
+        rows["logits"] = centre_logits(frozen.logits, masked)
         logits = memory.followed_by("logits", zero_non_finite(rows["logits"]))
         halfway = (rows["logits"] + _standardise(logits, neighbours.weights)) / 2
         class_count = 1 / neighbours.chance_of_same_class(logits.argmax(1), model.classes)
-        adapted = Prediction(
-            frozen.logits.where(is_masked(frozen.logits), halfway), frozen.features
-        )
+        adapted = Prediction(frozen.logits.where(masked, halfway), frozen.features)
         return (frozen, adapted), CLASS_COUNT_WEIGHT * class_count.log()
 
 

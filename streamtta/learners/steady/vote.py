@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from streamtta.learners.steady.finite import centre_logits
+from streamtta.learners.steady.finite import centre_logits, is_masked
 from streamtta.learners.steady.neighbours import Neighbours
 from streamtta.learners.steady.recent_rows import RecentRows
 from streamtta.models.classifier import Prediction
@@ -48,7 +48,7 @@ def measure_fit(passes: Sequence[Prediction]) -> dict[str, Tensor]:
     # An image that is normalised by itself alone can lose all its features. The floor keeps its
     # alignment from outweighing those of all other images.
     lengths = lengths.maximum(0.01 * lengths[:, :1])
-    centred = centre_logits(logits)
+    centred = centre_logits(logits, is_masked(logits[:, :1]))
     leads = centred.amax(2)
     return {
         "classes": logits.argmax(2),
