@@ -12,7 +12,7 @@ def zero_non_finite(values: Tensor) -> Tensor:
 
 
 def is_masked(logits: Tensor) -> Tensor:
-    """Return which classes the frozen model rules out, as by giving them a logit of minus infinity."""
+    """Return which classes the frozen model rules out, as with a logit of minus infinity."""
     return logits < logits.amax(-1, keepdim=True) - MASKED_BELOW
 
 
