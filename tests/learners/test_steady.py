@@ -310,6 +310,19 @@ def test_an_image_without_finite_logits_spoils_no_other_answer(norm):
     assert learner.memory.added == 47
 
 
+def test_an_image_without_finite_logits_does_not_end_a_run_of_classes():
+    learner, images, labels = on_fashion(416)
+    images = images[labels.argsort(stable=True)]
+    feed(learner, images[:192])
+    learner.model.network.register_forward_pre_hook(
+        lambda _, inputs: inputs[0] / inputs[0].any((1, 2, 3), keepdim=True)
+    )
+    images[192] = 0
+    vote = learner.predict(images[192:208])
+    assert vote.logits[0].isnan().all()
+    assert vote.diagnostics["in_runs"] > 0.5
+
+
 @pytest.mark.parametrize("value", [-torch.inf, -1e9])
 @pytest.mark.parametrize("norm", ["batch", "layer"])
 def test_a_masked_class_stays_masked_and_leaves_the_members_as_they_were(norm, value):

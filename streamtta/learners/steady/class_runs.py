@@ -27,15 +27,19 @@ def find_runs(
     that style does. So neither a common class nor a model's bias counts as a run.
     """
     own = rows["probabilities"]
-    usual = memory.average("probabilities", own, neighbours.weights)
+    usual = memory.weighted_sum("probabilities", own, neighbours.weights)
     earlier = neighbours.chosen * (neighbours.ages > 0)
     just_before = earlier * (neighbours.ages <= RUN_LENGTH)
-    latest = F.normalize(memory.average("probabilities", own, just_before) + usual, p=1)
+    latest = F.normalize(memory.weighted_sum("probabilities", own, just_before) + usual, p=1)
     # This is how much likelier the image is under the latest classes than under the usual ones.
     ratio = (own * latest / usual.clamp(min=1e-12)).sum(1)
     strong, weak = (1 - share + share * ratio for share in (RUN_SHARE, WEAK_RUN_SHARE))
     rows["run_evidence"] = (strong / weak).log()
-    evidence = memory.followed_by("run_evidence", rows["run_evidence"])
-    in_run = (earlier * (neighbours.ages <= RUN_TEST_LENGTH)) @ evidence > RUN_TEST_THRESHOLD
-    in_run &= just_before @ evidence > 0  # This notices sooner that the runs have ended.
+    tested = earlier * (neighbours.ages <= RUN_TEST_LENGTH)
+    evidence, latest_evidence = (
+        memory.weighted_sum("run_evidence", rows["run_evidence"], each)
+        for each in (tested, just_before)
+    )
+    # The second condition notices sooner that the runs have ended.
+    in_run = (evidence > RUN_TEST_THRESHOLD) & (latest_evidence > 0)
     return (1 - RUN_SHARE) / latest.shape[1] + RUN_SHARE * latest, in_run

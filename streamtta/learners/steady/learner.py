@@ -114,7 +114,7 @@ class Steady(Learner):
         prior, in_run = find_runs(neighbours, memory, rows)
         if options.follow_runs:
             pooled = torch.where(in_run[:, None], (pooled + prior.log()).log_softmax(1), pooled)
-        # If a pass gave no numbers for an image, the frozen model answers, and nothing is kept.
+        # An image with any non-finite value gets the frozen answer, and is not remembered.
         numbers = [values.reshape(len(images), -1).to(pooled) for values in rows.values()]
         is_sound = torch.cat(numbers, 1).isfinite().all(1)
         pooled = torch.where(is_sound[:, None], pooled, logits[:, 0])

@@ -90,8 +90,8 @@ class LogitMembers:
         """Return each member's answer, and each image's prospect.
 
         Such a model keeps no statistics of its source data, so a shift cannot be measured. But if
-        the answers cover many classes, no class can be so common that reducing the bias does harm.
-        The prospect therefore grows with the effective number of classes.
+        the answers cover many classes, none of them is common, and reducing the bias does little
+        harm. The prospect therefore grows with the effective number of classes.
         """
         frozen = model(images)
         masked = is_masked(frozen.logits)

@@ -40,8 +40,11 @@ class RecentRows(Stateful):
         """Return a column with some more rows at its end, without storing them."""
         return torch.cat([self[column], rows])
 
-    def average(self, column: str, rows: Tensor, weights: Tensor) -> Tensor:
-        """Return weighted sums over a column and some more rows, without copying the column."""
+    def weighted_sum(self, column: str, rows: Tensor, weights: Tensor) -> Tensor:
+        """Return weighted sums over a column and some more rows, without copying the column.
+
+        A value in `rows` that is not finite counts as 0.
+        """
         of_stored, of_rows = weights.split([len(self), len(rows)], 1)
         return of_stored @ self[column] + of_rows @ zero_non_finite(rows)
 

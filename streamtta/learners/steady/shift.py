@@ -41,7 +41,9 @@ def measure_shift(
     """
     means, variances = _in_source_units(layers, statistics)
     rows["frozen_moments"] = torch.cat([means, variances + means.square()], 1)
-    mean, square = memory.average("frozen_moments", rows["frozen_moments"], weights).chunk(2, 1)
+    mean, square = memory.weighted_sum("frozen_moments", rows["frozen_moments"], weights).chunk(
+        2, 1
+    )
     variance = (square - mean.square()).clamp(min=1e-7)
 
     def by_layer(values: Tensor) -> Tensor:
@@ -54,7 +56,7 @@ def measure_shift(
     rows["deviations"] = by_layer(
         _deviation((means - mean) / variance.sqrt(), variances / variance)
     )
-    spread = memory.average("deviations", rows["deviations"], weights)
+    spread = memory.weighted_sum("deviations", rows["deviations"], weights)
     shift = (distance / spread).clamp(MIN_SHIFT, MAX_SHIFT) / MIN_SHIFT
     # A clean image can stray into the cluster of a shifted domain, and must not share its shift.
     stray = (rows["deviations"] / by_layer(_deviation(means, variances))).log().mean(1).clamp(min=0)

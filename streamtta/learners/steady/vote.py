@@ -68,21 +68,24 @@ def score_by_signals(
     """Return the log-odds that each member gets without labels."""
     weights = neighbours.weights
     confidence, alignment, peak = (
-        memory.average(name, rows[name], weights) for name in ("confidences", "alignments", "peaks")
+        memory.weighted_sum(name, rows[name], weights)
+        for name in ("confidences", "alignments", "peaks")
     )
     alignment = alignment.lerp(rows["alignments"], OWN_ALIGNMENT_SHARE)
     fit = ALIGNMENT_WEIGHT * _gain(_log(alignment)) + PEAK_WEIGHT * _gain(_log(peak))
     # Confidence speaks for or against all adapted members alike. It cannot rank them, since new
     # statistics in the last layers change the scale of the logits.
-    surer = _gain(confidence).clamp(-MAX_CONFIDENCE_GAIN, MAX_CONFIDENCE_GAIN).mean(1)
+    confidence_gain = _gain(confidence).clamp(-MAX_CONFIDENCE_GAIN, MAX_CONFIDENCE_GAIN).mean(1)
     # Neighbours of one class, such as the frames of one clip, cannot speak for adapting.
     classes = memory.followed_by("classes", rows["classes"])[:, 1]
     count = memory["probabilities"].shape[1]
     diversity = (1 - neighbours.chance_of_same_class(classes, count)) / (1 - 1 / max(count, 2))
     # The squares of the weights sum to 1 / n, for n equal neighbours.
-    evidence = memory.average("worth", rows["worth"], weights) / weights.square().sum(1)
+    evidence = memory.weighted_sum("worth", rows["worth"], weights) / weights.square().sum(1)
     margin = caution * (MARGIN + NOISE_MARGIN / evidence.sqrt() + few_class_margin(count))
-    shared = prospect + CONFIDENCE_WEIGHT * surer + DIVERSITY_WEIGHT * (diversity + 0.01).log()
+    shared = (
+        prospect + CONFIDENCE_WEIGHT * confidence_gain + DIVERSITY_WEIGHT * (diversity + 0.01).log()
+    )
     return F.pad(fit + (shared - margin)[:, None], (1, 0))
 
 
@@ -100,8 +103,9 @@ def score_by_labels(
 def few_class_margin(classes: int) -> float:
     """Return the extra margin for a model with few classes.
 
-    Adapting evens out the answers. If one class of two is truly far more common, that does great
-    harm, and looks just like the repair of a model that a shift has pushed towards that class.
+    A model of two classes may give mostly one answer because a shift misleads it, or because that
+    class really is far more common. The signals cannot tell which. Adapting evens out the answers,
+    which does great harm in the second case.
     """
     return FEW_CLASS_MARGIN / max(classes - 1, 1) ** 2
 
